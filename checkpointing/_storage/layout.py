@@ -1,0 +1,94 @@
+"""Copies that keep a tensor's strides.
+
+Strides choose kernels, and decide whether `view` works and whether `reshape` aliases, so a replay
+needs the first pass's. `clone` and `to` keep them only for dense tensors.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+# A slice is stored with its gaps while that costs at most this many times its elements.
+MAX_SPREAD = 4
+
+
+class Layout(NamedTuple):
+    """How a tensor maps to a flat run of `span` elements."""
+
+    shape: torch.Size
+    strides: tuple[int, ...]
+    span: int
+    dtype: torch.dtype
+    device: torch.device
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Layout":
+        shape, strides = tensor.shape, tensor.stride()
+        span = 0
+        if tensor.numel():
+            span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides))
+            compact, elements = _close_gaps(shape, strides)
+            if span > MAX_SPREAD * elements:
+                strides, span = compact, elements
+        return cls(shape, strides, span, tensor.dtype, tensor.device)
+
+    @property
+    def nbytes(self) -> int:
+        return self.span * self.dtype.itemsize
+
+    def empty(self, device: torch.device) -> Tensor:
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)
+
+    def flat(self, tensor: Tensor) -> Tensor:
+        """View the run of memory under a tensor that has these strides."""
+        return tensor.as_strided((self.span,), (1,))
+
+    def pack(self, tensor: Tensor, flat: Tensor) -> None:
+        """Copy the tensor that this layout describes into `flat`."""
+        if tensor.stride() == self.strides:
+            flat.copy_(self.flat(tensor))
+        else:
+            # `copy_` refuses to write through an expanded dimension.
+            shape = [size if stride else 1 for size, stride in zip(self.shape, self.strides)]
+            flat.as_strided(shape, self.strides).copy_(tensor.as_strided(shape, tensor.stride()))
+
+    def copy(self, tensor: Tensor, device: torch.device) -> Tensor:
+        copy = self.empty(device)
+        self.pack(tensor, self.flat(copy))
+        return copy
+
+
+def _close_gaps(shape: torch.Size, strides: tuple[int, ...]) -> tuple[tuple[int, ...], int]:
+    """Return dense strides in the same order, expanded dimensions kept, and their span."""
+    compact = [0] * len(shape)
+    span = 1
+    for dim in sorted(reversed(range(len(shape))), key=strides.__getitem__):
+        if strides[dim]:
+            compact[dim] = span
+            span *= shape[dim]
+    return tuple(compact), span
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether shape, strides, dtype and a run of bytes say all there is to say about `tensor`."""
+    return (
+        type(tensor) is Tensor
+        and tensor.layout is torch.strided
+        and not (tensor.is_nested or tensor.is_quantized or tensor.is_meta)
+    )
+
+
+def duplicate(tensor: Tensor) -> Tensor:
+    """Copy a detached tensor on its device. Lazy conjugation and negation are carried out."""
+    if not is_plain(tensor) or tensor.is_contiguous():
+        return tensor.clone()
+    return Layout.of(tensor).copy(tensor, tensor.device)
+
+
+def stored_bytes(tensor: Tensor) -> int:
+    """The size of a copy: below `nbytes` if expanded, above it for a slice that keeps its gaps.
+
+    For a tensor that is not plain this is the size of its dense form.
+    """
+    return Layout.of(tensor).nbytes if is_plain(tensor) else tensor.numel() * tensor.element_size()
