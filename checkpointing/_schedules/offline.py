@@ -1,0 +1,104 @@
+"""Schedules that recompute least within a limit, for a loop of known length."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from checkpointing._schedules.actions import Action, Advance, Progress, Record, Store
+from checkpointing._schedules.budget import Budget, require_at_least
+from checkpointing._schedules.passes import join_plan, planned_stores, unwind_tree
+from checkpointing._schedules.simulator import Trace, simulate
+from checkpointing._schedules.tree import SearchingTree, Tree
+
+# A half-used split wastes up to `state / step` executions. Search where that exceeds one in:
+_NEGLIGIBLE = 100
+
+
+@dataclass(frozen=True)
+class Binomial:
+    """At most `checkpoints` stored states, state 0 among them (Griewank and Walther, 2000).
+
+    No schedule that records one step at a time executes fewer steps.
+    """
+
+    length: int
+    checkpoints: int
+
+    def __post_init__(self) -> None:
+        require_at_least(0, length=self.length)
+        require_at_least(1, checkpoints=self.checkpoints)
+
+    @property
+    def span(self) -> int:
+        return 1
+
+    def sweep(self, at: Progress) -> Iterator[Action]:
+        return _sweep(at, Tree(Budget.of_checkpoints(self.checkpoints)), self.length)
+
+    def unwind(self, at: Progress) -> Iterator[Action]:
+        return unwind_tree(at, Tree(Budget.of_checkpoints(self.checkpoints)))
+
+
+class Mixed:
+    """Stored states and recordings of many steps that share `memory` (Gruslys et al., 2016).
+
+    A stored state takes `state` bytes and a recorded step `step`. The executions are within 3% of
+    the optimum that the paper finds by dynamic programming. `sweep` takes over from any progress,
+    also one that holds more than fits, so a loop can change plans when its steps grow.
+    """
+
+    def __init__(self, length: int, memory: int, state: int, step: int) -> None:
+        require_at_least(0, length=length)
+        self.length, self.memory, self.state, self.step = length, memory, state, step
+        budget = Budget(memory, state, step)
+        tree = Tree(budget)
+        self._searches = tree.executions(length, 0) < _NEGLIGIBLE * -(-state // step)
+        kind = SearchingTree if self._searches else Tree
+        self._tree = kind(budget)
+        # `span` holds wherever a sweep takes over, so all sweeps get the states that this plan
+        # needs, and a few more to make up for ones that were stored in the wrong places.
+        needed = tree.most_stored(length)
+        self._span = max(
+            budget.steps_beside(needed + needed // 8 + 1), budget.steps_beside(tree.slots)
+        )
+        self._sweep_tree = kind(budget, budget.states_beside(self._span))
+
+    def __repr__(self) -> str:
+        return f"Mixed({self.length}, memory={self.memory}, state={self.state}, step={self.step})"
+
+    @property
+    def span(self) -> int:
+        return self._span
+
+    def sweep(self, at: Progress) -> Iterator[Action]:
+        return _sweep(at, self._sweep_tree, self.length)
+
+    def unwind(self, at: Progress) -> Iterator[Action]:
+        return unwind_tree(at, self._tree)
+
+    def forecast(self) -> Trace:
+        """What `simulate` would report, at once. Only `stores` may be an estimate."""
+        if self._searches:  # No closed form, but few actions.
+            return simulate(self, self.length, state=self.state, step=self.step)
+        return self._tree.forecast(self.length)
+
+
+def _sweep(at: Progress, tree: Tree, length: int) -> Iterator[Action]:
+    position, recording = at.position, at.recorded_from is not None
+    start = position if at.recorded_from is None else at.recorded_from
+    if length - start > tree.budget.steps_beside(len(at.stored)):
+        stored, actions = join_plan(tree, at, length)
+        yield from actions
+        states = len(stored)
+        for position in planned_stores(tree, stored, length):
+            yield Advance(position)
+            yield Store(position)
+            states += 1
+        tail = length - tree.budget.steps_beside(states)
+        if recording and start < tail and max(stored[-1], position - 1) < at.position:
+            # Recording from here would extend the recording that is too long.
+            tail = max(tail, min(position + 1, length))
+        if tail > position:
+            position = tail
+            yield Advance(tail)
+    if position < length:
+        yield Record(length)

@@ -1,0 +1,73 @@
+"""Blocks of equal size. Each step runs twice, in memory of order `sqrt(length)` at best."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from checkpointing._schedules.actions import Action, Advance, Free, Progress, Record, Store
+from checkpointing._schedules.budget import require_at_least
+from checkpointing._schedules.passes import unwind
+
+_FIRST_BLOCK = 4
+
+
+@dataclass(frozen=True)
+class Uniform:
+    """Stores the states at multiples of `block_size` (Chen et al., 2016).
+
+    With `keep_last`, the first pass records the last block, which then runs only once.
+    """
+
+    length: int
+    block_size: int
+    keep_last: bool = False
+
+    def __post_init__(self) -> None:
+        require_at_least(0, length=self.length)
+        require_at_least(1, block_size=self.block_size)
+
+    @property
+    def span(self) -> int:
+        return self.block_size
+
+    def sweep(self, at: Progress) -> Iterator[Action]:
+        for cut in self._multiples(at.position, self.length):
+            yield Advance(cut)
+            if not self.keep_last or cut + self.block_size < self.length:
+                yield Store(cut)
+        if at.position < self.length:
+            yield Record(self.length) if self.keep_last else Advance(self.length)
+
+    def unwind(self, at: Progress) -> Iterator[Action]:
+        return unwind(at, lambda start, stop, _: self._multiples(start, stop))
+
+    def _multiples(self, start: int, stop: int) -> range:
+        return range(start - start % self.block_size + self.block_size, stop, self.block_size)
+
+
+@dataclass(frozen=True)
+class Doubling:
+    """Uniform blocks for a loop of unknown length, merged in pairs as it grows.
+
+    Each step runs twice. Past the first few blocks, both their size and their number stay within a
+    factor `sqrt(2)` of `sqrt(length)`.
+    """
+
+    @property
+    def span(self) -> int:
+        return _FIRST_BLOCK
+
+    def sweep(self, at: Progress) -> Iterator[Action]:
+        position, size = 0, _FIRST_BLOCK
+        while True:
+            position += size
+            yield Advance(position)
+            if position == 2 * size**2:
+                yield from map(Free, range(size, position, 2 * size))
+                size *= 2
+            yield Store(position)
+
+    def unwind(self, at: Progress) -> Iterator[Action]:
+        size = _FIRST_BLOCK
+        while at.position >= 2 * size**2:
+            size *= 2
+        return Uniform(at.position, size).unwind(at)
