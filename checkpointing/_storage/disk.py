@@ -1,5 +1,6 @@
 """States that wait in files, written and read by a background thread."""
 
+import functools
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import BinaryIO
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from . import files, streams
 from .device import put_by_device
-from .files import CPU, Failure, Folder, unwrap
+from .files import CPU, Failure, File, Folder, unwrap
 from .host import Staging
 from .interface import Held
 from .layout import Layout, is_plain
@@ -33,7 +34,7 @@ class DiskTier:
         self._prefetches: Prefetches[_Read] = Prefetches()
 
     def put(self, tensors: Sequence[Tensor]) -> Held:
-        self._raise_failed_write()
+        self.raise_failed_write()
         return put_by_device(tensors, self.offloads, self._offload)
 
     def offloads(self, tensor: Tensor) -> bool:
@@ -55,6 +56,16 @@ class DiskTier:
         if folder is not None:
             folder.remove()
 
+    def raise_failed_write(self) -> None:
+        for write in self._writes.values():
+            if write.done():
+                unwrap(write.result())
+
+    def prefetch(
+        self, device: torch.device, slot: Slot[_Read], read: Callable[[], list[Tensor] | Failure]
+    ) -> None:
+        self._prefetches.fill(device, slot, lambda: self._worker().submit(read))
+
     def _offload(self, device: torch.device, tensors: list[Tensor]) -> Held:
         if device in self._writes:
             # Or snapshots would pile up in memory behind a slow disk.
@@ -63,10 +74,10 @@ class DiskTier:
             self._folder = Folder(self._parent)
         layouts = [Layout.of(tensor) for tensor in tensors]
         snapshot = self._snapshot(device, layouts, tensors)
-        slot: Slot[_Read] = Slot()
-        path, file = self._folder.create(owner=slot)
-        write = self._writes[device] = self._worker().submit(_write, path, file, [snapshot])
-        return _InFile(self, path, layouts, write, slot)
+        file = File(self._folder)
+        write = self._worker().submit(_write, file.path, file.stream, [snapshot])
+        self._writes[device] = write
+        return _InFile(self, file, layouts, write)
 
     def _snapshot(
         self, device: torch.device, layouts: list[Layout], tensors: list[Tensor]
@@ -82,41 +93,34 @@ class DiskTier:
             self._executor = ThreadPoolExecutor(1, thread_name_prefix="checkpointing-disk")
         return self._executor
 
-    def _raise_failed_write(self) -> None:
-        for write in self._writes.values():
-            if write.done():
-                unwrap(write.result())
-
 
 class _InFile:
-    def __init__(
-        self, tier: DiskTier, path: str, layouts: list[Layout], write: _Write, slot: Slot[_Read]
-    ) -> None:
+    def __init__(self, tier: DiskTier, file: File, layouts: list[Layout], write: _Write) -> None:
         self._tier = tier
-        self._job = (path, layouts, write)
+        self._file = file
         self._layouts = layouts
         self._device = layouts[0].device
-        self._slot = slot
+        # Not a method: a queued read must not keep the file from being removed.
+        self._read = functools.partial(_read, file.path, layouts, write)
+        self._slot: Slot[_Read] = Slot()
 
     def prefetch(self) -> None:
-        self._tier._prefetches.fill(
-            self._device, self._slot, lambda: self._tier._worker().submit(_read, *self._job)
-        )
+        self._tier.prefetch(self._device, self._slot, self._read)
 
     def get(self) -> list[Tensor]:
-        self._tier._raise_failed_write()
-        read = self._slot.take()
-        tensors = unwrap(_read(*self._job) if read is None else read.result())
+        self._tier.raise_failed_write()
+        prefetched = self._slot.take()
+        tensors = unwrap(self._read() if prefetched is None else prefetched.result())
         if self._device == CPU:
             return tensors
         return [layout.copy(tensor, self._device) for layout, tensor in zip(self._layouts, tensors)]
 
 
-def _write(path: str, file: BinaryIO, handover: list[_Snapshot]) -> int | Failure:
+def _write(path: str, stream: BinaryIO, handover: list[_Snapshot]) -> int | Failure:
     # The executor keeps a job's arguments until after it reports the job done, by when the next
     # snapshot may have been taken.
     snapshot = handover.pop()
-    return files.write(path, file, snapshot())
+    return files.write(path, stream, snapshot())
 
 
 def _read(path: str, layouts: list[Layout], write: _Write) -> list[Tensor] | Failure:

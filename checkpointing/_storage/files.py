@@ -1,7 +1,7 @@
 """A loop's private folder, and the files in it.
 
 A file is the tensors' raw bytes and nothing else. Layouts and the checksum stay in memory, so
-nothing read from disk is parsed or run, and a file swapped for another is caught like a damaged one.
+nothing read from disk is parsed or run, and a swapped file is caught like a damaged one.
 """
 
 import contextlib
@@ -53,31 +53,35 @@ class Folder:
             raise CheckpointError(_cannot_write(parent or "the temporary folder", error)) from error
         self.remove = weakref.finalize(self, _remove, shutil.rmtree, self.path, os.getpid())
 
-    def create(self, owner: object) -> tuple[str, BinaryIO]:
-        """Open a new file of mode 0600 that is removed when `owner` is dropped."""
+
+class File:
+    """A new file of mode 0600, removed when dropped. `write` closes its `stream`."""
+
+    def __init__(self, folder: Folder) -> None:
         try:
-            descriptor, path = tempfile.mkstemp(prefix="state-", dir=self.path)
+            descriptor, self.path = tempfile.mkstemp(prefix="state-", dir=folder.path)
         except OSError as error:
-            raise CheckpointError(_cannot_write(self.path, error)) from error
-        weakref.finalize(owner, _remove, os.unlink, path, os.getpid())
-        return path, open(descriptor, "wb")
+            raise CheckpointError(_cannot_write(folder.path, error)) from error
+        weakref.finalize(self, _remove, os.unlink, self.path, os.getpid())
+        self.stream = os.fdopen(descriptor, "wb")
 
 
 def _remove(remove: Callable[[str], None], path: str, pid: int) -> None:
     # A forked child, such as a DataLoader worker, inherits finalizers but does not own the files.
     if os.getpid() == pid:
-        with contextlib.suppress(FileNotFoundError):
+        # It may be gone already. Windows keeps a file that is being written until its folder goes.
+        with contextlib.suppress(OSError):
             remove(path)
 
 
-def write(path: str, file: BinaryIO, tensors: Sequence[Tensor]) -> int | Failure:
-    """Write flat host tensors, close the file and return its checksum."""
+def write(path: str, stream: BinaryIO, tensors: Sequence[Tensor]) -> int | Failure:
+    """Write flat host tensors, close the stream and return its checksum."""
     checksum = 0
     try:
-        with file:
+        with stream:
             for tensor in tensors:
                 memory = _memory(tensor.data_ptr(), tensor.nbytes)
-                file.write(memory)
+                stream.write(memory)
                 checksum = zlib.crc32(memory, checksum)
     except OSError as error:
         return Failure(_cannot_write(path, error))
@@ -90,13 +94,13 @@ def read(path: str, layouts: Sequence[Layout], checksum: int) -> list[Tensor] | 
     expected = sum(layout.nbytes for layout in layouts)
     found = 0
     try:
-        with open(path, "rb") as file:
-            size = os.fstat(file.fileno()).st_size
+        with open(path, "rb") as stream:
+            size = os.fstat(stream.fileno()).st_size
             if size != expected:
                 return _cannot_read(path, f"it has {size} bytes, not {expected}")
             for layout, tensor in zip(layouts, tensors):
                 memory = _memory(tensor.data_ptr(), layout.nbytes)
-                file.readinto(memory)
+                stream.readinto(memory)
                 found = zlib.crc32(memory, found)
     except OSError as error:
         return _cannot_read(path, error.strerror)

@@ -5,7 +5,6 @@ a reload follows its own offload, and why a host buffer can be reused with no wa
 """
 
 import functools
-import weakref
 from collections.abc import Sequence
 
 import torch
@@ -55,6 +54,7 @@ class Transfer:
     def __init__(
         self, device: torch.device, targets: Sequence[Tensor], sources: Sequence[Tensor]
     ) -> None:
+        self._in_use: list[Tensor] = []
         self._device = device
         self._origin = current_stream(device)
         side = side_stream(device)
@@ -66,11 +66,7 @@ class Transfer:
         finally:
             # Even if interrupted: some of the copies are queued.
             self._done = side.record_event()
-            self._release = weakref.finalize(
-                self, _release, self._origin, self._done, [*targets, *sources]
-            )
-            # The device's runtime may be shutting down.
-            self._release.atexit = False
+            self._in_use = [*targets, *sources]
 
     def began_on_current_stream(self) -> bool:
         """If not, the allocator would reuse the memory with no regard for this stream's work."""
@@ -78,15 +74,15 @@ class Transfer:
 
     def finish(self) -> None:
         """Order later compute after the copies. Does not block, and also happens when dropped."""
-        self._release()
+        if self._in_use:
+            # Compute must neither read a target nor be handed the memory again before the copies
+            # end. `record_stream` would stop only the second, and would let memory pile up while
+            # the host runs ahead.
+            self._origin.wait_event(self._done)
+            self._in_use = []
+
+    __del__ = finish
 
     def block_host(self) -> None:
         # Until the event, a host target holds whatever was there before.
         self._done.synchronize()
-
-
-def _release(origin: torch.Stream, done: torch.Event, in_use: list[Tensor]) -> None:
-    # Compute must neither read a target nor be handed the memory again before the copies end.
-    # `record_stream` would stop only the second, and lets memory pile up while the host runs ahead.
-    origin.wait_event(done)
-    in_use.clear()
