@@ -1,4 +1,4 @@
-"""Which step runs when. Pure and torch-free: a schedule yields actions, and the engine runs them."""
+"""Which step runs when. Pure and torch-free: a schedule yields actions for the engine to run."""
 
 from checkpointing._schedules.actions import (
     Action,

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from checkpointing._schedules.actions import Action, Advance, Progress, Record, Store
 from checkpointing._schedules.budget import Budget, require_at_least
 from checkpointing._schedules.passes import join_plan, planned_stores, unwind_tree
+from checkpointing._schedules.search import searching_tree
 from checkpointing._schedules.simulator import Trace, simulate
-from checkpointing._schedules.tree import SearchingTree, Tree
+from checkpointing._schedules.tree import Tree
 
 # A half-used split wastes up to `state / step` executions. Search where that exceeds one in:
 _NEGLIGIBLE = 100
@@ -52,14 +53,12 @@ class Mixed:
         budget = Budget(memory, state, step)
         tree = Tree(budget)
         self._searches = tree.executions(length, 0) < _NEGLIGIBLE * -(-state // step)
-        kind = SearchingTree if self._searches else Tree
-        self._tree = kind(budget)
+        kind = searching_tree if self._searches else Tree
+        self._tree = kind(budget, tree.slots)
         # `span` holds wherever a sweep takes over, so all sweeps get the states that this plan
         # needs, and a few more to make up for ones that were stored in the wrong places.
         needed = tree.most_stored(length)
-        self._span = max(
-            budget.steps_beside(needed + needed // 8 + 1), budget.steps_beside(tree.slots)
-        )
+        self._span = budget.steps_beside(min(needed + needed // 8 + 1, tree.slots))
         self._sweep_tree = kind(budget, budget.states_beside(self._span))
 
     def __repr__(self) -> str:
@@ -83,19 +82,19 @@ class Mixed:
 
 
 def _sweep(at: Progress, tree: Tree, length: int) -> Iterator[Action]:
-    position, recording = at.position, at.recorded_from is not None
-    start = position if at.recorded_from is None else at.recorded_from
+    position, recorded_from = at.position, at.recorded_from
+    start = position if recorded_from is None else recorded_from
     if length - start > tree.budget.steps_beside(len(at.stored)):
         stored, actions = join_plan(tree, at, length)
         yield from actions
-        states = len(stored)
+        states, last_stored = len(stored), stored[-1]
         for position in planned_stores(tree, stored, length):
             yield Advance(position)
             yield Store(position)
-            states += 1
+            states, last_stored = states + 1, position
         tail = length - tree.budget.steps_beside(states)
-        if recording and start < tail and max(stored[-1], position - 1) < at.position:
-            # Recording from here would extend the recording that is too long.
+        if recorded_from is not None and recorded_from < tail and last_stored < position:
+            # Recording from here would extend the old recording, which is too long. Drop it.
             tail = max(tail, min(position + 1, length))
         if tail > position:
             position = tail

@@ -2,7 +2,7 @@
 
 Like those of Stumm and Walther (2010) and Wang et al. (2009), they give up old states for new ones
 so that the stored states always resemble a binomial plan. Here that is the plan for a horizon a
-little ahead of the loop, which moves in stages; so they store far fewer states than there are steps.
+little ahead of the loop. It moves in stages, so only a small share of the states is ever stored.
 """
 
 from collections.abc import Iterator
@@ -14,8 +14,8 @@ from checkpointing._schedules.budget import Budget, require_at_least
 from checkpointing._schedules.passes import join_plan, planned_stores, unwind_tree
 from checkpointing._schedules.tree import Tree
 
+# How much longer the loop gets between plans. Longer stages store less and recompute more.
 _STAGE = 1.25
-_AHEAD = 1.0
 
 # The first pass is faster several steps at a time. They may take this fraction of the memory.
 _SPAN, _SPAN_SHARE = 8, 1 / 8
@@ -65,10 +65,8 @@ class OnlineMixed:
     def sweep(self, at: Progress) -> Iterator[Action]:
         budget = self._budget()
         start = 0 if at.position == 0 else at.recorded_from
-        if (
-            start is not None
-            and (stop := start + budget.steps_beside(len(at.stored))) > at.position
-        ):
+        room = budget.steps_beside(len(at.stored))
+        if start is not None and (stop := start + room) > at.position:
             yield Record(stop)
             at = Progress(stop, at.stored, start)
         yield from _sweep(at, Tree(budget, budget.states_beside(self.span)))
@@ -84,8 +82,8 @@ def _sweep(at: Progress, tree: Tree) -> Iterator[Action]:
     longest = tree.budget.steps_beside(1)
     while True:
         end = int(at.position * _STAGE) + longest
-        # A plan's last two blocks are irregular, so keep them out of the stage.
-        horizon = int(end * _AHEAD) + 2 * longest
+        # A plan does not store the start of its last block, so keep that out of the stage.
+        horizon = end + longest
         stored, actions = join_plan(tree, at, horizon)
         yield from actions
         for position in takewhile(end.__gt__, planned_stores(tree, stored, horizon)):

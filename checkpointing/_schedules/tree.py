@@ -7,9 +7,9 @@ its *row*, how often its steps run if it is a leaf, is one more than its number 
 
 A leaf at depth `d` holds `L(d) = budget.steps_beside(d)` steps. Splitting it makes room for
 `L(d + 1)` more, at `row + L(d) / L(d + 1)` executions each. The tree for a given length comes from
-splitting the cheapest leaves first: in *rounds*, one for each row, and within a round from the
-shallowest depth to the deepest and from left to right. Only at the last depth can the ratio be
-much more than 2, so only that depth lags some rounds behind.
+splitting the cheapest leaves first: in *rounds*, one for each row. A round takes the *bands* of
+depths with equal `L(d + 1)` from the shallowest on, and the leaves of a band from right to left.
+Only at the last depth can the ratio exceed 2, so only that depth lags some rounds behind.
 
 Every subtree grows in that same order, so a part planned by itself gets the plan that it had within
 the whole. And the nodes of a row and depth are counted by a binomial coefficient, so sizes and
@@ -25,19 +25,39 @@ from typing import NamedTuple
 from checkpointing._schedules.budget import Budget
 from checkpointing._schedules.simulator import Trace
 
-_CACHED_STRETCHES = 4096
+CACHED_STRETCHES = 4096
 
 
 class _Frontier(NamedTuple):
-    """Where growth stopped: in which round, at which depth, and with how many steps added there."""
+    """Where growth stopped: in `row` of the band from depth `first` to `stop`."""
 
     round: int
-    depth: int
-    steps: int
+    row: int
+    first: int
+    stop: int
+    gain: int  # the room that each split there adds
+    steps: int  # how much of that room, over all of them, is used
+
+    @property
+    def splits(self) -> int:
+        return -(-self.steps // self.gain)
+
+    @property
+    def unused(self) -> int:
+        return -self.steps % self.gain
+
+    def nodes_under(self, depth: int) -> int:
+        """How many nodes this row and band have in a subtree at `depth` that starts in row 1."""
+        return _in_row(self.row, self.first - depth, self.stop - depth)
+
+
+def _in_row(row: int, first: int, stop: int) -> int:
+    """How many nodes of that row have `first` to `stop - 1` right turns."""
+    return comb(row - 1 + max(stop, 0), row) - comb(row - 1 + max(first, 0), row)
 
 
 def _nodes(rows: int, first: int, stop: int) -> int:
-    """How many nodes the first `rows` rows have with `first` to `stop - 1` right turns."""
+    """How many such nodes the first `rows` rows have together."""
     return comb(rows + stop, rows) - comb(rows + first, rows)
 
 
@@ -47,18 +67,37 @@ def _row_sum(rows: int, first: int, stop: int) -> int:
     return rows * _nodes(rows, first, stop) - earlier
 
 
-class Tree:
-    """Plans within `budget` that store at most `slots` states (by default, as many as fit)."""
+def _splits_at_first_depth(frontier: _Frontier, depth: int) -> int:
+    """How many of the frontier's splits are at its band's first depth, by descent to the last."""
+    if frontier.stop == frontier.first + 1:
+        return frontier.splits
+    found, row, splits = 0, frontier.row, frontier.splits
+    first, stop = frontier.first - depth, frontier.stop - depth
+    while row > 1 and first >= 0:
+        on_the_right = _in_row(row, first - 1, stop - 1)
+        if splits <= on_the_right:
+            first, stop = first - 1, stop - 1
+        else:
+            found += _in_row(row, first - 1, first)
+            row, splits = row - 1, splits - on_the_right
+    return found + (first >= 0)
 
-    def __init__(self, budget: Budget, slots: int | None = None) -> None:
+
+class Tree:
+    """Plans within `budget` that store at most `slots` states (by default, as many as fit).
+
+    The last depth's lag is a whole number of rounds: rounded up, or with `eager` down.
+    """
+
+    def __init__(self, budget: Budget, slots: int | None = None, *, eager: bool = False) -> None:
         self.budget = budget
         self.slots = budget.states_beside(1) if slots is None else slots
         self._leaf = budget.steps_beside
-        self._lag = (self._leaf(self.slots - 1) - 1) // self._leaf(self.slots) - 1
-        self._lag = max(self._lag, 0)
+        ratio = -(-self._leaf(self.slots - 1) // self._leaf(self.slots))
+        self._lag = max(ratio - 2 - eager, 0)
         # Most subtrees are complete ones, of which there are few sizes.
-        self._frontier = lru_cache(_CACHED_STRETCHES)(self._find_frontier)
-        self._cut = lru_cache(_CACHED_STRETCHES)(self._find_cut)
+        self._frontier = lru_cache(CACHED_STRETCHES)(self._find_frontier)
+        self._cut = lru_cache(CACHED_STRETCHES)(self._find_cut)
 
     def cuts(self, start: int, stop: int, depth: int) -> Iterator[int]:
         """The cuts on the way from `start` to `stop`, with `depth` states stored before `start`.
@@ -84,31 +123,43 @@ class Tree:
             return length
         frontier = self._frontier(length, depth)
         total = self._leaf(depth)
-        for first, stop, rows in self._split_nodes(depth, frontier.round, frontier.depth):
+        for first, stop, rows in self._split_nodes(depth, frontier.round, frontier.first):
             turns = first - depth, stop - depth
             total += self._leaf(stop) * (_row_sum(rows, *turns) + _nodes(rows, *turns))
             total += self._shrinkage(first) * _nodes(rows, turns[0], turns[0] + 1)
-        total += (self._rows(frontier.round, frontier.depth) + 1) * frontier.steps
-        return total + self._shrinkage(frontier.depth) * self._splits_at(frontier)
+        total += (frontier.row + 1) * frontier.steps
+        if shrinkage := self._shrinkage(frontier.first):
+            total += shrinkage * _splits_at_first_depth(frontier, depth)
+        return total
+
+    def full_lengths(self, length: int, depth: int) -> tuple[int, int]:
+        """The last length before `length` and the first from it on whose leaves are all full."""
+        if length <= self._leaf(depth):
+            return 0, self._leaf(depth)
+        frontier = self._frontier(length, depth)
+        return length + frontier.unused - frontier.gain, length + frontier.unused
 
     def most_stored(self, length: int) -> int:
         """The most states that a whole loop stores at once."""
         if length <= self._leaf(0):
             return 1
         frontier = self._frontier(length, 0)
-        split = self._split_nodes(0, frontier.round, frontier.depth)
-        return max(frontier.depth + 1, max((stop for _, stop, _ in split), default=0))
+        if frontier.row == 1:
+            return frontier.first + frontier.splits
+        return max(stop for _, stop, _ in self._split_nodes(0, frontier.round, frontier.first))
 
     def forecast(self, length: int) -> Trace:
         """What a whole loop takes. Exact, but for `stores` where a step runs three times."""
         if length <= self._leaf(0):
             return Trace(length, min(length, 1), 0, 0, self.budget.used(1, length))
         frontier = self._frontier(length, 0)
-        splits = self._splits_at(frontier)
+        splits = frontier.splits
         # A left child shares its parent's state, so only right children store one.
-        turns = frontier.depth + self._rows(frontier.round, frontier.depth) - 1
-        stores = splits * frontier.depth // max(turns, 1)
-        for first, stop, rows in self._split_nodes(0, frontier.round, frontier.depth):
+        if frontier.row == 1:
+            stores = splits - (frontier.first == 0)
+        else:
+            stores = splits * frontier.nodes_under(1) // frontier.nodes_under(0)
+        for first, stop, rows in self._split_nodes(0, frontier.round, frontier.first):
             splits += _nodes(rows, first, stop)
             stores += _nodes(rows, max(first - 1, 0), stop - 1)
         return Trace(self.executions(length, 0), splits + 1, splits, stores, self._peak(length))
@@ -119,12 +170,10 @@ class Tree:
         peak = used(deepest, self._leaf(deepest))
         if frontier.round == 1:
             # Each depth has a single leaf, and the last but one may be short.
-            short = self._leaf(deepest - 1) - self._leaf(deepest) + frontier.steps
-            peak = max(peak, used(deepest - 1, short))
-            deepest -= 2
-        return max(
-            peak, max((used(d, self._leaf(d)) for _, d in self._bands(0, deepest)), default=0)
-        )
+            peak = max(peak, used(deepest - 1, self._leaf(deepest - 1) - frontier.unused))
+            # Leaves at depths 0 and 1 take the same memory.
+            deepest = max(deepest - 2, 1)
+        return max([peak, *(used(stop, self._leaf(stop)) for _, stop in self._bands(0, deepest))])
 
     def _is_flat(self, length: int, depth: int) -> bool:
         """Whether every left part is a leaf."""
@@ -133,14 +182,11 @@ class Tree:
     def _find_cut(self, length: int, depth: int) -> int:
         """The length of the left part."""
         frontier = self._frontier(length, depth)
-        row = self._rows(frontier.round, frontier.depth)
-        if row == 1 and frontier.depth == depth:
+        if frontier.row == 1 and frontier.first == depth:  # Only where the last depth lags.
             return length - self._leaf(depth + 1)
-        left = self._size(depth, frontier.round - 1, frontier.depth)
-        if row == 1:
-            return left
-        leaves = comb(row - 2 + frontier.depth - depth, row - 2)
-        return left + min(frontier.steps, leaves * self._leaf(frontier.depth + 1))
+        on_the_right = frontier.gain * frontier.nodes_under(depth + 1)
+        left = self._size(depth, frontier.round - 1, frontier.first)
+        return left + max(frontier.steps - on_the_right, 0)
 
     def _find_frontier(self, length: int, depth: int) -> _Frontier:
         def suffices(rounds: int) -> bool:
@@ -153,17 +199,12 @@ class Tree:
 
         missing = length - self._size(depth, last, depth)
         for first, stop in self._bands(depth, self.slots):
-            # Per round, the nodes with fewer than `t` right turns number `comb(row - 1 + t, row)`.
             row, gain = self._rows(last, first), self._leaf(stop)
-            wanted = missing + gain * comb(row - 1 + first - depth, row)
-            added = gain * comb(row - 1 + stop - depth, row)
-            if added >= wanted:
+            room = gain * _in_row(row, first - depth, stop - depth)
+            if missing <= room:
                 break
-            missing = wanted - added
-        turns = bisect_left(
-            range(min(stop - depth, length)), wanted, key=lambda t: gain * comb(row + t, row)
-        )
-        return _Frontier(last, depth + turns, wanted - gain * comb(row - 1 + turns, row))
+            missing -= room
+        return _Frontier(last, row, first, stop, gain, missing)
 
     def _size(self, depth: int, round: int, reach: int, enough: int | None = None) -> int:
         """The steps that a subtree holds once `round` has split all depths before `reach`."""
@@ -195,49 +236,3 @@ class Tree:
 
     def _shrinkage(self, depth: int) -> int:
         return self._leaf(depth) - self._leaf(depth + 1)
-
-    def _splits_at(self, frontier: _Frontier) -> int:
-        return -(-frontier.steps // self._leaf(frontier.depth + 1))
-
-
-class SearchingTree(Tree):
-    """Tries several cuts at each node, for loops so short that one half-used split matters.
-
-    Splitting a leaf moves `L(d) - L(d + 1)` steps down a row however few steps it adds, so the last
-    split is not always best made where a full one is cheapest. `executions` and `forecast` ignore
-    the search, and are upper bounds.
-    """
-
-    def _is_flat(self, length: int, depth: int) -> bool:
-        return False
-
-    def _find_cut(self, length: int, depth: int) -> int:
-        cut = super()._find_cut(length, depth)
-        if depth + 1 == self.slots:
-            return cut
-        # Some best plan has at most one short leaf, so one of its two parts is full.
-        lefts = self._full_sizes_around(cut, depth)
-        rights = self._full_sizes_around(length - cut, depth + 1)
-        options = [cut, *lefts, *(length - right for right in rights)]
-        return min(
-            (k for k in options if 0 < k < length),
-            key=lambda k: k + self.executions(k, depth) + self.executions(length - k, depth + 1),
-        )
-
-    def _full_sizes_around(self, length: int, depth: int) -> tuple[int, int, int, int]:
-        below, above = self._full_sizes(length, depth)
-        return (
-            self._full_sizes(below, depth)[0],
-            below,
-            above,
-            self._full_sizes(above + 1, depth)[1],
-        )
-
-    def _full_sizes(self, length: int, depth: int) -> tuple[int, int]:
-        """The sizes with no short leaf that come last before `length` and first from it on."""
-        if length <= self._leaf(depth):
-            return 0, self._leaf(depth)
-        frontier = self._frontier(length, depth)
-        gain = self._leaf(frontier.depth + 1)
-        above = length + -frontier.steps % gain
-        return above - gain, above

@@ -57,17 +57,21 @@ class Doubling:
         return _FIRST_BLOCK
 
     def sweep(self, at: Progress) -> Iterator[Action]:
-        position, size = 0, _FIRST_BLOCK
+        position = at.position
         while True:
+            size = _doubled_block(position)
             position += size
             yield Advance(position)
-            if position == 2 * size**2:
+            if _doubled_block(position) > size:
                 yield from map(Free, range(size, position, 2 * size))
-                size *= 2
             yield Store(position)
 
     def unwind(self, at: Progress) -> Iterator[Action]:
-        size = _FIRST_BLOCK
-        while at.position >= 2 * size**2:
-            size *= 2
-        return Uniform(at.position, size).unwind(at)
+        return Uniform(at.position, _doubled_block(at.position)).unwind(at)
+
+
+def _doubled_block(position: int) -> int:
+    size = _FIRST_BLOCK
+    while position >= 2 * size**2:
+        size *= 2
+    return size

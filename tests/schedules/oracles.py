@@ -26,3 +26,19 @@ def mixed_minima(length, memory, state, step):
             cost[n] = (np.arange(1, n) + cost[1:n] + deeper[n - 1 : 0 : -1]).min()
         deeper = cost
     return [int(c) for c in deeper]
+
+
+def tabulated_minimum(length, memory, step):
+    """The same for a state of 1, where state 0 is free but no state is freed before it is used.
+
+    The tail of a stretch can still be recorded without storing its start.
+    """
+    tighter = np.full(length + 1, np.inf)
+    for room in range(step, memory + 1):
+        fits = room // step
+        cost = np.arange(length + 1.0)
+        for n in range(fits + 1, length + 1):
+            store = (np.arange(1, n) + cost[1:n] + tighter[n - 1 : 0 : -1]).min()
+            cost[n] = min(store, n + cost[n - fits])
+        tighter = cost
+    return int(tighter[-1])
