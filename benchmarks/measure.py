@@ -1,0 +1,97 @@
+"""How time and peak memory are taken."""
+
+import dataclasses
+import json
+import os
+import re
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Hashable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+from .methods import Job, job
+from .workloads import WORKLOADS, Workload
+
+Key = TypeVar("Key", bound=Hashable)
+
+MIB = 1 << 20
+_WARM_UP_STEPS = 3
+
+
+def build(name: str, device: str, steps: int | None = None) -> Workload:
+    with torch.device(device):
+        return WORKLOADS[name]() if steps is None else WORKLOADS[name](steps)
+
+
+def seconds(run: Callable[[], object], device: str) -> float:
+    _synchronize(device)
+    start = time.perf_counter()
+    run()
+    _synchronize(device)
+    return time.perf_counter() - start
+
+
+def interleaved(jobs: Mapping[Key, Job], rounds: int, device: str) -> dict[Key, list[float]]:
+    """Every job once a round, so that a slow spell of the machine falls on all alike."""
+    times: dict[Key, list[float]] = {key: [] for key in jobs}
+    for number in range(rounds):
+        for key in list(jobs)[:: -1 if number % 2 else 1]:
+            times[key].append(seconds(jobs[key], device))
+    return times
+
+
+def ratio(times: list[float], baseline: list[float]) -> float:
+    """The median, over the rounds, of the ratio within a round."""
+    return statistics.median(one / other for one, other in zip(times, baseline))
+
+
+def peak(method: str, name: str, device: str, steps: int | None = None, **options: Any) -> float:
+    """MiB above the level after a warm-up, in a fresh process."""
+    # With a fixed, low threshold glibc returns each freed tensor, so resident size follows use.
+    environment = {**os.environ, "MALLOC_MMAP_THRESHOLD_": "16384"}
+    request = json.dumps([method, name, device, steps, options])
+    command = [sys.executable, "-m", "benchmarks.measure", request]
+    done = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True)
+    return float(done.stdout.splitlines()[-1])
+
+
+def peak_of(run: Callable[[], object], device: str) -> float:
+    """MiB that `run` adds at most, in this process."""
+    if device == "cpu":
+        Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+        before = _status("VmRSS")
+        run()
+        return (_status("VmHWM") - before) / MIB
+    torch.accelerator.reset_peak_memory_stats()
+    before = torch.accelerator.memory_allocated()
+    run()
+    return (torch.accelerator.max_memory_allocated() - before) / MIB
+
+
+def _status(field: str) -> int:
+    return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+def _synchronize(device: str) -> None:
+    if device != "cpu":
+        torch.accelerator.synchronize()
+
+
+def _report_peak(method: str, name: str, device: str, steps: int | None, options: Any) -> None:
+    workload = build(name, device, steps)
+    run = job(method, name, workload, **options)
+    if method in ("compiled", "equinox"):  # a shorter loop would leave kernels to be compiled
+        run()
+    else:
+        short = dataclasses.replace(workload, xs=workload.xs[:_WARM_UP_STEPS])
+        job(method, name, short, **options)()
+    print(peak_of(run, device))
+
+
+if __name__ == "__main__":
+    _report_peak(*json.loads(sys.argv[1]))

@@ -1,0 +1,221 @@
+"""The backward pass: follows the schedule, replaying steps and reversing them."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+
+from .._errors import CheckpointError
+from .._internals import AccumulateGrad, Edge
+from .._replay.ambient import Snapshot
+from .._replay.fingerprint import Fingerprint, fingerprint
+from .._replay.scope import Witness
+from .._replay.stand_ins import stand_in
+from .._schedules import Action, Advance, Free, Load, Progress, Record, Reverse, Store
+from .._state import Nest
+from .._tensors import nbytes
+from .captures import Strangers, descends, has_side_effects
+from .gradients import Cotangents, Wanted
+from .segment import WRITTEN_ALIAS, Segment
+from .sums import Sum
+from .tape import Recording, Tape
+from .verifier import Verifier
+
+_LOOKAHEAD = 4  # actions, which is enough to see the load that follows a recording
+
+
+class BackwardPass:
+    def __init__(self, tape: Tape, cotangents: Cotangents, wanted: Wanted) -> None:
+        self._tape, self._wanted = tape, wanted
+        self._state_grads, self._y_grads = cotangents
+        self._x_grads: dict[int, Tensor] = {}
+        self._sums = {edge: Sum() for edge in wanted.captured}
+        self._verifier = Verifier(tape, tape.evidence) if tape.evidence else None
+        self._strangers = Strangers()
+        self._stand_ins: dict[int, Tensor] = {}
+        self._targets: dict[Edge, tuple[GradientEdge, Edge | None]] = {}
+        self._state: Nest | None = None
+        self._position = 0
+        self._segment: Segment | None = None
+        self._before: Fingerprint | None = None
+        self._live: Snapshot | None = None  # the caller's, while a replay has its own in place
+        self._explored = False
+        self._tail, tape.tail = tape.tail, None
+        self._choose_targets()
+
+    def _choose_targets(self) -> None:
+        """Differentiates by a captured tensor itself where that is safe, else by a stand-in.
+
+        Autograd would fire its hooks for every block, and would go on from a non-leaf to a
+        captured ancestor, which the outer graph does as well.
+        """
+        tape, wanted = self._tape, set(self._wanted.captured)
+        nodes = {node for node, _ in wanted}
+        tangled = descends([node for node in nodes if type(node) is not AccumulateGrad], nodes)
+        for edge, tensor in tape.captures.tensors.items():
+            if edge in wanted and (
+                has_side_effects(edge, tensor) or (tangled and not tensor.is_leaf)
+            ):
+                self._stand_ins[id(tensor)] = stand_in(tensor)
+            with torch.enable_grad():
+                target = get_gradient_edge(self._stand_ins.get(id(tensor), tensor))
+            self._targets[target[:2]] = (target, edge if edge in wanted else None)
+        if self._tail is not None:
+            # The first pass's graph knows no stand-ins, and its cuts lead to the given tensors.
+            given = [node for _, node in tape.given]
+            given += [x.grad_fn for x in tape.loop.xs if x.grad_fn is not None]
+            if self._stand_ins or descends(given, nodes):
+                self._tail = None
+
+    def run(self) -> list[Tensor | None]:
+        tape = self._tape
+        recorded_from = self._tail.segment.start if self._tail else None
+        at = Progress(tape.length, tuple(tape.checkpoints), recorded_from)
+        with tape.loop.progress("backward", tape.length) as advance_bar:
+            for action in self._prefetching(tape.schedule.unwind(at)):
+                self._perform(action, advance_bar)
+        if self._verifier is not None:
+            self._verifier.finish()
+        captured = {edge: total.result() for edge, total in self._sums.items()}
+        return self._wanted.arrange(self._state_grads, self._x_grads, captured)
+
+    def _prefetching(self, actions: Iterator[Action]) -> Iterator[Action]:
+        ahead = list(itertools.islice(actions, _LOOKAHEAD))
+        while ahead:
+            action = ahead.pop(0)
+            ahead += itertools.islice(actions, 1)
+            if isinstance(action, (Record, Reverse)):
+                for later in ahead:
+                    if isinstance(later, Load):
+                        self._tape.checkpoints.prefetch(later.position)
+                        break
+            yield action
+
+    def _perform(self, action: Action, advance_bar: Callable[[int], object]) -> None:
+        checkpoints, ambient = self._tape.checkpoints, self._tape.ambient
+        match action:
+            case Load(position):
+                self._state = None
+                self._state, snapshot = checkpoints.load(position)
+                self._position = position
+                self._live = self._live or ambient.save(live=True)
+                ambient.load(snapshot)
+            case Store(position):
+                assert self._state is not None
+                checkpoints.store(position, self._state, ambient.save())
+            case Free(position):
+                checkpoints.free(position)
+            case Advance(stop):
+                self._advance(stop)
+            case Record(stop):
+                self._record(stop)
+            case Reverse(start, stop):
+                self._reverse()
+                self._strangers.check_gone()
+                advance_bar(stop - start)
+
+    def _open(self) -> Segment:
+        state, self._state = self._state, None
+        assert state is not None
+        with torch.enable_grad():
+            return Segment(state, self._position)
+
+    def _run(self, segment: Segment, stop: int) -> list[Tensor]:
+        tape, loop = self._tape, self._tape.loop
+        xs = loop.windows(loop.xs, segment.stop, stop)
+        ys = segment.run(functools.partial(tape.replay, loop.steps), xs, stop)
+        if segment.written_alias():
+            raise CheckpointError(WRITTEN_ALIAS)
+        self._position = stop
+        return ys
+
+    def _advance(self, stop: int) -> None:
+        tape = self._tape
+        assert self._state is not None
+        stride = min(tape.loop.steps.stride(nbytes(self._state.tensors)), tape.schedule.span)
+        witness = Witness()
+        with tape.replaying(self._stand_ins, witness):
+            while self._position < stop:
+                segment = self._open()
+                self._run(segment, min(stop, self._position + stride))
+                self._state = segment.leave()
+                witness.losses.clear()
+                del segment
+
+    def _record(self, stop: int) -> None:
+        if self._segment is None:
+            assert self._state is not None
+            self._before = fingerprint(self._state) if self._verifier else None
+            self._segment = self._open()
+        start, witness = self._position, Witness()
+        with self._tape.replaying(self._stand_ins, witness):
+            ys = self._run(self._segment, stop)
+        if self._verifier is not None:
+            self._verifier.outputs(ys, witness, start, stop)
+
+    def _seal(self) -> Recording:
+        if self._tail is not None:
+            tail, self._tail = self._tail, None
+            if self._verifier is not None:
+                self._verifier.skip(self._tape.tail_surrogates)
+            return tail
+        segment, self._segment = self._segment, None
+        assert segment is not None and self._live is not None
+        # Hooks and lazy surrogate losses draw from the caller's streams (invariant 4).
+        self._tape.ambient.load(self._live)
+        self._live = None
+        if self._verifier is not None:
+            self._verifier.state(fingerprint(segment.state), segment.start, segment.stop)
+        with torch.enable_grad():
+            return Recording(segment, segment.seal(self._stand_ins), self._before)
+
+    def _reverse(self) -> None:
+        replayed = self._tail is None
+        segment, ends, before = self._seal()
+        if self._verifier is not None:
+            self._verifier.expected = before
+        axis = self._tape.loop.axis
+        roots = [(ends[i], grad) for i, grad in self._state_grads.items() if i in ends]
+        roots += [
+            (window.edge, axis.window(self._y_grads[window.index], window.start, window.stop))
+            for window in segment.y_windows
+            if window.index in self._y_grads
+        ]
+        entries = {
+            index: edge
+            for index, edge in segment.entries.items()
+            if segment.start > 0 or index in self._wanted.state
+        }
+        windows = [window for window in segment.x_windows if window.index in self._wanted.xs]
+        captured = self._captured(segment, roots) if replayed else list(self._targets.values())
+        captured = [(target, edge) for target, edge in captured if edge is not None]
+        targets = [*entries.values(), *(w.edge for w in windows), *(t for t, _ in captured)]
+        grads = iter(segment.reverse(roots, targets))
+        self._state_grads = {i: grad for i, grad in zip(entries, grads) if grad is not None}
+        for window, grad in zip(windows, grads):
+            if grad is not None:
+                if window.index not in self._x_grads:
+                    self._x_grads[window.index] = torch.zeros_like(self._tape.loop.xs[window.index])
+                axis.window(self._x_grads[window.index], window.start, window.stop).add_(grad)
+        for (_, edge), grad in zip(captured, grads):
+            assert edge is not None
+            self._sums[edge].add(grad)
+
+    def _captured(
+        self, segment: Segment, roots: Sequence[tuple[GradientEdge, Tensor]]
+    ) -> list[tuple[GradientEdge, Edge | None]]:
+        """The captured tensors that a replay may have used, having checked that it used no others.
+
+        Where every step uses them all, one look at the graph vouches for the whole loop.
+        """
+        captures = self._tape.captures
+        if self._explored and captures.regular and not self._stand_ins:
+            return list(self._targets.values())
+        _, exits = segment.explore([edge[:2] for edge, _ in roots], captures.foreign)
+        used = dict.fromkeys(exits)
+        self._explored = bool(used)
+        self._strangers.note(edge for edge in used if edge not in self._targets)
+        return [self._targets[edge] for edge in used if edge in self._targets]

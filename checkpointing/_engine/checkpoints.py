@@ -1,0 +1,110 @@
+"""The stored states of one loop."""
+
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._internals import version
+from .._replay.ambient import Snapshot
+from .._state import Nest, Structure
+from .._storage import Held, Tier, duplicate, open_tier
+from .._tensors import SMALL, is_plain
+
+
+@dataclass
+class _Checkpoint:
+    structure: Structure
+    requires_grad: list[bool]
+    kept: list[Tensor | None]  # None for those that are `held`
+    held: Held | None
+    ambient: Snapshot
+
+
+class _Copy(NamedTuple):
+    storage: weakref.ref[Any]
+    version: int
+    tensor: weakref.ref[Tensor]
+
+
+class Checkpoints:
+    def __init__(self, tier: Tier) -> None:
+        self.tier = tier
+        self._at: dict[int, _Checkpoint] = {}
+        # A tensor that rides along unchanged is copied once, however often the state is stored.
+        self._copies: dict[tuple[Any, ...], _Copy] = {}
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(sorted(self._at))
+
+    def __len__(self) -> int:
+        return len(self._at)
+
+    def store(self, position: int, state: Nest, ambient: Snapshot) -> None:
+        tensors = [tensor.detach() for tensor in state.tensors]
+        kept = [None if self.tier.offloads(t) else self._copy(t) for t in tensors]
+        leaving = [tensor for tensor, copy in zip(tensors, kept) if copy is None]
+        held = self.tier.put(leaving) if leaving else None
+        flags = [tensor.requires_grad for tensor in state.tensors]
+        self._at[position] = _Checkpoint(state.structure, flags, kept, held, ambient)
+        self._remember(tensors, kept)
+
+    def load(self, position: int) -> tuple[Nest, Snapshot]:
+        stored = self._at[position]
+        returning = iter(() if stored.held is None else stored.held.get())
+        tensors = [next(returning) if copy is None else duplicate(copy) for copy in stored.kept]
+        self._remember(tensors, stored.kept)
+        for tensor, flag in zip(tensors, stored.requires_grad):
+            if flag:
+                tensor.requires_grad_()
+        return Nest(tensors, stored.structure, {}), stored.ambient
+
+    def prefetch(self, position: int) -> None:
+        if (stored := self._at.get(position)) is not None and stored.held is not None:
+            stored.held.prefetch()
+
+    def free(self, position: int) -> None:
+        del self._at[position]
+
+    def close(self, *, keep_start: bool) -> None:
+        """Frees everything and leaves no file. State 0, if kept, waits in memory (invariant 5)."""
+        start = self._at.get(0) if keep_start else None
+        self._at.clear()
+        self._copies.clear()
+        memory = open_tier("cpu")
+        try:
+            if start is not None:
+                if start.held is not None and type(self.tier) is not type(memory):
+                    start.held = memory.put(start.held.get())
+                self._at[0] = start
+        finally:
+            self.tier.close()
+
+    def _copy(self, tensor: Tensor) -> Tensor:
+        known = self._copies.get(_place(tensor)) if is_plain(tensor) else None
+        if (
+            known is not None
+            and (copy := known.tensor()) is not None
+            and known.storage() is tensor.untyped_storage()
+            and known.version == version(tensor)
+            # Batch norm updates its statistics without counting.
+            and (tensor.nbytes > SMALL or (tensor.is_cpu and torch.equal(tensor, copy)))
+        ):
+            return copy
+        return duplicate(tensor)
+
+    def _remember(self, tensors: list[Tensor], kept: list[Tensor | None]) -> None:
+        self._copies = {
+            _place(tensor): _Copy(
+                weakref.ref(tensor.untyped_storage()), version(tensor), weakref.ref(copy)
+            )
+            for tensor, copy in zip(tensors, kept)
+            if copy is not None and is_plain(tensor)
+        }
+
+
+def _place(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj()

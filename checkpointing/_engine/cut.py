@@ -1,0 +1,105 @@
+"""Cuts a state from its past, so that the past can be freed and is never silently missed."""
+
+import enum
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+from torch.autograd.graph import get_gradient_edge
+
+from .._errors import CheckpointError
+from .._internals import Edge, Node, is_wanted
+
+ESCAPED = (
+    "backward reached a tensor that left the loop's body other than as state or y (through a list "
+    "or an attribute, say), and its graph was freed to save memory. Carry it in the state, return "
+    "it as a y of scan, add its loss with surrogate_loss, or detach it."
+)
+_REACHES_BACK = (
+    "a gradient taken inside the body reaches back into earlier steps, whose graph was freed to "
+    "save memory. Differentiate with respect to the step's own state (carry the weights in the "
+    "state), detach the state first, or run the plain loop with block_size=0."
+)
+
+
+def edge_of(tensor: Tensor) -> Edge:
+    node = tensor.grad_fn
+    return (get_gradient_edge(tensor).node, 0) if node is None else (node, tensor.output_nr)
+
+
+def anchor() -> Tensor:
+    """An input that makes a Function's outputs require grad."""
+    return torch.empty(0, device="cpu", requires_grad=True)
+
+
+class _Link(Function):
+    @staticmethod
+    def forward(ctx: Any, *tensors: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return torch.empty(0, device="cpu")
+
+    @staticmethod
+    def backward(ctx: Any, *_: Any) -> tuple[None, ...]:
+        return (None,) * len(ctx.needs_input_grad)
+
+
+class Past:
+    """Stands in the graph for all earlier steps, with an edge to whatever they may depend on.
+
+    Autograd skips a node that leads to nothing it was asked for. With these edges it cannot skip
+    a cut (invariant 3).
+    """
+
+    def __init__(self, given: Sequence[Tensor]) -> None:
+        self.link = _Link.apply(anchor(), *given)
+        self.sources = {edge_of(tensor)[0] for tensor in given}  # what the state does depend on
+
+    def add(self, tensors: Sequence[Tensor]) -> None:
+        if tensors:
+            self.link = _Link.apply(self.link, *tensors)
+
+
+class Phase(enum.Enum):
+    RUNNING = enum.auto()
+    REVERSING = enum.auto()
+    SHUT = enum.auto()
+
+
+class Cut:
+    """The place where one segment's tensors enter."""
+
+    def __init__(self, past: Past | None) -> None:
+        self.phase = Phase.SHUT
+        self.past = past
+
+    def enter(
+        self, tensors: Sequence[Tensor], ancestors: Iterable[Tensor] = ()
+    ) -> Sequence[Tensor]:
+        """Aliases that require grad, are no leaves, and may be updated in place."""
+        link = anchor() if self.past is None else self.past.link
+        return Entry.apply(self, tensors, anchor(), link, *ancestors)
+
+    def crossed(self, whole: Node, link: Node) -> None:
+        if self.phase is Phase.SHUT:
+            raise CheckpointError(ESCAPED)
+        if self.phase is Phase.RUNNING:
+            # Crossing is harmless if it only leads to a weight that no earlier step has used.
+            harmless = self.past is not None and is_wanted(link) and not is_wanted(whole)
+            if not harmless or (self.past and any(map(is_wanted, self.past.sources))):
+                raise CheckpointError(_REACHES_BACK)
+
+
+class Entry(Function):
+    @staticmethod
+    def forward(ctx: Any, cut: Cut, tensors: Sequence[Tensor], *_: Tensor) -> tuple[Tensor, ...]:
+        ctx.cut = cut
+        ctx.set_materialize_grads(False)
+        return tuple([tensor.detach() for tensor in tensors])
+
+    @staticmethod
+    def backward(ctx: Any, *_: Any) -> tuple[None, ...]:
+        (whole, _), (link, _) = ctx.next_functions[:2]
+        ctx.cut.crossed(whole, link)
+        return (None,) * len(ctx.needs_input_grad)

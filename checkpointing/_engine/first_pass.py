@@ -1,0 +1,204 @@
+"""The first pass: runs every step once, stores what the schedule asks for, and finds captures."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .._replay.evidence import Tally
+from .._replay.fingerprint import Fingerprint, fingerprint, sketch_steps
+from .._replay.scope import Witness
+from .._schedules import Advance, Free, Progress, Record, Schedule, Store
+from .._state import Nest, flatten, is_stateful
+from .._tensors import nbytes
+from .budget import Budget
+from .cut import Past, edge_of
+from .given import Given, handle
+from .loop import Loop
+from .outputs import Outputs
+from .segment import WRITTEN_ALIAS, Lineage, Segment
+from .tape import Recording, Tape, stepping
+
+
+class FirstPass:
+    def __init__(self, loop: Loop, init: Any, plan: Schedule | Budget) -> None:
+        self._loop = loop
+        self._budget = plan if isinstance(plan, Budget) else None
+        self.tape = tape = Tape(loop, plan.schedule if isinstance(plan, Budget) else plan)
+        state = flatten(init)
+        # In an enclosing loop's replay, a captured tensor may be given as state.
+        swapped = [tape.scope.stand_ins.get(id(tensor), tensor) for tensor in state.tensors]
+        self._state: Nest | None = state._replace(tensors=swapped)
+        self.given = Given(swapped)
+        self.outputs = Outputs(loop.axis)
+        self._past = Past([t for t in (*swapped, *loop.xs) if t.requires_grad])
+        self._witness = Witness()
+        self._segment: Segment | None = None
+        self._before: Fingerprint | None = None
+        self._ended = False
+        self._lineage: Lineage | None = None
+        self._cuts = 0
+        for index, tensor in enumerate(swapped):
+            if tensor.requires_grad:
+                tape.handles[index] = handle(tensor)
+                tape.note_given(tensor, edge_of(tensor)[0])
+
+    def run(self) -> Nest:
+        """Returns the final state. A failure leaves nothing changed and nothing stored."""
+        tape, total = self.tape, None if self._loop.condition else self._loop.axis.length
+        try:
+            with (
+                stepping(dataclasses.replace(tape.scope, witness=self._witness)),
+                tape.ambient.watching_modules(),
+                self._loop.progress("forward", total) as advance_bar,
+            ):
+                self._store()
+                while self._sweep(advance_bar):
+                    pass
+                return self._finish()
+        except BaseException:
+            self._segment = tape.tail = None
+            tape.checkpoints.close(keep_start=False)
+            tape.ambient.finish()
+            tape.ambient.load({})
+            raise
+
+    def _sweep(self, advance_bar: Callable[[int], object]) -> bool:
+        """Follows the schedule to the loop's end. True if it was replaced on the way."""
+        tape = self.tape
+        recorded_from = self._segment.start if self._segment else None
+        for action in tape.schedule.sweep(
+            Progress(tape.length, tuple(tape.checkpoints), recorded_from)
+        ):
+            if isinstance(action, Free):
+                tape.checkpoints.free(action.position)
+            elif self._ended or tape.length == self._loop.axis.length:
+                break
+            elif isinstance(action, Store):
+                self._store()
+            else:
+                assert isinstance(action, (Advance, Record))
+                while tape.length < action.stop and not self._ended:
+                    start = tape.length
+                    self._piece(action.stop, keep=isinstance(action, Record))
+                    advance_bar(tape.length - start)
+                    if self._budget and self._budget.schedule is not tape.schedule:
+                        tape.schedule = self._budget.schedule
+                        return True
+        return False
+
+    def _store(self) -> None:
+        tape, state = self.tape, self._cut()
+        for _, leaf in state.structure.leaves(""):
+            if is_stateful(leaf.detail):
+                tape.ambient.adopt(leaf.detail)
+        tape.checkpoints.store(tape.length, state, tape.ambient.save() if tape.length else {})
+
+    def _piece(self, stop: int, *, keep: bool) -> None:
+        """Runs a few steps towards `stop`."""
+        tape, budget = self.tape, self._budget
+        segment = self._segment if keep and self._segment else self._open(keep)
+        start = tape.length
+        stop = min(stop, start + self._reach(segment, keep), self._loop.axis.length or stop)
+        if budget is None:
+            self._run(segment, stop)
+        else:
+            with budget.metering(start):
+                self._run(segment, stop)
+        tape.length = segment.stop
+        nodes, under_state, others = segment.survey(tape.captures.foreign)
+        if tape.length > start:
+            tape.captures.note(under_state, others, self._past, start)
+            tape.ambient.settle()
+            if segment.written_alias():
+                tape.captures.refusal = WRITTEN_ALIAS
+            if tape.evidence is None:
+                self._witness.losses.clear()
+            tape.tail_surrogates.add(self._witness)
+            if budget is not None:
+                budget.measure(tape, self.given.tensors, segment, nodes, start)
+        if not keep:
+            del segment, nodes, under_state, others
+            self._cut()
+
+    def _reach(self, segment: Segment, keep: bool) -> int:
+        steps = self._loop.steps
+        if self.tape.length == 0 or (self._budget and not steps.static):
+            return 1
+        stride = steps.stride(nbytes(segment.state.tensors))
+        return stride if keep else min(stride, self.tape.schedule.span)
+
+    def _run(self, segment: Segment, stop: int) -> None:
+        loop, jumps = self._loop, self.tape.jumps
+        if (condition := loop.condition) is None:
+            start = segment.stop
+            ys = segment.run(loop.steps.run, loop.windows(loop.xs, start, stop), stop)
+            self.outputs.write(ys, start, stop)
+            return
+        for step in range(segment.stop, stop):
+            if not jumps.ask(lambda: condition(segment.carry)):
+                self._ended = True
+                return
+            segment.run(loop.steps.run, [], step + 1)
+            jumps.stepped(step)
+        self._ended = stop == loop.axis.length
+
+    def _open(self, keep: bool) -> Segment:
+        state = self._cut()
+        self._before = fingerprint(state) if keep and self.tape.evidence else None
+        # Only a segment that is never reversed can have edges between its entries.
+        lineage, self._lineage = None if keep else self._lineage, None
+        self._segment = Segment(state, self.tape.length, self._past, lineage)
+        self._state = None
+        self.given.entered(self._segment.state.tensors)
+        return self._segment
+
+    def _cut(self) -> Nest:
+        """Drops the open segment, if any, and returns the working state."""
+        if self._segment is not None:
+            if self._cuts == 0:
+                self._lineage = self._segment.lineage()
+            self._cuts += 1
+            self._state = self._leave(self._segment)
+            self._segment = None
+            torch.clear_autocast_cache()
+            self.tape.captures.confirm(self._past)
+            if self.tape.evidence:
+                self.tape.evidence.surrogates.merge(self.tape.tail_surrogates)
+            self.tape.tail_surrogates = Tally()
+        assert self._state is not None
+        return self._state
+
+    def _leave(self, segment: Segment) -> Nest:
+        state = segment.state
+        if (leaf := self.given.left(state.tensors)) is not None:
+            with torch.no_grad():
+                self.given.tensors[leaf].copy_(self.tape.checkpoints.load(0)[0].tensors[leaf])
+            raise RuntimeError(
+                "a leaf Variable that requires grad is being used in an in-place operation: the "
+                "body updates the state that the loop was given. Give it a clone."
+            )
+        return segment.leave()
+
+    def _finish(self) -> Nest:
+        tape, segment = self.tape, self._segment
+        if segment is not None and segment.stop > segment.start:
+            self._state = self._leave(segment)
+            tape.tail = Recording(segment, segment.seal(tape.scope.stand_ins), self._before)
+            self._segment = None
+            tape.captures.confirm(self._past)
+        del segment
+        state = self._cut()
+        if self._budget is not None:
+            self._budget.finish()
+        tape.ambient.finish()
+        tape.checkpoints.tier.flush()
+        tape.has_surrogate = self._witness.used
+        if tape.scope.witness is not None:
+            tape.scope.witness.used |= self._witness.used
+        if tape.evidence is not None:
+            tape.evidence.final = fingerprint(state)
+            tape.evidence.ys = [sketch_steps(y, self._loop.axis.dim) for y in self.outputs.ys]
+            tape.evidence.surrogates.merge(tape.tail_surrogates)
+        return state

@@ -1,0 +1,30 @@
+"""The stacked `ys` of a scan, filled in as the steps run."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .._steps import Axis
+
+
+class Outputs:
+    def __init__(self, axis: Axis) -> None:
+        self.ys: list[Tensor] = []
+        self.differentiable: set[int] = set()
+        self._axis = axis
+
+    def write(self, windows: Sequence[Tensor], start: int, stop: int) -> None:
+        axis = self._axis
+        for index, window in enumerate(windows):
+            if window.requires_grad:
+                self.differentiable.add(index)
+                window = window.detach()
+            if index == len(self.ys):
+                shape = list(window.shape)
+                shape[axis.dim] = axis.length or 0
+                self.ys.append(window.new_empty(shape))
+            elif window.dtype != self.ys[index].dtype:  # as `torch.stack` promotes
+                wider = torch.promote_types(window.dtype, self.ys[index].dtype)
+                self.ys[index] = self.ys[index].to(wider)
+            axis.window(self.ys[index], start, stop).copy_(window)

@@ -1,0 +1,71 @@
+"""Two numbers that stand for a tensor: a fixed random projection, and the norm.
+
+Projections of two tensors differ by about the norm of their difference, so the pair estimates a
+relative error without the tensors being kept.
+"""
+
+import functools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._state import Nest, Structure
+from .._tensors import dense_part
+
+_WIDTH = 2048
+_CHUNK = 1 << 16  # elements of a sequence that are copied at a time
+
+
+class Fingerprint(NamedTuple):
+    structure: Structure
+    kinds: list[tuple[torch.Size, torch.dtype, bool]]
+    sketches: list[Tensor]
+
+
+def fingerprint(state: Nest) -> Fingerprint:
+    return Fingerprint(
+        state.structure,
+        [(t.shape, t.dtype, t.requires_grad) for t in state.tensors],
+        [_sketch(dense_part(t.detach()).reshape(1, -1)) for t in state.tensors],
+    )
+
+
+def sketch_steps(sequence: Tensor, dim: int) -> Tensor:
+    """A sketch of each slice along `dim`, with shape (2, steps)."""
+    rows = dense_part(sequence.detach()).movedim(dim, 0)
+    at_once = max(1, _CHUNK * len(rows) // max(1, rows.numel()))
+    if len(rows) <= at_once:
+        return _sketch(rows.reshape(len(rows), -1))
+    return torch.cat([_sketch(part.reshape(len(part), -1)) for part in rows.split(at_once)], 1)
+
+
+def _sketch(rows: Tensor) -> Tensor:
+    if rows.is_complex():
+        rows = torch.view_as_real(rows.resolve_conj()).flatten(1)
+    if rows.dtype not in (torch.float32, torch.float64):
+        exact = not rows.is_floating_point() and rows.device.type != "mps"
+        rows = rows.to(torch.float64 if exact else torch.float32)
+    # A NaN or an infinite mask that both passes have must not hide the numbers beside it.
+    rows = rows.nan_to_num(0.7, 1.3, -1.9)
+    norms = torch.linalg.vector_norm(rows, dim=1)
+    return torch.stack([_project(rows), norms])
+
+
+def _project(rows: Tensor) -> Tensor:
+    """Overwrites `rows`. No matrix product, which autocast and TF32 would round."""
+    weights, width = _weights(rows.device, rows.dtype), rows.shape[1]
+    if width <= _WIDTH:
+        return rows.mul_(weights[:width]).sum(1)
+    whole = width - width % _WIDTH
+    folded = rows[:, :whole].unflatten(1, (-1, _WIDTH)).mul_(weights).sum(2)
+    if whole < width:
+        folded = torch.cat([folded, _project(rows[:, whole:])[:, None]], 1)
+    return _project(folded.flip(1))  # flipped, or a transposed square would project alike
+
+
+@functools.cache
+def _weights(device: torch.device, dtype: torch.dtype) -> Tensor:
+    generator = torch.Generator("cpu").manual_seed(0)
+    uniform = torch.rand(_WIDTH, generator=generator, dtype=torch.float32, device="cpu") * 2 - 1
+    return (uniform + 0.5 * uniform.sign()).to(device, dtype)

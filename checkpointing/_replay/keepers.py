@@ -1,0 +1,171 @@
+"""Saving and restoring what a body can change in passing: tensors, modules, state dicts."""
+
+import copy
+import weakref
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from .._internals import module_tables, set_version, version
+from .._state import SCALARS, flatten
+from .._tensors import SMALL, nbytes
+
+
+class Keeper(Protocol):
+    @property
+    def nbytes(self) -> int:
+        """What one more `save` is expected to hold."""
+
+    def save(self, live: bool = False) -> Any:
+        """The present state. A `live` one is to be restored in full as soon as a replay ends."""
+
+    def load(self, saved: Any) -> None: ...
+
+
+class _Value(NamedTuple):
+    version: int
+    copy: Tensor | None
+    grad: Tensor | None = None
+
+
+class TensorKeeper:
+    """A tensor that the body may update in place, held weakly.
+
+    With `copied`, a replay finds the values that the first pass found. Without, it only cannot
+    leave the tensor changed. `silent` is for updates that the version counter does not count, as
+    batch norm's.
+    """
+
+    def __init__(self, tensor: Tensor, *, copied: bool, silent: bool = False) -> None:
+        self._tensor = weakref.ref(tensor)
+        self._copied, self._silent = copied, silent
+        self._size = nbytes([tensor])
+        self._last = _Value(version(tensor), tensor.detach().clone() if copied else None)
+        self._first = self._last.version
+        self._grad = _grad_mark(tensor)
+        self._written = self._accumulates = False
+
+    @property
+    def nbytes(self) -> int:
+        return self._size * (self._copied and (self._silent or self._written))
+
+    def settle(self, *, insist: bool) -> bool:
+        """Learns from the first steps what changes. Returns whether the copy is still worth it."""
+        if (tensor := self._tensor()) is None or self.notice() or self._last.copy is None:
+            return True
+        if self._size > SMALL and not (insist or self._silent):
+            self._copied, self._last = False, _Value(self._last.version, None)
+        elif not self._silent:
+            # Reading an accelerator would stall it.
+            self._silent = not tensor.is_cpu or not torch.equal(tensor, self._last.copy)
+        return self._copied
+
+    def notice(self) -> bool:
+        """Whether the first pass has written to the tensor so far."""
+        if (tensor := self._tensor()) is not None:
+            self._written |= version(tensor) != self._first
+            self._accumulates |= _grad_mark(tensor) != self._grad
+        return self._written
+
+    @property
+    def idle(self) -> bool:
+        return not (self._copied or self._written or self._accumulates)
+
+    def save(self, live: bool = False) -> _Value:
+        if (tensor := self._tensor()) is None:
+            return self._last
+        now = version(tensor)
+        if not self._copied:
+            value = _Value(now, tensor.detach().clone() if live and self._written else None)
+        elif self._silent or now != self._last.version:
+            value = self._last = _Value(now, tensor.detach().clone())
+        else:
+            value = self._last
+        return value._replace(grad=tensor.grad) if live and self._accumulates else value
+
+    def load(self, saved: _Value) -> None:
+        if (tensor := self._tensor()) is None:
+            return
+        if self._accumulates:  # the body calls `backward`, which must count once
+            tensor.grad = saved.grad
+        # Versions are rewound, so an equal one proves nothing about a tensor that is written to.
+        changed = self._silent or self._written or version(tensor) != saved.version
+        if saved.copy is not None and changed:
+            if tensor.shape == saved.copy.shape:
+                tensor.data.copy_(saved.copy)
+            else:
+                tensor.data = saved.copy.clone()
+            # With its version too, autograd's own check on saved tensors rules as it would have.
+            set_version(tensor, saved.version)
+            self._last = _Value(saved.version, saved.copy)
+
+
+def _grad_mark(tensor: Tensor) -> tuple[int, int] | None:
+    grad = tensor.grad if tensor.is_leaf else None
+    return None if grad is None else (id(grad), version(grad))
+
+
+class _Bindings(NamedTuple):
+    attributes: dict[str, Any]
+    parameters: dict[str, Any]
+    buffers: dict[str, Any]
+
+
+class ModuleKeeper:
+    """Which object each of a module's names stands for: `training`, counters, parameters, buffers.
+
+    That lets a replay follow `eval()` and the end of a `functional_call`. Held weakly.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = weakref.ref(module)
+        self._first = self.save(live=True)
+        self.nbytes = 0
+
+    def save(self, live: bool = False) -> _Bindings:
+        if (module := self._module()) is None:
+            return _Bindings({}, {}, {})
+        parameters, buffers, _ = module_tables(module)
+        if live:
+            return _Bindings(dict(vars(module)), dict(parameters), dict(buffers))
+        return _Bindings(
+            self._lasting(vars(module), self._first.attributes),
+            dict(parameters),
+            self._lasting(buffers, self._first.buffers),
+        )
+
+    def _lasting(self, table: dict[str, Any], first: dict[str, Any]) -> dict[str, Any]:
+        """Leaves out what a step has stashed, which may hold that step's whole graph."""
+        kept = {}
+        for name, value in table.items():
+            if value is first.get(name) or type(value) in SCALARS:
+                kept[name] = value
+            elif isinstance(value, Tensor) and not value.requires_grad:
+                kept[name] = value
+                self.nbytes = max(self.nbytes, nbytes([value]))
+        return kept
+
+    def load(self, saved: _Bindings) -> None:
+        if (module := self._module()) is not None:
+            parameters, buffers, _ = module_tables(module)
+            vars(module).update(saved.attributes)
+            parameters.update(saved.parameters)
+            buffers.update(saved.buffers)
+
+
+class StateDictKeeper:
+    """Anything with `state_dict` and `load_state_dict`."""
+
+    def __init__(self, owner: Any) -> None:
+        self._owner = owner
+        self.nbytes = 0
+
+    def save(self, live: bool = False) -> Any:
+        saved = copy.deepcopy(self._owner.state_dict())
+        self.nbytes = nbytes(flatten(saved).tensors)
+        return saved
+
+    def load(self, saved: Any) -> None:
+        # A copy, since the owner may adopt what it is given and then update it.
+        self._owner.load_state_dict(copy.deepcopy(saved))

@@ -1,0 +1,129 @@
+"""Runs the user's step function as the plain loop would."""
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._errors import CheckpointError
+from .._internals import version
+from .._replay.audit import first_difference
+from .._state import Structure, flatten
+from .interface import Axis
+
+_TENSOR, _NOTHING = Structure("tensor", 0), Structure("value", None)
+# A run's activations should stay in the cache, yet outweigh the cost of starting a run.
+_RUN_STATE_BYTES, _LONGEST_RUN = 1 << 18, 32
+
+
+class EagerSteps:
+    static = False
+
+    def __init__(self, step_fn: Callable[[Any, Any], Any], inputs: Structure, axis: Axis) -> None:
+        self.step_fn, self.inputs, self.axis = step_fn, inputs, axis
+        self.outputs: Structure | None = None
+        self._slots: list[tuple[torch.Size, torch.device]] = []
+        self._latest: tuple[int, list[Tensor], list[int]] = (-1, [], [])  # a step, its y, versions
+
+    @property
+    def eager(self) -> "EagerSteps":
+        return self
+
+    def stride(self, state_bytes: int) -> int:
+        return max(1, min(_LONGEST_RUN, _RUN_STATE_BYTES // max(1, state_bytes)))
+
+    def run(
+        self, carry: Any, xs: Sequence[Tensor], start: int, stop: int
+    ) -> tuple[Any, list[Tensor]]:
+        step_fn = self.step_fn
+        ys: list[Tensor] = []  # step after step, leaf after leaf
+        versions: list[int] = []
+        for step, x in enumerate(self._slices(xs, stop - start), start):
+            result = step_fn(carry, x)
+            if not isinstance(result, (tuple, list)) or len(result) != 2:
+                raise TypeError(
+                    f"step_fn must return a pair (carry, y), but step {step} returned "
+                    f"{type(result).__name__}"
+                )
+            carry, y = result
+            if type(y) is Tensor and self.outputs is _TENSOR:
+                ys.append(y)
+                versions.append(version(y))
+            elif y is not None or self.outputs is not _NOTHING:
+                leaves = self.output_leaves(y, step)
+                ys += leaves
+                versions += map(version, leaves)
+        return carry, self._stack(ys, versions, start) if ys else []
+
+    def _slices(self, xs: Sequence[Tensor], count: int) -> Iterable[Any]:
+        if self.inputs.kind == "tensor":
+            return self.axis.split(xs[0])
+        rows = zip(*map(self.axis.split, xs)) if xs else itertools.repeat((), count)
+        return map(self.inputs.build, rows)
+
+    def output_leaves(self, y: Any, step: int) -> list[Tensor]:
+        leaves, structure, _ = flatten(y, share=False, lift=_number_as_tensor)
+        if self.outputs is None:
+            self._learn(leaves, structure, step)
+        elif (path := first_difference(self.outputs, structure, "y")) is not None:
+            raise ValueError(f"the ys cannot be stacked: {path} of step {step} is unlike step 0's")
+        return leaves
+
+    def _learn(self, leaves: list[Tensor], structure: Structure, step: int) -> None:
+        for path, leaf in structure.leaves("y"):
+            if leaf.kind == "value" and isinstance(leaf.detail, (str, bytes)):
+                raise TypeError(f"the ys cannot be stacked: {path} of step {step} is not a tensor")
+        for index, leaf_tensor in enumerate(leaves):
+            if not -leaf_tensor.dim() - 1 <= self.axis.dim <= leaf_tensor.dim():
+                raise ValueError(
+                    f"the ys cannot be stacked along dim={self.axis.dim}: "
+                    f"{structure.path('y', index)} of step {step} has shape {tuple(leaf_tensor.shape)}"
+                )
+        self._slots = [(leaf.shape, leaf.device) for leaf in leaves]
+        if structure.kind == "tensor":
+            structure = _TENSOR
+        elif structure.kind == "value" and structure.detail is None:
+            structure = _NOTHING
+        self.outputs = structure
+
+    def _stack(self, ys: list[Tensor], versions: list[int], start: int) -> list[Tensor]:
+        width = len(self._slots)
+        before, earlier, earlier_versions = self._latest
+        if before == start - 1:
+            self._check_unchanged(earlier, earlier_versions, before)
+        self._check_unchanged(ys, versions, start)
+        last = [y.detach() for y in ys[-width:]]
+        self._latest = (start + len(ys) // width - 1, last, versions[-width:])
+        self._check_slots(ys[:width], start)
+        try:
+            return [self.axis.join(ys[index::width]) for index in range(width)]
+        except RuntimeError:
+            self._check_slots(ys, start)
+            raise
+
+    def _check_slots(self, ys: list[Tensor], start: int) -> None:
+        for number, (y, (shape, device)) in enumerate(zip(ys, itertools.cycle(self._slots))):
+            if y.shape != shape or y.device != device:
+                raise ValueError(
+                    f"the ys cannot be stacked: {self._name(number, start)} has shape "
+                    f"{tuple(y.shape)} on {y.device}, and step 0's has {tuple(shape)} on {device}"
+                )
+
+    def _check_unchanged(self, ys: list[Tensor], versions: list[int], start: int) -> None:
+        for number, (y, then) in enumerate(zip(ys, versions)):
+            if version(y) != then:
+                raise CheckpointError(
+                    f"{self._name(number, start)} was updated in place by a later step, so what "
+                    "it holds depends on when the ys are stacked. Return a clone of it."
+                )
+
+    def _name(self, number: int, start: int) -> str:
+        assert self.outputs is not None
+        step, index = divmod(number, len(self._slots))
+        return f"{self.outputs.path('y', index)} of step {start + step}"
+
+
+def _number_as_tensor(value: Any) -> Any:
+    return torch.tensor(value) if isinstance(value, (bool, int, float, complex)) else value

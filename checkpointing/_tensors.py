@@ -1,0 +1,40 @@
+"""Facts about a tensor's memory that hold for sparse tensors and subclasses too."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+
+SMALL = 1 << 16  # bytes: up to here a copy costs less than finding out whether it is needed
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether `tensor` is a strided window on one storage."""
+    return (
+        type(tensor) in (Tensor, nn.Parameter)
+        and tensor.layout == torch.strided
+        and not tensor.is_nested
+    )
+
+
+def dense_part(tensor: Tensor) -> Tensor:
+    """The numbers that `tensor` holds in this process, as a strided tensor."""
+    if hasattr(tensor, "to_local"):
+        return tensor.to_local()
+    if tensor.is_sparse:
+        return tensor.coalesce().values()
+    return tensor if tensor.layout == torch.strided else tensor.values()
+
+
+def nbytes(tensors: Iterable[Tensor]) -> int:
+    return sum(dense_part(t).numel() * t.element_size() for t in tensors)
+
+
+def overlap(one: Tensor, other: Tensor) -> bool:
+    """Whether two windows on one storage have an element in common."""
+    if one.element_size() != other.element_size():
+        return True
+    size = one.untyped_storage().nbytes() // one.element_size()
+    marks = torch.zeros(size, dtype=torch.bool, device="cpu")
+    marks.as_strided(one.shape, one.stride(), one.storage_offset()).fill_(True)
+    return bool(marks.as_strided(other.shape, other.stride(), other.storage_offset()).any())
