@@ -15,7 +15,7 @@ from torch.autograd.graph import GradientEdge
 Node = Any  # C++ nodes and the contexts of Python Functions share no base class
 Edge = tuple[Node, int]
 
-AccumulateGrad: type = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+AccumulateGrad: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 
 
 def next_node_number() -> int:
@@ -93,7 +93,7 @@ def backpropagate(
 def is_wanted(node: Node | None) -> bool:
     """Whether the running backward has a use for a gradient sent to `node`."""
     try:
-        return node is not None and torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+        return node is not None and torch._C._will_engine_execute_node(node)
     except RuntimeError:  # raised for just those leaves that `autograd.grad` was asked for
         return True
 
@@ -141,7 +141,7 @@ def raw_state(generator: random.Random) -> bytes:
 
 
 def global_python_generator() -> random.Random:
-    return random._inst  # type: ignore[attr-defined]
+    return random._inst
 
 
 class _FunctionArguments(threading.local):

@@ -67,7 +67,7 @@ def make_loop(
     eager = EagerSteps(step_fn, xs.structure, axis)
     steps: Steps = eager
     if settings.compile:
-        from ._steps.compiled import CompiledSteps  # imports Inductor, which takes seconds
+        from ._steps.compiled import CompiledSteps  # type: ignore
 
         steps = CompiledSteps(eager, body, settings)
     return Loop(body, steps, xs.tensors, axis, settings, condition)

@@ -35,4 +35,4 @@ def run_region(
 
 
 def _changed(before: list[Any], after: list[Any]) -> bool:
-    return not {id(tensor) for tensor in before} == {id(tensor) for tensor in after}
+    return {id(tensor) for tensor in before} != {id(tensor) for tensor in after}

@@ -19,7 +19,7 @@ from .._state import Nest
 from .._tensors import nbytes
 from .captures import Strangers, descends, has_side_effects
 from .gradients import Cotangents, Wanted
-from .segment import WRITTEN_ALIAS, Segment
+from .segment import WRITTEN_ALIAS, Run, Segment
 from .sums import Sum
 from .tape import Recording, Tape
 from .verifier import Verifier
@@ -123,10 +123,10 @@ class BackwardPass:
         with torch.enable_grad():
             return Segment(state, self._position)
 
-    def _run(self, segment: Segment, stop: int) -> list[Tensor]:
+    def _run(self, segment: Segment, stop: int, run: Run) -> list[Tensor]:
         tape, loop = self._tape, self._tape.loop
         xs = loop.windows(loop.xs, segment.stop, stop)
-        ys = segment.run(functools.partial(tape.replay, loop.steps), xs, stop)
+        ys = segment.run(functools.partial(tape.replay, run), xs, stop)
         if segment.written_alias():
             raise CheckpointError(WRITTEN_ALIAS)
         self._position = stop
@@ -140,7 +140,7 @@ class BackwardPass:
         with tape.replaying(self._stand_ins, witness):
             while self._position < stop:
                 segment = self._open()
-                self._run(segment, min(stop, self._position + stride))
+                self._run(segment, min(stop, self._position + stride), tape.loop.steps.skim)
                 self._state = segment.leave()
                 witness.losses.clear()
                 del segment
@@ -152,7 +152,7 @@ class BackwardPass:
             self._segment = self._open()
         start, witness = self._position, Witness()
         with self._tape.replaying(self._stand_ins, witness):
-            ys = self._run(self._segment, stop)
+            ys = self._run(self._segment, stop, self._tape.loop.steps.run)
         if self._verifier is not None:
             self._verifier.outputs(ys, witness, start, stop)
 

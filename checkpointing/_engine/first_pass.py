@@ -1,5 +1,6 @@
 """The first pass: runs every step once, stores what the schedule asks for, and finds captures."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable
 from typing import Any
@@ -17,7 +18,7 @@ from .cut import Past, edge_of
 from .given import Given, handle
 from .loop import Loop
 from .outputs import Outputs
-from .segment import WRITTEN_ALIAS, Lineage, Segment
+from .segment import WRITTEN_ALIAS, Lineage, Run, Segment
 from .tape import Recording, Tape, stepping
 
 
@@ -101,26 +102,29 @@ class FirstPass:
         segment = self._segment if keep and self._segment else self._open(keep)
         start = tape.length
         stop = min(stop, start + self._reach(segment, keep), self._loop.axis.length or stop)
-        if budget is None:
-            self._run(segment, stop)
-        else:
-            with budget.metering(start):
-                self._run(segment, stop)
+        foreseen = self._loop.steps.static and not keep
+        with budget.metering(start) if budget else contextlib.nullcontext():
+            self._run(segment, stop, self._loop.steps.run if keep else self._loop.steps.skim)
         tape.length = segment.stop
-        nodes, under_state, others = segment.survey(tape.captures.foreign)
-        if tape.length > start:
-            tape.captures.note(under_state, others, self._past, start)
-            tape.ambient.settle()
-            if segment.written_alias():
-                tape.captures.refusal = WRITTEN_ALIAS
-            if tape.evidence is None:
-                self._witness.losses.clear()
-            tape.tail_surrogates.add(self._witness)
-            if budget is not None:
-                budget.measure(tape, self.given.tensors, segment, nodes, start)
+        if tape.evidence is None:
+            self._witness.losses.clear()
+        tape.tail_surrogates.add(self._witness)
+        if tape.length > start and not foreseen:
+            self._inspect(segment, start)
+        del segment
         if not keep:
-            del segment, nodes, under_state, others
             self._cut()
+
+    def _inspect(self, segment: Segment, start: int) -> None:
+        """Learns what the steps from `start` on have captured and changed, and what they cost."""
+        tape = self.tape
+        nodes, under_state, others = segment.survey(tape.captures.foreign)
+        tape.captures.note(under_state, others, self._past, start)
+        tape.ambient.settle()
+        if segment.written_alias():
+            tape.captures.refusal = WRITTEN_ALIAS
+        if self._budget is not None:
+            self._budget.measure(tape, self.given.tensors, segment, nodes, start)
 
     def _reach(self, segment: Segment, keep: bool) -> int:
         steps = self._loop.steps
@@ -129,18 +133,18 @@ class FirstPass:
         stride = steps.stride(nbytes(segment.state.tensors))
         return stride if keep else min(stride, self.tape.schedule.span)
 
-    def _run(self, segment: Segment, stop: int) -> None:
+    def _run(self, segment: Segment, stop: int, run: Run) -> None:
         loop, jumps = self._loop, self.tape.jumps
         if (condition := loop.condition) is None:
             start = segment.stop
-            ys = segment.run(loop.steps.run, loop.windows(loop.xs, start, stop), stop)
+            ys = segment.run(run, loop.windows(loop.xs, start, stop), stop)
             self.outputs.write(ys, start, stop)
             return
         for step in range(segment.stop, stop):
             if not jumps.ask(lambda: condition(segment.carry)):
                 self._ended = True
                 return
-            segment.run(loop.steps.run, [], step + 1)
+            segment.run(run, [], step + 1)
             jumps.stepped(step)
         self._ended = stop == loop.axis.length
 
@@ -192,6 +196,7 @@ class FirstPass:
         state = self._cut()
         if self._budget is not None:
             self._budget.finish()
+        self._loop.steps.finish()
         tape.ambient.finish()
         tape.checkpoints.tier.flush()
         tape.has_surrogate = self._witness.used

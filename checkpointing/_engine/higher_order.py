@@ -113,7 +113,7 @@ class _Block:
                 # Copies, since the body may update its state in place.
                 carry = self._structure.build([tensor.clone() for tensor in tensors[:first]])
                 xs = tensors[first:last]
-                carry, ys = tape.replay(tape.loop.steps.eager, carry, xs, self.start, self.stop)
+                carry, ys = tape.replay(tape.loop.steps.eager.run, carry, xs, self.start, self.stop)
             state = flatten(carry)
             if self.after is None:
                 self.after = state.structure, tape.ambient.save(), witness
@@ -160,8 +160,8 @@ class _Chain:
                 verifier.outputs(outputs[block.state_outputs :], witness, start, block.stop)
         if verifier is not None:
             verifier.state(fingerprint(Nest(list(tensors), structure, {})), 0, tape.length)
-            # Compiled steps of the first pass did not report their surrogate losses.
-            verifier.finish(surrogates=tape.loop.steps.eager is tape.loop.steps)
+            # Static steps do not report their surrogate losses, which cannot have changed.
+            verifier.finish(surrogates=not tape.loop.steps.static)
 
     def unite(self, index: int, grads: Values) -> Tensor | None:
         if all(grad is None for grad in grads):

@@ -20,12 +20,11 @@ from .._replay.fingerprint import Fingerprint
 from .._replay.stand_ins import StandIns
 from .._replay.streams import Jumps
 from .._schedules import Schedule
-from .._steps import Steps
 from .._storage import open_tier
 from .captures import Captures
 from .checkpoints import Checkpoints
 from .loop import Loop
-from .segment import Segment
+from .segment import Run, Segment
 
 
 class Recording(NamedTuple):
@@ -106,19 +105,19 @@ class Tape:
             yield mode
 
     def replay(
-        self, steps: Steps, carry: Any, xs: Sequence[Tensor], start: int, stop: int
+        self, run: Run, carry: Any, xs: Sequence[Tensor], start: int, stop: int
     ) -> tuple[Any, list[Tensor]]:
-        """`steps.run`, with the draws that the condition made between the steps."""
+        """`run`, with the draws that the condition made between the steps."""
         if self._jump_steps is None:
             self._jump_steps = list(self.jumps.before)
         first, last = (bisect.bisect_left(self._jump_steps, at) for at in (start, stop))
         for step in self._jump_steps[first:last]:  # a loop with a condition has no xs or ys
             if step > start:
-                carry, _ = steps.run(carry, xs, start, step)
+                carry, _ = run(carry, xs, start, step)
                 start = step
             for stream, saved in self.jumps.before[step]:
                 stream.load(saved)
-        return steps.run(carry, xs, start, stop)
+        return run(carry, xs, start, stop)
 
 
 @contextlib.contextmanager

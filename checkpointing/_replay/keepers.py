@@ -52,11 +52,11 @@ class TensorKeeper:
 
     def settle(self, *, insist: bool) -> bool:
         """Learns from the first steps what changes. Returns whether the copy is still worth it."""
-        if (tensor := self._tensor()) is None or self.notice() or self._last.copy is None:
+        if (tensor := self._tensor()) is None or self.notice() or not self._copied:
             return True
         if self._size > SMALL and not (insist or self._silent):
             self._copied, self._last = False, _Value(self._last.version, None)
-        elif not self._silent:
+        elif not self._silent and self._last.copy is not None:
             # Reading an accelerator would stall it.
             self._silent = not tensor.is_cpu or not torch.equal(tensor, self._last.copy)
         return self._copied

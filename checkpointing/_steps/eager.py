@@ -15,7 +15,7 @@ from .interface import Axis
 
 _TENSOR, _NOTHING = Structure("tensor", 0), Structure("value", None)
 # A run's activations should stay in the cache, yet outweigh the cost of starting a run.
-_RUN_STATE_BYTES, _LONGEST_RUN = 1 << 18, 32
+_RUN_STATE_BYTES, _LONGEST_RUN = 1 << 22, 64
 
 
 class EagerSteps:
@@ -57,6 +57,11 @@ class EagerSteps:
                 versions += map(version, leaves)
         return carry, self._stack(ys, versions, start) if ys else []
 
+    skim = run
+
+    def finish(self) -> None:
+        self._latest = (-1, [], [])
+
     def _slices(self, xs: Sequence[Tensor], count: int) -> Iterable[Any]:
         if self.inputs.kind == "tensor":
             return self.axis.split(xs[0])
@@ -79,7 +84,8 @@ class EagerSteps:
             if not -leaf_tensor.dim() - 1 <= self.axis.dim <= leaf_tensor.dim():
                 raise ValueError(
                     f"the ys cannot be stacked along dim={self.axis.dim}: "
-                    f"{structure.path('y', index)} of step {step} has shape {tuple(leaf_tensor.shape)}"
+                    f"{structure.path('y', index)} of step {step} has shape "
+                    f"{tuple(leaf_tensor.shape)}"
                 )
         self._slots = [(leaf.shape, leaf.device) for leaf in leaves]
         if structure.kind == "tensor":

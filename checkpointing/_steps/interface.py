@@ -52,7 +52,7 @@ class Steps(Protocol):
 
     @property
     def static(self) -> bool:
-        """Whether every further step is known to take the same memory."""
+        """Whether all further steps are known to capture and to save what the last one did."""
 
     def stride(self, state_bytes: int) -> int:
         """How many further steps are best run in one call, if memory allows."""
@@ -61,3 +61,11 @@ class Steps(Protocol):
         self, carry: Any, xs: Sequence[Tensor], start: int, stop: int
     ) -> tuple[Any, list[Tensor]]:
         """Runs steps `start` to `stop` under autograd, from windows of `xs` to windows of `ys`."""
+
+    def skim(
+        self, carry: Any, xs: Sequence[Tensor], start: int, stop: int
+    ) -> tuple[Any, list[Tensor]]:
+        """Like `run`, for a graph that nobody will reverse. Static steps need not build one."""
+
+    def finish(self) -> None:
+        """Called when the first pass is over."""
