@@ -5,7 +5,7 @@ import numbers
 import re
 
 _SIZE = re.compile(
-    r"\s*((?:\d[\d_]*\.?\d*|\.\d+)(?:e[+-]?\d+)?)\s*(?:([kmgt])(i?))?(?:b|bytes?)?\s*"
+    r"\s*((?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:e[+-]?\d+)?)\s*(?:([kmgt])(i?))?(?:b|bytes?)?\s*"
 )
 
 

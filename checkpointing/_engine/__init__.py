@@ -9,9 +9,10 @@ Invariants, cited by number in this package:
 5. State 0 lasts as long as the node may run again. All other stored states are used once.
 """
 
-from .budget import Budget, Costs
+from .budget import Budget
 from .first_pass import FirstPass
 from .loop import Loop
+from .meter import Costs
 from .node import LoopNode
 from .run import run
 

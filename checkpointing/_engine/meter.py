@@ -1,92 +1,178 @@
-"""Measures the memory of steps, from their graphs and from the tensors that they make."""
+"""Measures the steps of a first pass, and says what a schedule must allow for."""
 
-import math
+import contextlib
 import weakref
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
-from .._internals import Node, gradient_shapes, node_number, saved_tensors
-from .._tensors import dense_part, is_plain
+from .._internals import Node, version
+from .._schedules import Mixed, OnlineMixed, Schedule
+from .._tensors import dense_part, nbytes
+from .segment import Segment
+from .sizing import (
+    Allocations,
+    Storage,
+    copy_bytes,
+    gradients_in_flight,
+    saved_storages,
+    storage_bytes,
+    storage_of,
+)
+from .tape import Tape
 
-Storage = torch.UntypedStorage
-
+# The first steps differ from the rest, as `requires_grad` spreads through the state.
+FIRST_STEPS = 3
 # Host memory, measured as resident size: a node with its saved variables, and a tensor's header.
-NODE_BYTES, TENSOR_BYTES = 900, 300
+_NODE_BYTES, _TENSOR_BYTES = 1000, 450
+_SCALARS = 1 << 12  # bytes for losses, fingerprints and the like
 
 
-def storage_of(tensor: Tensor) -> Storage:
-    return (tensor if is_plain(tensor) else dense_part(tensor.detach())).untyped_storage()
+class Costs(NamedTuple):
+    """Bytes on the compute device."""
+
+    state: int = 0  # each stored state
+    step: int = 1  # each recorded step
+    fixed: int = 0  # the working state, gradients and temporaries
+
+    @property
+    def least(self) -> int:
+        return self.fixed + self.state + self.step
+
+    def schedule(self, budget: int, length: int | None) -> Schedule:
+        if length is None:
+            return OnlineMixed(budget - self.fixed, self.state, self.step)
+        return Mixed(length, budget - self.fixed, self.state, self.step)
+
+    def widened(self, other: "Costs", factor: float = 1.0) -> "Costs":
+        """Each cost that `other` exceeds becomes `factor` times that of `other`."""
+        return Costs(*(int(new * factor) if new > old else old for old, new in zip(self, other)))
 
 
-def saved_storages(nodes: Iterable[Node]) -> set[Storage]:
-    return {storage_of(tensor) for node in nodes for tensor in saved_tensors(node)}
-
-
-def gradient_bytes(node: Node) -> list[int]:
-    return [math.prod(shape) * dtype.itemsize for shape, dtype in gradient_shapes(node)]
-
-
-def gradients_in_flight(nodes: Sequence[Node], skipped: Callable[[Node], bool]) -> int:
-    """The most bytes of gradients alive as backward crosses `nodes`, but for `skipped` ones'."""
-    waiting: dict[Node, dict[int, int]] = {}
-    alive = peak = 0
-    for node in sorted(nodes, key=node_number, reverse=True):
-        made = 0
-        for child, slot in node.next_functions:
-            if child is not None and not skipped(child):
-                size = gradient_bytes(child)[slot]
-                if slot in waiting.setdefault(child, {}):
-                    made += size  # added to the one that waits, then freed
-                else:
-                    waiting[child][slot] = size
-                    alive += size
-        # A derivative's formula makes about one temporary of the size of what it is given.
-        peak = max(peak, alive + made + max(gradient_bytes(node), default=0))
-        alive -= sum(waiting.pop(node, {}).values())
-    return peak
-
-
-class Allocations(TorchFunctionMode):
-    """The most bytes alive at once among the tensors that torch functions return."""
+class Meter:
+    """Every step's graph and state are sized. Its temporaries take a function mode, which is slow,
+    so they are watched in the first steps, on request, and whenever the step number has doubled.
+    """
 
     def __init__(self) -> None:
-        super().__init__()
-        self.peaks: dict[str, int] = {}  # by the type of device
-        self._alive: dict[str, int] = {}
-        self._met: weakref.WeakKeyDictionary[Storage, object] = weakref.WeakKeyDictionary()
+        self.costs = Costs()  # the most that any step needed
+        self.step_bytes = 0  # what the latest step took to record
+        self.watch_next = False
+        self._static = False
+        self._device = "cpu"
+        self._allocations: Allocations | None = None
+        self._outside: weakref.WeakSet[Storage] = weakref.WeakSet()  # there without the loop
+        self._counted: weakref.WeakSet[Storage] = weakref.WeakSet()
+        self._given: weakref.WeakKeyDictionary[Storage, int] = weakref.WeakKeyDictionary()
+        self._summary: tuple[int, ...] = ()
+        self._flight = self._temporaries = self._unsaved = 0
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if torch.compiler.is_compiling():
-            return func(*args, **(kwargs or {}))
-        for storage in _storages([*args, *(kwargs or {}).values()]):
-            self._met.setdefault(storage, None)
-        result = func(*args, **(kwargs or {}))
-        for storage in _storages([result]):
-            if storage not in self._met:
-                kind, size = storage.device.type, storage.nbytes()
-                self._count(kind, size)
-                self._met[storage] = weakref.finalize(storage, _uncount, self._alive, kind, size)
-        return result
+    @contextlib.contextmanager
+    def watching(self, step: int) -> Iterator[None]:
+        due = self.watch_next or step < FIRST_STEPS or (step >= 16 and step.bit_count() == 1)
+        self._allocations = Allocations() if due and not self._static else None
+        self.watch_next = False
+        with self._allocations or contextlib.nullcontext():
+            yield
 
-    def _count(self, kind: str, size: int) -> None:
-        self._alive[kind] = self._alive.get(kind, 0) + size
-        self.peaks[kind] = max(self.peaks.get(kind, 0), self._alive[kind])
+    def claim(self, saved: Iterable[Storage]) -> list[Storage]:
+        """Those of `saved` that the loop made and that nothing has been charged for."""
+        new = [s for s in saved if s not in self._counted and s not in self._outside]
+        self._counted.update(new)
+        return new
 
+    def measure(
+        self, tape: Tape, given: Sequence[Tensor], segment: Segment, nodes: list[Node], start: int
+    ) -> None:
+        """Takes in the steps from `start` to the end of `segment`, whose nodes those are."""
+        state, count, saved = segment.state.tensors, segment.stop - start, saved_storages(nodes)
+        watched, self._allocations = self._allocations, None
+        self._static = tape.loop.steps.static
+        if start == 0:
+            self._given.update({storage_of(tensor): version(tensor) for tensor in given})
+            self._outside.update(self._given)
+        elif start == 1:
+            self._discount(saved.difference(map(storage_of, state)))
+        new = self.claim(saved)
+        summary = (len(nodes), storage_bytes(new), nbytes(state), tape.jumps.nbytes)
+        if watched is None and summary == self._summary:
+            return
+        self._summary = summary
 
-def _uncount(alive: dict[str, int], kind: str, size: int) -> None:
-    alive[kind] -= size
+        known = [*tape.loop.xs, *tape.ambient.tensors.values(), *tape.captures.known()]
+        self._outside.update(map(storage_of, known))
+        kinds = {t.device.type for t in state} | {storage.device.type for storage in saved}
+        self._device = min(kinds - {"cpu"}, default=self._device)
+        new = self._ours(new)
+        if watched is not None:
+            self._learn(watched, saved, state, start, count)
+            tape.ambient.save()  # only a snapshot shows which streams and buffers change
+        if count == 1:
+            self._flight = max(self._flight, gradients_in_flight(nodes, new))
+        recorded = storage_bytes(new)
+        if self._device == "cpu":
+            recorded += _NODE_BYTES * len(nodes) + _TENSOR_BYTES * len(new)
+        # Backward trades each step's activations for the gradient of its `x`, and stacks those.
+        xs = nbytes(x for x in self._here(tape.loop.xs) if x.requires_grad)
+        x_gradients = 2 * xs // (tape.loop.axis.length or 1)
+        self.step_bytes = max(1, -(-recorded // count) + self._unsaved, x_gradients)
+        self.costs = self.costs.widened(self._costs(tape, self._here(state)))
 
+    def _discount(self, saved: set[Storage]) -> None:
+        """What the second step saves again was there before the first, out of the body's reach."""
+        again = self._ours(storage for storage in saved if storage in self._counted)
+        self._outside.update(again)
+        self.costs = self.costs._replace(step=max(1, self.costs.step - storage_bytes(again)))
 
-def _storages(items: Iterable[Any]) -> Iterable[Storage]:
-    for item in items:
-        if isinstance(item, (tuple, list)):
-            yield from _storages(item)
-        elif isinstance(item, Tensor) and is_plain(item):
-            if torch.func.debug_unwrap(item, recurse=False) is item:
-                yield item.untyped_storage()
+    def _learn(
+        self,
+        watched: Allocations,
+        saved: set[Storage],
+        state: Sequence[Tensor],
+        start: int,
+        count: int,
+    ) -> None:
+        made = set(self._ours(watched.made))
+        # A recording also holds each `y`, with all that it is a view of, and then their stack.
+        unsaved = set(self._ours(map(storage_of, watched.ys)))
+        if start > 0:  # the first step may fill caches
+            # What outlives a step is held by nodes that do not show it, such as an inner loop's.
+            unsaved |= made.difference(map(storage_of, state))
+        self._unsaved = storage_bytes(unsaved - saved) // count + nbytes(self._here(watched.ys))
+        passing = watched.peaks[self._device] - storage_bytes(made & (saved | unsaved))
+        self._temporaries = max(self._temporaries, passing)
+
+    def _costs(self, tape: Tape, state: list[Tensor]) -> Costs:
+        tier = tape.checkpoints.tier
+        leaves = [tier.offloads(tensor.detach()) for tensor in state]
+        leaving = copy_bytes(t for t, gone in zip(state, leaves) if gone)
+        staying = [t for t, gone in zip(state, leaves) if not gone]
+        # A tensor that rides along unchanged is stored once.
+        riding = copy_bytes(t for t in staying if self._given.get(storage_of(t)) == version(t))
+        stored = copy_bytes(staying) - riding + tape.ambient.nbytes
+        storages = self._ours(set(map(storage_of, state)))
+        working = max(copy_bytes(state), storage_bytes(storages))
+        saved = storage_bytes(storage for storage in storages if storage in self._counted)
+        cotangents = nbytes(t for t in state if t.requires_grad)
+        sums = sum(
+            dense_part(t.detach()).numel() * max(4, t.element_size())
+            for t in self._here(tape.captures.known())
+        )
+        largest = max((nbytes([t]) for t in state), default=0)  # which verification copies
+        # Beside a recording there is the state that it began with, and then one of these:
+        forward = working - riding - saved + max(self._temporaries, largest)
+        backward = sums + self._flight
+        fixed = working + max(forward, backward) + _SCALARS
+        # All through backward, there are the loop's result and the gradients so far.
+        fixed += working + cotangents + sums + tier.in_flight * leaving + tape.ambient.nbytes
+        if self._device == "cpu":
+            stored += _TENSOR_BYTES * (len(state) + 3)
+            fixed += tape.jumps.nbytes
+        return Costs(stored, self.step_bytes, fixed)
+
+    def _here(self, tensors: Iterable[Tensor]) -> list[Tensor]:
+        return [tensor for tensor in tensors if tensor.device.type == self._device]
+
+    def _ours(self, storages: Iterable[Storage]) -> list[Storage]:
+        return [s for s in storages if s.device.type == self._device and s not in self._outside]
