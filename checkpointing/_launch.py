@@ -11,12 +11,13 @@ from ._engine import Budget, Loop, LoopNode, run
 from ._options import Settings, count, default_block_size
 from ._schedules import Binomial, Doubling, Online, Schedule, Uniform
 from ._state import Nest, flatten
-from ._steps import Axis, EagerSteps, Steps
+from ._steps import Axis, Compiled, EagerSteps, Gradless, SteadySteps, Steps
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 _ENDLESS = sys.maxsize
+_WORTH_WATCHING = 200  # steps: finding out whether they are steady costs about as much as 20
 
 
 def outside_dynamo(fn: Callable[P, R]) -> Callable[P, R]:
@@ -67,9 +68,10 @@ def make_loop(
     eager = EagerSteps(step_fn, xs.structure, axis)
     steps: Steps = eager
     if settings.compile:
-        from ._steps.compiled import CompiledSteps  # type: ignore
-
-        steps = CompiledSteps(eager, body, settings)
+        compiled = functools.partial(Compiled, settings)
+        steps = SteadySteps(eager, body, compiled, requested=True, conditional=bool(condition))
+    elif condition is None and (axis.length or 0) >= _WORTH_WATCHING:
+        steps = SteadySteps(eager, body, Gradless, requested=False, conditional=False)
     return Loop(body, steps, xs.tensors, axis, settings, condition)
 
 

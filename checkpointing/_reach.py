@@ -5,7 +5,8 @@ import gc
 import logging
 import sys
 import types
-from collections.abc import Iterable, Iterator
+import weakref
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -48,17 +49,22 @@ def parts(item: Any) -> list[Any]:
     if isinstance(item, nn.Module):
         found = [value for table in module_tables(item) for value in table.values()]
         return found + [value for name, value in vars(item).items() if name not in _MODULE_PLUMBING]
+    if str(type(item).__module__).startswith("torch.distributed"):
+        return []  # its buffers are freed, and written by collectives, at times of its own
     return gc.get_referents(item)
 
 
-def reachable(roots: Iterable[Any], widest: int = sys.maxsize) -> Iterator[Any]:
+def reachable(
+    roots: Iterable[Any], widest: int = sys.maxsize, open_up: Callable[[Any], list[Any]] = parts
+) -> Iterator[Any]:
     """`roots` and all under them, nearest first. Skips the inside of what is over `widest` wide."""
     queue, seen = collections.deque(roots), {}
     while queue:
         item = queue.popleft()
-        if type(item) in SCALARS or id(item) in seen:
+        # A weak proxy passes for its target in `isinstance`, or raises if that is gone.
+        if type(item) in SCALARS or type(item) in weakref.ProxyTypes or id(item) in seen:
             continue
         seen[id(item)] = item
         yield item
         if type(item) not in (list, tuple, dict, set) or len(item) <= widest:
-            queue.extend(parts(item))
+            queue.extend(open_up(item))

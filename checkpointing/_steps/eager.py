@@ -31,8 +31,8 @@ class EagerSteps:
     def eager(self) -> "EagerSteps":
         return self
 
-    def stride(self, state_bytes: int) -> int:
-        return max(1, min(_LONGEST_RUN, _RUN_STATE_BYTES // max(1, state_bytes)))
+    def stride(self, start: int, state_bytes: int, room: int) -> int:
+        return max(1, min(room, _LONGEST_RUN, _RUN_STATE_BYTES // max(1, state_bytes)))
 
     def run(
         self, carry: Any, xs: Sequence[Tensor], start: int, stop: int
@@ -58,6 +58,11 @@ class EagerSteps:
         return carry, self._stack(ys, versions, start) if ys else []
 
     skim = run
+
+    def call(self, carry: Any, x: Sequence[Tensor], step: int) -> tuple[Any, list[Tensor]]:
+        """One step, from the leaves of `x` to the leaves of `y`."""
+        carry, y = self.step_fn(carry, self.inputs.build(x))
+        return carry, self.output_leaves(y, step)
 
     def finish(self) -> None:
         self._latest = (-1, [], [])

@@ -54,8 +54,8 @@ class Steps(Protocol):
     def static(self) -> bool:
         """Whether all further steps are known to capture and to save what the last one did."""
 
-    def stride(self, state_bytes: int) -> int:
-        """How many further steps are best run in one call, if memory allows."""
+    def stride(self, start: int, state_bytes: int, room: int) -> int:
+        """How many steps from `start` to run in one call, if the graphs of `room` steps fit."""
 
     def run(
         self, carry: Any, xs: Sequence[Tensor], start: int, stop: int

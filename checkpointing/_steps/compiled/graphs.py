@@ -1,0 +1,211 @@
+"""Turns a program into FX graphs: several steps forward, and the same steps backward."""
+
+import functools
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from ..._internals import batch_norm_that_declares_its_updates, functional_graph, partition
+from ..trace import BATCH_NORMS, Layout, Ref, aten, map_nested
+from .program import Input, Program
+
+Env = dict[fx.Node, Any]
+
+
+def cotangents_of(program: Program) -> list[Input]:
+    return [o.cotangent for o in (*program.following, *program.ys) if o.cotangent is not None]
+
+
+def differentiable(inputs: Iterable[Input]) -> list[Input]:
+    return [entry for entry in inputs if entry.grad is not None]
+
+
+def stacked(layout: Layout, count: int) -> Layout:
+    numel = max(1, torch.Size(layout.shape).numel())
+    return layout._replace(shape=(count, *layout.shape), stride=(numel, *layout.stride))
+
+
+def conform(tensor: Tensor, layout: Layout) -> Tensor:
+    """`tensor` with the strides that a kernel was compiled for."""
+    if tensor.stride() == layout.stride:
+        return tensor
+    order = sorted(range(len(layout.shape)), key=lambda dim: -layout.stride[dim])
+    back = sorted(range(len(order)), key=order.__getitem__)
+    return tensor.permute(order).contiguous().permute(back)
+
+
+class Step:
+    """A program as one functional graph, which can be evaluated in two halves."""
+
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        primals = [*program.carried, *program.xs, *program.shared, *program.noise]
+        tangents = [*cotangents_of(program), *program.seeds]
+        self._inputs = primals + tangents
+        self._values = [output.ref for output in (*program.following, *program.ys)]
+        self._sources = differentiable(primals)
+        module = functional_graph(self._execute, [entry.layout for entry in self._inputs], True)
+        nodes = list(module.graph.nodes)
+        self._module, self.size = module, len(nodes)
+        self._holders = dict(zip((entry.ref for entry in self._inputs), nodes))
+        self._results: Sequence[fx.Node] = nodes[-1].args[0]
+        late = {self._holders[entry.ref] for entry in tangents}
+        body = nodes[len(self._inputs) : -1]
+        for node in body:
+            if late.intersection(node.all_input_nodes):
+                late.add(node)
+        self._halves = [n for n in body if n not in late], [n for n in body if n in late]
+        self.grads = {e.ref: n for e, n in zip(self._sources, self._results[len(self._values) :])}
+
+    def _execute(self, *tensors: Tensor) -> list[Tensor]:
+        env: dict[Any, Tensor] = {entry.ref: t for entry, t in zip(self._inputs, tensors)}
+        for entry in (*self.program.carried, *cotangents_of(self.program)):
+            env[entry.ref] = env[entry.ref].clone()  # the step may update it in place
+
+        def look_up(item: Any) -> Any:
+            return env[item] if isinstance(item, Ref) else item
+
+        for op, args, kwargs, refs in self.program.calls:
+            result = _call(op, map_nested(look_up, args), map_nested(look_up, kwargs))
+            env.update(zip(refs, result if isinstance(result, (tuple, list)) else [result]))
+        return [env[ref] for ref in (*self._values, *(entry.grad for entry in self._sources))]
+
+    def forward(self, given: dict[Ref, Tensor]) -> tuple[Env, list[Tensor]]:
+        env = self._evaluate(self._halves[0], {}, given)
+        return env, [env[node] for node in self._results[: len(self._values)]]
+
+    def backward(self, env: Env, given: dict[Ref, Tensor]) -> None:
+        self._evaluate(self._halves[1], env, given)
+
+    def _evaluate(self, nodes: list[fx.Node], env: Env, given: dict[Ref, Tensor]) -> Env:
+        env.update({self._holders[ref]: tensor for ref, tensor in given.items()})
+        for node in nodes:
+            if node.op == "get_attr":
+                env[node] = getattr(self._module, str(node.target))
+            else:
+                args, kwargs = fx.map_arg((node.args, node.kwargs), env.__getitem__)
+                env[node] = node.target(*args, **kwargs)  # type: ignore[operator]
+        return env
+
+
+def _call(op: Any, args: Any, kwargs: Any) -> Any:
+    # Batch norm's usual operators do not declare that they update the running statistics.
+    if getattr(op, "overloadpacket", None) in BATCH_NORMS and args[3] is not None and args[5]:
+        results = batch_norm_that_declares_its_updates(*args)
+        return (*results, args[0].new_empty(0, dtype=torch.uint8))  # and cuDNN's reserve
+    return op(*args, **kwargs)
+
+
+class Unrolled:
+    """`count` steps.
+
+    `forward` takes the carried tensors, the stacked xs, the shared tensors and each step's noise.
+    It returns the carried tensors, the stacked ys, and what `backward` needs beside those inputs.
+    """
+
+    def __init__(self, step: Step, count: int) -> None:
+        self._step, self.count = step, count
+        program = step.program
+        self.primals = [entry.layout for entry in program.carried]
+        self.primals += [stacked(entry.layout, count) for entry in program.xs]
+        self.primals += [entry.layout for entry in (*program.shared, *program.noise * count)]
+        self.tangents = [o.cotangent.layout for o in program.following if o.cotangent]
+        self.tangents += [stacked(o.cotangent.layout, count) for o in program.ys if o.cotangent]
+        self.tangents += [entry.layout for entry in program.seeds * count]
+        self.results = len(program.following) + len(program.ys)
+        joint = functional_graph(self._execute, self.primals + self.tangents, False)
+        self.forward, self.backward, self.sources = partition(
+            joint, len(self.primals), self.results
+        )
+
+    def _execute(self, *tensors: Tensor) -> list[Tensor]:
+        step, program, rest = self._step, self._step.program, iter(tensors)
+
+        def take(entries: Sequence[Input]) -> dict[Ref, Tensor]:
+            return {entry.ref: next(rest) for entry in entries}
+
+        carried, xs, shared = take(program.carried), take(program.xs), take(program.shared)
+        envs, ys = [], []
+        for index in range(self.count):
+            x = {ref: window[index] for ref, window in xs.items()}
+            env, values = step.forward({**carried, **x, **shared, **take(program.noise)})
+            carried = {e.ref: conform(v, e.layout) for e, v in zip(program.carried, values)}
+            envs.append(env)
+            ys.append(values[len(carried) :])
+        outputs = [*(t.clone() for t in carried.values()), *map(torch.stack, zip(*ys))]
+
+        cotangents = take([o.cotangent for o in program.following if o.cotangent])
+        windows = take([o.cotangent for o in program.ys if o.cotangent])
+        seeds = [take(program.seeds) for _ in range(self.count)]
+        for index in reversed(range(self.count)):
+            y = {ref: window[index] for ref, window in windows.items()}
+            step.backward(envs[index], {**cotangents, **y, **seeds[index]})
+            cotangents = {
+                o.cotangent.ref: torch.zeros_like(cotangents[o.cotangent.ref])
+                if e.grad is None
+                else conform(envs[index][step.grads[e.ref]], o.cotangent.layout)
+                for e, o in zip(program.carried, program.following)
+                if o.cotangent
+            }
+        outputs += [envs[0][step.grads[e.ref]] for e in differentiable(program.carried)]
+        for entry in differentiable(program.xs):
+            outputs.append(torch.stack([env[step.grads[entry.ref]] for env in envs]))
+        return outputs + [_total(step.grads[e.ref], envs) for e in differentiable(program.shared)]
+
+
+def _total(node: fx.Node, envs: list[Env]) -> Tensor:
+    """The sum of `node` over the steps. A sum of matrix products becomes one longer product."""
+    first = envs[0][node]
+    if len(envs) == 1:
+        return first
+    operands = node.all_input_nodes
+    if node.target is aten.permute.default or node.target is aten.clone.default:
+        return node.target(_total(operands[0], envs), *node.args[1:], **node.kwargs)
+    if node.target is aten.add.Tensor and len(operands) == 2 and not node.kwargs:
+        return _total(operands[0], envs) + _total(operands[1], envs)
+    if node.target is aten.mm.default:
+        left, right = ([env[operand] for env in envs] for operand in node.args)
+        if left[0].numel() + right[0].numel() <= 2 * first.numel():  # or the copies cost more
+            return torch.cat([matrix.t() for matrix in left]).t() @ torch.cat(right)
+    wide = torch.promote_types(first.dtype, torch.float32)
+    return functools.reduce(operator.add, (env[node].to(wide) for env in envs)).to(first.dtype)
+
+
+def prune(backward: fx.GraphModule, absent: set[int], outputs: Sequence[int]) -> fx.GraphModule:
+    """`backward` for just those outputs, where the tangents at `absent` are zero.
+
+    What depends on them alone is dropped, not multiplied by zero: an infinite slope on a branch
+    that the loss ignores would make a NaN.
+    """
+    graph, env = fx.Graph(), {}
+    live: set[fx.Node] = set()
+    dead: set[fx.Node] = set()
+
+    def value(node: fx.Node) -> fx.Node:
+        if node not in env:
+            like = node.meta["val"]
+            options = {"dtype": like.dtype, "device": like.device}
+            env[node] = graph.call_function(aten.full.default, (list(like.shape), 0), options)
+        return env[node]
+
+    for node in backward.graph.nodes:
+        operands = node.all_input_nodes
+        if node.op == "output":
+            graph.output([value(node.args[0][index]) for index in outputs])
+        elif node.op == "placeholder" and node.name.startswith("tangents_"):
+            if int(node.name.rpartition("_")[2]) in absent:
+                dead.add(node)
+            else:
+                live.add(node)
+                env[node] = graph.node_copy(node)
+        elif dead.intersection(operands) and not live.intersection(operands):
+            dead.add(node)
+        else:
+            if live.intersection(operands):
+                live.add(node)
+            env[node] = graph.node_copy(node, value)
+    graph.eliminate_dead_code()
+    return fx.GraphModule(backward, graph)

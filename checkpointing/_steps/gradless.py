@@ -1,0 +1,69 @@
+"""Steady eager steps, which skip building the graphs that nobody reverses."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .._state import Nest, flatten
+from .eager import EagerSteps
+from .purity import PythonWatch, Untraceable
+from .trace import Ref, Trace, aten, map_nested
+
+
+class Gradless:
+    def __init__(
+        self, eager: EagerSteps, state: Nest, xs: Sequence[Tensor], step: int, _: PythonWatch
+    ) -> None:
+        """Rehearses a step with grad and without. The two must perform the same operations."""
+        self._eager = eager
+        try:
+            same = self._rehearse(state, xs, step, True) == self._rehearse(state, xs, step, False)
+        except Exception as error:  # the real step is yet to run, and raises it again if it must
+            raise Untraceable("needs grad, or reads a tensor's value") from error
+        if not same:
+            raise Untraceable("computes something else without grad")
+
+    def _rehearse(self, state: Nest, xs: Sequence[Tensor], step: int, grad: bool) -> object:
+        given = [*state.tensors, *(self._eager.axis.split(x)[0] for x in xs)]
+        inputs = [t.detach().requires_grad_(grad and t.requires_grad) for t in given]
+        trace, count = Trace(), len(state.tensors)
+        refs = [trace.ref(tensor) for tensor in inputs]
+        with trace.rehearsing(), torch.set_grad_enabled(grad):
+            carry, ys = self._eager.call(
+                state.structure.build(inputs[:count]), inputs[count:], step
+            )
+            results = [trace.ref(tensor) for tensor in (*flatten(carry).tensors, *ys)]
+        if any(ref in refs or trace.outside[ref].requires_grad for ref in trace.written):
+            raise Untraceable("updates its state in place")
+        # Autograd adds calls of `detach`, so number the tensors by the other calls.
+        names: dict[object, object] = {ref: ("given", i) for i, ref in enumerate(refs)}
+        names.update({ref: id(t) for ref, t in trace.outside.items() if ref not in names})
+        names.update({draw.ref: ("drawn", i) for i, draw in enumerate(trace.draws)})
+        listing: list[object] = []
+
+        def rename(item: object) -> object:
+            return names[item] if isinstance(item, Ref) else item
+
+        for op, args, kwargs, made in trace.calls:
+            if op is aten.detach.default:
+                names[made[0]] = names[args[0]]
+            else:
+                listing.append((op, repr(map_nested(rename, (args, kwargs)))))
+                names.update({ref: (len(listing), i) for i, ref in enumerate(made)})
+        return listing, [names[ref] for ref in results]
+
+    def run(
+        self, state: Nest, xs: Sequence[Tensor], start: int, stop: int, *, keep: bool
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        if keep:
+            carry, ys = self._eager.run(state.with_tensors(state.tensors), xs, start, stop)
+            return flatten(carry).tensors, ys
+        inputs = [tensor.detach() for tensor in state.tensors]
+        with torch.no_grad():
+            carry, ys = self._eager.run(
+                state.with_tensors(inputs), [x.detach() for x in xs], start, stop
+            )
+        # What came through untouched is handed back as the tensor that it was.
+        outputs = zip(flatten(carry).tensors, inputs, state.tensors)
+        return [given if new is old else new for new, old, given in outputs], ys

@@ -1,0 +1,184 @@
+"""Watches the Python side of a step, for anything that a trace of its tensor operations misses."""
+
+import contextlib
+import cProfile
+import dis
+import functools
+import itertools
+import operator
+import sys
+import types
+import zlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._internals import global_module_hooks
+from .._reach import is_library, named_globals, parts, reachable
+from .._replay.streams import host_streams, stream_of
+from .._state import SCALARS
+
+_HARMLESS_MODULES = frozenset(
+    "builtins math cmath itertools collections operator _operator _functools _collections _abc "
+    "_weakref _contextvars _warnings _thread _sre re sys torch numpy".split()
+)
+_EFFECTS = frozenset({"print", "input", "open", "exec", "breakpoint"})
+_READS = frozenset({"tolist", "numpy", "_to_dlpack"})
+_GRAPH_CALLS = frozenset({"register_hook", "register_prehook", "retain_grad"})
+_LIBRARY_CALLS = {
+    ("torch._tensor", "register_hook"): "registers a hook",
+    ("torch.autograd", "backward"): "calls backward()",
+    ("checkpointing._replay.scope", "is_recomputing"): "calls is_recomputing()",
+    ("checkpointing._launch", "launch"): "runs a checkpointed loop or region",
+}
+
+
+class Untraceable(Exception):
+    """Why later steps may not be what this one was. Completes the sentence "the body ..."."""
+
+
+class PythonWatch:
+    """A pure step changes no Python object that it can reach, and calls nothing outside."""
+
+    def __init__(self, roots: Iterable[Any], most_objects: int) -> None:
+        self._roots, self._most = list(roots), most_objects
+        self._codes: dict[types.CodeType, dict[str, Any]] = {}  # the user's, with their globals
+        self._streams = host_streams()
+        self.obstacle: str | None = None
+        self.final = False  # whether the obstacle is certain to be there at later steps too
+
+    @contextlib.contextmanager
+    def calls(self) -> Iterator[None]:
+        """Notes the code that runs, and the first call that stands in the way of a trace."""
+        self.obstacle, outer = None, sys.getprofile()
+        sys.setprofile(self._on_event)
+        try:
+            yield
+        finally:
+            sys.setprofile(None)
+            outer.enable() if isinstance(outer, cProfile.Profile) else sys.setprofile(outer)
+
+    @property
+    def code_count(self) -> int:
+        return len(self._codes)
+
+    def _on_event(self, frame: types.FrameType, event: str, argument: Any) -> None:
+        module = frame.f_globals.get("__name__") or ""
+        if event == "call":
+            obstacle = self._python_call(frame, module)
+            self.final |= obstacle is not None
+        elif event == "c_call":
+            obstacle = _native_call(argument, module)
+        else:
+            return
+        self.obstacle = obstacle if self.final else self.obstacle or obstacle
+        if self.final:
+            sys.setprofile(None)
+
+    def _python_call(self, frame: types.FrameType, module: str) -> str | None:
+        code = frame.f_code
+        if module.startswith(("torch._dynamo", "torch._inductor")):
+            return "calls torch.compile'd code"
+        if is_library(module):
+            if code.co_name == "forward" and "loss_fn" in code.co_varnames:
+                return "uses the lazy SurrogateLoss" if module.startswith("checkpointing") else None
+            return _LIBRARY_CALLS.get((module, code.co_name))
+        if code.co_name == "<module>":  # an import, which happens once
+            return None
+        self._codes[code] = frame.f_globals
+        name = _assigned_outside(code)
+        return None if name is None else f"assigns to the outer variable {name!r}"
+
+    def snapshot(self) -> list[tuple[Any, list[Any]]]:
+        """Every object within reach, with what it holds."""
+        named = [named_globals(code, scope) for code, scope in self._codes.items()]
+        hooks = [hook for hook in global_module_hooks() if not is_library(hook.__module__)]
+        found: list[tuple[Any, list[Any]]] = [(None, values) for values in named]
+        found.append((_RANDOM, [repr(stream.mark()) for stream in self._streams]))
+        advances = any({"next", "__next__", "send"} & set(code.co_names) for code in self._codes)
+        roots = itertools.chain(self._roots, hooks, *named)
+        for item in reachable(roots, open_up=_contents):
+            if len(found) > self._most:
+                raise Untraceable("can reach too many Python objects to check that none changes")
+            if advances and hasattr(type(item), "__next__"):
+                raise Untraceable(f"may advance an iterator ({type(item).__name__})")
+            found.append((item, [*_contents(item), *_hidden_contents(item)]))
+        return found
+
+
+_RANDOM = object()
+
+
+def check_unchanged(
+    before: list[tuple[Any, list[Any]]], after: list[tuple[Any, list[Any]]]
+) -> None:
+    for (item, then), (_, now) in zip(before, after):
+        if len(then) != len(now) or not all(map(_same, then, now)):
+            if item is _RANDOM or stream_of(item) is not None:
+                raise Untraceable("draws Python or NumPy random numbers")
+            kind = (
+                "variable" if item is None or type(item) is types.CellType else type(item).__name__
+            )
+            raise Untraceable(f"changes a Python {kind} outside itself")
+
+
+def _same(one: Any, other: Any) -> bool:
+    return one is other or (type(one) in SCALARS and type(one) is type(other) and one == other)
+
+
+def _contents(item: Any) -> list[Any]:
+    if isinstance(item, type):
+        attributes = () if is_library(item.__module__) else vars(item).items()
+        return [v for k, v in attributes if not k.startswith("_abc") and not hasattr(v, "__get__")]
+    if isinstance(item, nn.Module):  # with its hooks; most of those tables are empty
+        return [type(item), *(v for v in vars(item).values() if not isinstance(v, dict) or v)]
+    if isinstance(item, Tensor):
+        return list(vars(item).values())
+    # An instance dict is made on first use, which changes what the instance refers to.
+    if type(item).__dictoffset__ and not isinstance(item, types.ModuleType):
+        getattr(item, "__dict__", None)
+    return parts(item)
+
+
+def _hidden_contents(item: Any) -> list[Any]:
+    """What changes without any reference changing."""
+    if isinstance(item, (Tensor, torch.Generator, type)):
+        return []
+    if hasattr(type(item), "__next__"):
+        return [operator.length_hint(item)]
+    if isinstance(item, bytearray) or hasattr(type(item), "tobytes"):
+        return [zlib.crc32(item if isinstance(item, bytearray) else item.tobytes())]
+    if type(item).__module__.startswith(("random", "numpy.random")):
+        return [repr(stream.mark())] if (stream := stream_of(item)) is not None else []
+    return []
+
+
+@functools.lru_cache(1024)
+def _assigned_outside(code: types.CodeType) -> str | None:
+    for step in dis.get_instructions(code):
+        outer = step.opname == "STORE_DEREF" and step.argval in code.co_freevars
+        if outer or step.opname == "STORE_GLOBAL":
+            return str(step.argval)
+    return None
+
+
+def _native_call(function: Any, caller: str) -> str | None:
+    name, owner = function.__name__, getattr(function, "__self__", None)
+    package = caller.partition(".")[0]
+    if name in _READS and isinstance(owner, Tensor | types.ModuleType):
+        return f"reads a tensor's values with {name}()"
+    if name in _GRAPH_CALLS:
+        return f"calls {name}()"
+    if package in ("torch", "checkpointing"):
+        return None
+    module = function.__module__
+    if module is None:
+        bases = (owner if isinstance(owner, type) else type(owner)).__mro__
+        module = next((base.__module__ for base in bases if name in vars(base)), "torch")
+    if module == "_random":
+        return "draws Python or NumPy random numbers"
+    if name in _EFFECTS or name == "data_ptr" or module.partition(".")[0] not in _HARMLESS_MODULES:
+        return f"calls {module}.{name}()".replace("builtins.", "")
+    return None

@@ -1,0 +1,177 @@
+"""Steps that run eagerly until they are known to repeat, and by a faster way from then on.
+
+A step is steady if it is pure Python, reads no tensor's value, and returns a state of the kind it
+was given: the same structure, Python values, shapes and `requires_grad`. Every later step then
+performs the same operations on the same captured tensors.
+"""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from .._errors import CheckpointError
+from .._state import Nest, Structure, flatten
+from .._tensors import is_plain
+from .eager import EagerSteps
+from .purity import PythonWatch, Untraceable, check_unchanged
+from .trace import Layout
+
+_MOST_WARM_UP = 16  # steps for `requires_grad` to spread through the state
+_STRIDE = 256
+
+
+class Fast(Protocol):
+    """Steady steps, from and to a state that is taken apart."""
+
+    def run(
+        self, state: Nest, xs: Sequence[Tensor], start: int, stop: int, *, keep: bool
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """Without `keep`, the results need no graph."""
+
+
+# Rehearses a step, given the state and a window of one step. Raises `Untraceable`.
+Prepare = Callable[[EagerSteps, Nest, Sequence[Tensor], int, PythonWatch], Fast]
+
+
+class SteadySteps:
+    def __init__(
+        self, eager: EagerSteps, body: Any, prepare: Prepare, *, requested: bool, conditional: bool
+    ) -> None:
+        """If the fast way was `requested`, the search goes further and a failure is a warning."""
+        self.eager = eager
+        self._body, self._prepare = body, prepare
+        self._requested, self._conditional = requested, conditional
+        self._watch: PythonWatch | None = None
+        self._python: Any = None  # the snapshot after the first steady step
+        self._searching = True
+        self._fast: Fast | None = None
+        self._ready = 0  # the first step that is fast
+
+    @property
+    def outputs(self) -> Structure | None:
+        return self.eager.outputs
+
+    @property
+    def static(self) -> bool:
+        return self._fast is not None
+
+    def stride(self, start: int, state_bytes: int, room: int) -> int:
+        if self._searching or start < self._ready:
+            return 1
+        return _STRIDE if self.static else self.eager.stride(start, state_bytes, room)
+
+    def run(
+        self, carry: Any, xs: Sequence[Tensor], start: int, stop: int, *, keep: bool = True
+    ) -> tuple[Any, list[Tensor]]:
+        if self._searching:
+            return self._search(carry, xs, start, stop)
+        if self._fast is None or stop <= self._ready:
+            return self.eager.run(carry, xs, start, stop)
+        if start < self._ready:
+            axis, sizes = self.eager.axis, [self._ready - start, stop - self._ready]
+            windows = [axis.divide(x, sizes) for x in xs]
+            carry, early = self.eager.run(carry, [x[0] for x in windows], start, self._ready)
+            carry, late = self.run(carry, [x[1] for x in windows], self._ready, stop, keep=keep)
+            return carry, [axis.unite(leaf) for leaf in zip(early, late)]
+        state = flatten(carry)
+        tensors, ys = self._fast.run(state, xs, start, stop, keep=keep)
+        if not keep:
+            tensors = [
+                new if new is old else new.detach().requires_grad_(old.requires_grad)
+                for new, old in zip(tensors, state.tensors)
+            ]
+        return state.with_tensors(tensors), ys
+
+    def skim(
+        self, carry: Any, xs: Sequence[Tensor], start: int, stop: int
+    ) -> tuple[Any, list[Tensor]]:
+        return self.run(carry, xs, start, stop, keep=False)
+
+    def finish(self) -> None:
+        self.eager.finish()
+        watch, python = self._watch, self._python
+        self._searching, self._watch, self._python = False, None, None
+        if self._conditional and self.static and watch is not None:
+            try:
+                check_unchanged(python, watch.snapshot())
+            except Untraceable:
+                raise CheckpointError(
+                    "cond_fn changed a Python object that body_fn can read, after body_fn had been "
+                    "compiled. Carry that value in the state as a tensor, or use compile=False."
+                ) from None
+
+    def _search(
+        self, carry: Any, xs: Sequence[Tensor], start: int, stop: int
+    ) -> tuple[Any, list[Tensor]]:
+        """Runs one step. The first shows its code, a later one is watched, the next rehearsed."""
+        state = flatten(carry)
+        if self._watch is None:
+            values = [leaf.detail for _, leaf in state.structure.leaves("") if leaf.kind == "value"]
+            self._watch = PythonWatch([self._body, *values], 100_000 if self._requested else 3000)
+        watch, result = self._watch, None
+        try:
+            if self._python is not None:
+                check_unchanged(self._python, watch.snapshot())
+                self._fast = self._prepare(self.eager, state, xs, start, watch)
+                self._searching, self._ready = False, stop
+            else:
+                known, before = watch.code_count, watch.snapshot() if start else None
+                kinds = _kinds(state)
+                with watch.calls():
+                    result = self.eager.run(carry, xs, start, stop)
+                if watch.obstacle is not None and (start or watch.final):
+                    raise Untraceable(watch.obstacle)
+                if before is not None and known == watch.code_count:
+                    check_unchanged(before, after := watch.snapshot())
+                    if _repeats(state.structure, kinds, flatten(result[0]), start):
+                        self._python = after
+                elif start >= _MOST_WARM_UP:
+                    raise Untraceable("runs other code at each step")
+        except Untraceable as obstacle:
+            self._searching, self._watch, self._python = False, None, None
+            if self._requested:
+                warn_eager(f"the body {obstacle}")
+        return result or self.eager.run(carry, xs, start, stop)
+
+
+def warn_eager(reason: str) -> None:
+    warnings.warn(f"compile=True: this loop runs eagerly, because {reason}.", stacklevel=2)
+
+
+def _kinds(state: Nest) -> list[tuple[Layout, bool]]:
+    if not all(map(is_plain, state.tensors)):
+        raise Untraceable("carries a sparse, nested or subclassed tensor")
+    return [(dense_layout(tensor), tensor.requires_grad) for tensor in state.tensors]
+
+
+def dense_layout(tensor: Tensor) -> Layout:
+    """The layout of a copy of `tensor`."""
+    shape, stride, size = tuple(tensor.shape), [0] * tensor.dim(), 1
+    order = list(range(tensor.dim()))
+    if not tensor.is_contiguous() and 0 not in tensor.stride():
+        order.sort(key=lambda dim: -tensor.stride(dim))
+    for dim in reversed(order):
+        stride[dim], size = size, size * max(1, shape[dim])
+    return Layout(shape, tuple(stride), tensor.dtype, tensor.device)
+
+
+def _repeats(
+    structure: Structure, kinds: list[tuple[Layout, bool]], after: Nest, step: int
+) -> bool:
+    """Whether a step returned the kind of state that it was given. Raises if none is likely to."""
+    now = _kinds(after)
+    if structure != after.structure:
+        leaves = zip(structure.leaves("state"), after.structure.leaves("state"))
+        path = next((one[0] for one, other in leaves if one != other), "state")
+        change = f"changes a Python value or the structure at {path}"
+    elif now != kinds:
+        index = next(i for i, (one, other) in enumerate(zip(kinds, now)) if one != other)
+        change = f"changes the shape, type or requires_grad of {structure.path('state', index)}"
+    else:
+        return True
+    spreading = [layout for layout, _ in kinds] == [layout for layout, _ in now] and now != kinds
+    if step >= (_MOST_WARM_UP if spreading else 2):
+        raise Untraceable(f"{change} from step to step")
+    return False

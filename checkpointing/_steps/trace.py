@@ -1,0 +1,224 @@
+"""Rehearses a step, without lasting effect, and writes down its tensor operations."""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._internals import DispatchMode, operator_arguments, set_version, version
+from .._replay import scope
+from .._replay.streams import global_streams
+from .._tensors import is_plain
+from .purity import Untraceable
+
+aten = torch.ops.aten
+
+_LARGEST_LITERAL = 4096  # elements
+BATCH_NORMS = (aten.native_batch_norm, aten.cudnn_batch_norm, aten.miopen_batch_norm)
+
+
+@dataclass(frozen=True)
+class Ref:
+    """A tensor of a trace."""
+
+    number: int
+
+
+class Layout(NamedTuple):
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Layout":
+        return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device)
+
+    def empty(self) -> Tensor:
+        return torch.empty_strided(self.shape, self.stride, dtype=self.dtype, device=self.device)
+
+
+class Call(NamedTuple):
+    op: Any
+    args: Any
+    kwargs: dict[str, Any]
+    results: list[Ref | None]
+
+
+class Draw(NamedTuple):
+    """Random numbers that depend on no tensor's values, and so can be drawn ahead."""
+
+    ref: Ref
+    layout: Layout
+    make: Callable[[], Tensor]
+
+
+def map_nested(fn: Callable[[Any], Any], item: Any) -> Any:
+    if type(item) in (tuple, list):
+        return type(item)([map_nested(fn, part) for part in item])
+    if type(item) is dict:
+        return {key: map_nested(fn, part) for key, part in item.items()}
+    return fn(item)
+
+
+class Trace(DispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[Call] = []
+        self.draws: list[Draw] = []
+        self.outside: dict[Ref, Tensor] = {}  # what the step did not make, as first met
+        self.written: dict[Ref, bool] = {}  # those of them updated in place; True if counted
+        self._refs: dict[int, tuple[weakref.ref[Tensor], Ref]] = {}
+        self._made: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self._count = 0
+        self._undo = contextlib.ExitStack()
+
+    @contextlib.contextmanager
+    def rehearsing(self) -> Iterator[None]:
+        """Records, and afterwards puts back the random streams and what was written to."""
+        torch.clear_autocast_cache()
+        with self._undo, scope.entered(scope.Scope(stand_ins=scope.current().stand_ins)):
+            self._undo.callback(torch.clear_autocast_cache)
+            for stream in global_streams():
+                self._undo.callback(stream.load, stream.save())
+            with self:
+                yield
+
+    def ref(self, tensor: Tensor) -> Ref:
+        held, ref = self._refs.get(id(tensor), (None, None))
+        if held is not None and ref is not None and held() is tensor:
+            return ref
+        _require_plain(tensor)
+        if tensor.untyped_storage() in self._made:
+            raise Untraceable("makes a tensor in a way that cannot be followed")
+        self.outside[ref := self._name(tensor)] = tensor
+        return ref
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if op is aten.lift_fresh.default:
+            return self._literal(args[0])
+        named = operator_arguments(op, args, kwargs)
+        _require_static(op, named)
+        refs = map_nested(lambda a: self.ref(a) if isinstance(a, Tensor) else a, (args, kwargs))
+        for name, (value, written) in named.items():
+            silently = op.overloadpacket in BATCH_NORMS and name.startswith("running_")
+            if written or (silently and named["training"][0]):
+                map_nested(functools.partial(self._back_up, counted=written), value)
+            elif isinstance(value, torch.Generator):
+                self._undo.callback(value.set_state, value.get_state())
+        result = op(*args, **kwargs)
+        results = list(result) if isinstance(result, (tuple, list)) else [result]
+        if any(item is not None and not isinstance(item, Tensor) for item in results):
+            raise Untraceable(f"reads a tensor's value ({op.overloadpacket.__name__})")
+        call = Call(op, *refs, [None if t is None else self._result(t, args) for t in results])
+        if _draws(op, named):
+            self._draw_ahead(call, args, kwargs, results[-1])
+        else:
+            self.calls.append(call)
+        return result
+
+    def _name(self, tensor: Tensor | None = None) -> Ref:
+        self._count += 1
+        ref = Ref(self._count)
+        if tensor is not None:
+            self._refs[id(tensor)] = (weakref.ref(tensor), ref)
+        return ref
+
+    def _result(self, tensor: Tensor, args: Sequence[Any]) -> Ref:
+        _require_plain(tensor)
+        if any(tensor is argument for argument in args):
+            return self.ref(tensor)
+        storage = tensor.untyped_storage()
+        if not any(storage is other.untyped_storage() for other in self.outside.values()):
+            self._made.add(storage)
+        return self._name(tensor)
+
+    def _literal(self, tensor: Tensor) -> Tensor:
+        """`torch.tensor(...)` in the body: its values are part of the trace."""
+        if tensor.numel() > _LARGEST_LITERAL:
+            raise Untraceable("makes a large tensor from Python or NumPy data")
+        arguments = (tensor.tolist(), tensor.shape, tensor.dtype, tensor.device)
+        self.calls.append(Call(literal, arguments, {}, [self._result(tensor, ())]))
+        return tensor
+
+    def _back_up(self, tensor: Tensor | None, *, counted: bool) -> None:
+        if tensor is None or tensor.untyped_storage() in self._made:
+            return
+        for ref, other in self.outside.items():
+            if other.untyped_storage() is tensor.untyped_storage() and ref not in self.written:
+                self.written[ref] = counted
+                self._undo.callback(_restore, other, other.clone(), version(other))
+
+    def _draw_ahead(self, call: Call, args: Any, kwargs: Any, numbers: Tensor) -> None:
+        op, tensors = call.op, [a for a in (*args, *kwargs.values()) if isinstance(a, Tensor)]
+        name = op.overloadpacket.__name__
+        by_shape = name.endswith(("_", "_like")) or op in (
+            aten.bernoulli.p,
+            aten.native_dropout.default,
+        )
+        if len(tensors) > by_shape or "out" in kwargs:
+            raise Untraceable(f"draws random numbers that depend on a tensor's values ({name})")
+        like = [Layout.of(tensor) for tensor in tensors]
+        make = functools.partial(_draw, op, like, args[len(like) :], kwargs)
+        self.draws.append(Draw(noise := self._name(), Layout.of(torch.empty_like(numbers)), make))
+        if op is aten.native_dropout.default:
+            self.calls.append(Call(dropout, (call.args[0], noise, args[1]), {}, call.results))
+        elif name.endswith("_"):
+            self.calls.append(Call(aten.copy_.default, (call.args[0], noise), {}, call.results))
+        else:
+            self.calls.append(Call(aten.clone.default, (noise,), {}, call.results))
+
+
+def literal(values: Any, shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
+    if not shape:
+        return torch.full((), values, dtype=dtype, device=device)
+    return torch.tensor(values, dtype=dtype, device=device).reshape(shape)
+
+
+def dropout(tensor: Tensor, mask: Tensor, rate: float) -> tuple[Tensor, Tensor]:
+    return tensor * mask * (0.0 if rate == 1 else 1 / (1 - rate)), mask
+
+
+def _draw(op: Any, like: list[Layout], args: Any, kwargs: Any) -> Tensor:
+    result = op(*(layout.empty() for layout in like), *args, **kwargs)
+    return result[-1] if isinstance(result, tuple) else result
+
+
+def _restore(tensor: Tensor, values: Tensor, count: int) -> None:
+    tensor.data.copy_(values)
+    set_version(tensor, count)
+
+
+def _draws(op: Any, named: dict[str, tuple[Any, bool]]) -> bool:
+    if torch.Tag.nondeterministic_seeded not in op.tags:
+        return False
+    if "attention" in op.name():  # tagged for a dropout that is mostly off
+        return bool(named.get("dropout_p", (0.0,))[0])
+    return named.get("train", (True,))[0] is not False
+
+
+def _require_plain(tensor: Tensor) -> None:
+    if not is_plain(tensor) or tensor.is_quantized:
+        raise Untraceable("uses a sparse, nested, quantised or subclassed tensor")
+
+
+def _require_static(op: Any, named: dict[str, tuple[Any, bool]]) -> None:
+    name = op.overloadpacket.__name__
+    if op.namespace not in ("aten", "prims"):
+        raise Untraceable(f"calls the custom operator {op.name()}")
+    if torch.Tag.data_dependent_output in op.tags:
+        raise Untraceable("reads a tensor's value (.item(), an if on a tensor, an index)")
+    if op is aten.index.Tensor:
+        dynamic = any(
+            i is not None and i.dtype in (torch.bool, torch.uint8) for i in named["indices"][0]
+        )
+    else:
+        dynamic = torch.Tag.dynamic_output_shape in op.tags
+    if dynamic:
+        raise Untraceable(f"makes a tensor whose shape depends on values ({name})")
