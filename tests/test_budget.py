@@ -93,6 +93,17 @@ def inner_gradient(w, h):
     return (h - 0.1 * slope,), None
 
 
+class Hoard(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, h):
+        ctx.hoard = [h]
+        return h.sin()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.hoard.pop().cos()
+
+
 CASES = {
     "simple": lambda: Case(simple),
     "dropout": lambda: Case(lambda w, h: ((torch.sin(nn.functional.dropout(h, 0.1) @ w),), None)),
@@ -103,6 +114,7 @@ CASES = {
     "y is a view of what is not saved": lambda: Case(
         lambda w, h: ((torch.sin(h @ w),), (h + 1)[0])
     ),
+    "state held out of sight": lambda: Case(lambda w, h: ((Hoard.apply(h) @ w,), None)),
     "late to require grad": lambda: Case(
         lambda w, h, a, b: ((torch.sin(h @ w + b), h + 1, a + 1), None),
         lambda: (start().detach(), start().detach()),
@@ -220,13 +232,27 @@ def test_captured_weights_cost_only_their_gradients():
     assert len(calls) == 30
 
 
+@pytest.mark.parametrize("cached", [True, False])
+def test_autocast_weights_count_once_a_recording(cached):
+    big, calls = torch.randn(256, 256).float().requires_grad_(), []
+
+    def body(h):
+        calls.append(None)
+        return torch.sin(nn.functional.linear(h, big if cached else big.bfloat16()))
+
+    with torch.autocast("cpu"):
+        h = gradient_checkpointing(big[:1].detach(), body, 30, memory_budget=5 * big.nbytes)
+    h.sum().backward()
+    assert (len(calls) == 30) == cached
+
+
 @pytest.mark.parametrize("offload", ["disk", "cpu"])
 def test_offloaded_states_are_not_counted(offload):
     case = Case(simple)
     with StandIn() if offload == "cpu" else contextlib.nullcontext():
         budget = case.least(offload=offload) + UNIT
         actual = case.gradients(budgeted(budget, offload=offload))
-        assert case.calls <= 2 * case.length
+        assert case.calls <= 2 * case.length + 3  # the first steps ran before the plan
     torch.testing.assert_close(actual, case.gradients(plain))
     case.gradients(budgeted(budget, offload=None))
     assert case.calls > 3 * case.length

@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from .._internals import Node, version
@@ -16,6 +17,7 @@ from .sizing import (
     Storage,
     copy_bytes,
     gradients_in_flight,
+    saved_casts,
     saved_storages,
     storage_bytes,
     storage_of,
@@ -65,6 +67,8 @@ class Meter:
         self._outside: weakref.WeakSet[Storage] = weakref.WeakSet()  # there without the loop
         self._counted: weakref.WeakSet[Storage] = weakref.WeakSet()
         self._given: weakref.WeakKeyDictionary[Storage, int] = weakref.WeakKeyDictionary()
+        self._casts: dict[int, int] = {}  # the bytes that autocast caches, by the weight's id
+        self._previous: list[weakref.ref[Storage]] = []  # the state before the latest step
         self._summary: tuple[int, ...] = ()
         self._flight = self._temporaries = self._unsaved = 0
 
@@ -82,6 +86,11 @@ class Meter:
         self._counted.update(new)
         return new
 
+    def exempt_casts(self, nodes: Sequence[Node]) -> None:
+        """Autocast casts a weight once for a whole recording, so no step is charged for that."""
+        if self._casts:
+            self._outside.update(s for leaf, s in saved_casts(nodes).items() if leaf in self._casts)
+
     def measure(
         self, tape: Tape, given: Sequence[Tensor], segment: Segment, nodes: list[Node], start: int
     ) -> None:
@@ -94,6 +103,7 @@ class Meter:
             self._outside.update(self._given)
         elif start == 1:
             self._discount(saved.difference(map(storage_of, state)))
+        previous, self._previous = self._previous, [weakref.ref(storage_of(t)) for t in state]
         new = self.claim(saved)
         summary = (len(nodes), storage_bytes(new), nbytes(state), tape.jumps.nbytes)
         if watched is None and summary == self._summary:
@@ -104,10 +114,12 @@ class Meter:
         self._outside.update(map(storage_of, known))
         kinds = {t.device.type for t in state} | {storage.device.type for storage in saved}
         self._device = min(kinds - {"cpu"}, default=self._device)
-        new = self._ours(new)
         if watched is not None:
-            self._learn(watched, saved, state, start, count)
+            self._learn_casts(watched, tape, nodes)
+            self._learn_unsaved(watched, state, previous, count)
             tape.ambient.save()  # only a snapshot shows which streams and buffers change
+        self.exempt_casts(nodes)
+        new = self._ours(new)
         if count == 1:
             self._flight = max(self._flight, gradients_in_flight(nodes, new))
         recorded = storage_bytes(new)
@@ -125,23 +137,33 @@ class Meter:
         self._outside.update(again)
         self.costs = self.costs._replace(step=max(1, self.costs.step - storage_bytes(again)))
 
-    def _learn(
+    def _learn_casts(self, watched: Allocations, tape: Tape, nodes: list[Node]) -> None:
+        if tape.ambient.coarsest_dtype is not None and torch.is_autocast_cache_enabled():
+            captured = set(map(id, tape.captures.known()))
+            for leaf, storage in saved_casts(nodes).items():
+                # A cast that the function mode saw is the body's own, and is made in every step.
+                if leaf in captured and storage not in watched.made:
+                    self._casts[leaf] = storage.nbytes()
+
+    def _learn_unsaved(
         self,
         watched: Allocations,
-        saved: set[Storage],
         state: Sequence[Tensor],
-        start: int,
+        previous: list[weakref.ref[Storage]],
         count: int,
     ) -> None:
+        """Finds what a step leaves behind besides saved tensors, and what it needs in passing."""
         made = set(self._ours(watched.made))
         # A recording also holds each `y`, with all that it is a view of, and then their stack.
-        unsaved = set(self._ours(map(storage_of, watched.ys)))
-        if start > 0:  # the first step may fill caches
+        held = set(map(storage_of, watched.ys))
+        if previous:  # not in the first step, which may fill caches
             # What outlives a step is held by nodes that do not show it, such as an inner loop's.
-            unsaved |= made.difference(map(storage_of, state))
-        self._unsaved = storage_bytes(unsaved - saved) // count + nbytes(self._here(watched.ys))
-        passing = watched.peaks[self._device] - storage_bytes(made & (saved | unsaved))
-        self._temporaries = max(self._temporaries, passing)
+            alive = made.union(storage for ref in previous if (storage := ref()) is not None)
+            held |= alive.difference(map(storage_of, state))
+        unsaved = storage_bytes(s for s in self._ours(held) if s not in self._counted)
+        self._unsaved = unsaved // count + nbytes(self._here(watched.ys))
+        kept = storage_bytes(s for s in made if s in held or s in self._counted)
+        self._temporaries = max(self._temporaries, watched.peaks[self._device] - kept)
 
     def _costs(self, tape: Tape, state: list[Tensor]) -> Costs:
         tier = tape.checkpoints.tier
@@ -160,10 +182,10 @@ class Meter:
             for t in self._here(tape.captures.known())
         )
         largest = max((nbytes([t]) for t in state), default=0)  # which verification copies
-        # Beside a recording there is the state that it began with, and then one of these:
+        # A recording has its first state and its casts beside it, and then one of these:
         forward = working - riding - saved + max(self._temporaries, largest)
         backward = sums + self._flight
-        fixed = working + max(forward, backward) + _SCALARS
+        fixed = working + max(forward, backward) + sum(self._casts.values()) + _SCALARS
         # All through backward, there are the loop's result and the gradients so far.
         fixed += working + cotangents + sums + tier.in_flight * leaving + tape.ambient.nbytes
         if self._device == "cpu":

@@ -34,6 +34,19 @@ def saved_storages(nodes: Iterable[Node]) -> set[Storage]:
     return {storage_of(tensor) for node in nodes for tensor in saved_tensors(node)}
 
 
+def saved_casts(nodes: Iterable[Node]) -> dict[int, Storage]:
+    """Saved copies of leaves in another precision, at most one for each leaf, by the leaf's id."""
+    casts = {}
+    for tensor in (tensor for node in nodes for tensor in saved_tensors(node)):
+        if (maker := tensor.grad_fn) is not None and maker.name() == "TBackward0":
+            maker = maker.next_functions[0][0]
+        if maker is not None and maker.name() == "ToCopyBackward0":
+            source: Node = maker.next_functions[0][0]
+            if type(source) is AccumulateGrad and source.variable.itemsize > tensor.itemsize:
+                casts[id(source.variable)] = storage_of(tensor)
+    return casts
+
+
 def gradients_in_flight(nodes: Sequence[Node], activations: Iterable[Storage]) -> int:
     """The most that backward adds as it crosses `nodes` and frees their `activations`.
 

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import inspect
 import itertools
+import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -56,4 +57,11 @@ def _variables(function: Any) -> Iterator[tuple[str, Any]]:
             yield name, cell.cell_contents
     yield from zip(code.co_varnames[: code.co_argcount][::-1], (function.__defaults__ or ())[::-1])
     yield from (function.__kwdefaults__ or {}).items()
-    yield from ((k, function.__globals__[k]) for k in code.co_names if k in function.__globals__)
+    module = function.__globals__
+    yield from ((name, module[name]) for name in _mentioned(code) if name in module)
+
+
+def _mentioned(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for inner in filter(inspect.iscode, code.co_consts):
+        yield from _mentioned(inner)

@@ -107,6 +107,7 @@ class Trial:
         segment = Segment(segment.leave(), segment.stop)
         ys = self._run(segment, segment.stop + 1)
         nodes = self._graph(segment)
+        self.meter.exempt_casts(nodes)
         saved = [storage_bytes(self.meter.claim(saved_storages([node]))) for node in nodes]
         stamps: dict[int, list[float]] = defaultdict(list)
         for index, node in enumerate(nodes):
