@@ -4,13 +4,16 @@ import contextlib
 import ctypes
 import functools
 import random
+import re
 import threading
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 Node = Any  # C++ nodes and the contexts of Python Functions share no base class
 Edge = tuple[Node, int]
@@ -25,6 +28,11 @@ def next_node_number() -> int:
 
 def node_number(node: Node) -> int:
     return node._sequence_nr()
+
+
+def is_node_of(node: Node, function: type) -> bool:
+    """Whether that Python Function made `node`."""
+    return getattr(node, "_forward_cls", None) is function
 
 
 def walk(roots: list[Node], first: int, seen: set[Node]) -> tuple[list[Node], list[Edge]]:
@@ -144,6 +152,48 @@ def global_python_generator() -> random.Random:
     return random._inst
 
 
+class _ModuleWatchers(threading.local):
+    callbacks: tuple[Callable[[nn.Module], None], ...] = ()
+
+
+_watchers = _ModuleWatchers()
+_watches: list[None] = []
+_watching = threading.Lock()
+# Dynamo guards on the keys of the global hooks, so a new key for each loop would compile again.
+_HOOK_KEY = -1
+# It warns that a global hook fires twice for a compiled module, which does not harm this one.
+_QUIET = ("ignore", re.compile(r"Using `torch.compile\(module\)` when there"), UserWarning, None, 0)
+
+
+def _before_module_call(module: nn.Module, _: Any) -> None:
+    if not torch.compiler.is_compiling():
+        for callback in _watchers.callbacks:
+            callback(module)
+
+
+@contextlib.contextmanager
+def watching_module_calls(callback: Callable[[nn.Module], None]) -> Iterator[None]:
+    """Shows `callback` each module that this thread calls outside compiled code, before it runs."""
+    hooks, outer = nn.modules.module._global_forward_pre_hooks, _watchers.callbacks
+    # Not `catch_warnings`, which is unsafe across threads and makes shown warnings show again.
+    filters: Any = warnings.filters
+    with _watching:
+        _watches.append(None)
+        hooks[_HOOK_KEY] = _before_module_call
+        filters.insert(0, _QUIET)
+    try:
+        _watchers.callbacks = (*outer, callback)
+        yield
+    finally:
+        _watchers.callbacks = outer
+        with _watching:
+            _watches.pop()
+            if not _watches:
+                hooks.pop(_HOOK_KEY, None)
+            if _QUIET in filters:
+                filters.remove(_QUIET)
+
+
 class _FunctionArguments(threading.local):
     rewrite: Callable[[tuple[Any, ...]], tuple[Any, ...]] | None = None
 
@@ -180,3 +230,107 @@ def rewriting_function_arguments(
             _interceptors.pop()
             if not _interceptors:
                 del base.apply
+
+
+class DispatchMode(TorchDispatchMode):
+    """A dispatch mode that does not import Dynamo, which takes seconds."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def paused(self) -> contextlib.AbstractContextManager[Any]:
+        return _disable_current_modes()
+
+
+def operator_arguments(op: Any, args: Any, kwargs: Any) -> dict[str, tuple[Any, bool]]:
+    """Each argument that `op` is given, by name, and whether `op` declares that it writes to it."""
+    declared = op._schema.arguments
+    given = {**{argument.name: value for argument, value in zip(declared, args)}, **kwargs}
+    return {a.name: (given[a.name], a.is_write) for a in declared if a.name in given}
+
+
+def global_module_hooks() -> list[Callable[..., Any]]:
+    tables = nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks
+    return [hook for table in tables for hook in list(table.values())]
+
+
+def without_autocast() -> contextlib.AbstractContextManager[Any]:
+    return torch._C._DisableAutocast()
+
+
+def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """In as few launches as the device allows."""
+    torch._foreach_copy_(targets, sources)
+
+
+def batch_norm_that_declares_its_updates(*args: Any) -> tuple[Tensor, ...]:
+    return torch.ops.aten._native_batch_norm_legit.default(*args)
+
+
+def functional_graph(fn: Callable[..., Any], layouts: Sequence[Any], mutates: bool) -> Any:
+    """The FX graph of `fn` on tensors of those layouts, in Inductor's operators, none in place."""
+    from torch._inductor.decomposition import select_decomp_table
+    from torch._subclasses.fake_tensor import FakeTensorMode
+    from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    if mutates:
+        fn = dispatch_functionalize(fn, FunctionalTensorMode())
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        inputs = [layout.empty() for layout in layouts]
+        module = make_fx(lambda *tensors: fn(*tensors), select_decomp_table())(*inputs)
+    module.graph.eliminate_dead_code()
+    return module
+
+
+def partition(joint: Any, primals: int, results: int) -> tuple[Any, Any, list[int]]:
+    """Splits a graph into forward and backward, saving little and recomputing what is cheap.
+
+    Backward takes saved tensors, then inputs named `tangents_N`. The list says where the saved ones
+    are among forward's inputs followed by its outputs.
+    """
+    from torch._functorch.partitioners import min_cut_rematerialization_partition
+
+    graph = torch.fx.Graph()
+    copies = {
+        node: graph.placeholder(f"primals_{i}" if i < primals else f"tangents_{i - primals}")
+        for i, node in enumerate(joint.graph.find_nodes(op="placeholder"))
+    }
+    for node, copy in copies.items():
+        copy.meta = dict(node.meta)
+    graph.output(graph.graph_copy(joint.graph, copies))
+    forward, backward = min_cut_rematerialization_partition(
+        torch.fx.GraphModule(joint, graph), None, num_fwd_outputs=results
+    )
+    output, inputs = forward.graph.output_node(), forward.graph.find_nodes(op="placeholder")
+    kept = list(output.args[0][:results])
+    kept += [node for node in output.args[0][results:] if node not in inputs and node not in kept]
+    output.args = (kept,)
+    forward.recompile()
+    names = [node.name for node in (*inputs, *kept)]
+    saved = [node.name for node in backward.graph.find_nodes(op="placeholder")]
+    return forward, backward, [names.index(n) for n in saved if not n.startswith("tangents_")]
+
+
+def inductor_kernel(module: Any) -> Callable[..., Sequence[Tensor]]:
+    """Compiles an FX graph for inputs with the shapes and strides that it was traced with."""
+    import copy
+
+    import torch._inductor
+    from torch._subclasses.fake_tensor import FakeTensorMode
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    likes = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
+    fresh = torch.fx.GraphModule(module, copy.deepcopy(module.graph))
+    for node in fresh.graph.nodes:
+        node.meta = {}
+    mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv())
+    with mode:
+        inputs = [
+            torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device) for t in likes
+        ]
+    import os, json
+    options = {"size_asserts": False, "comprehensive_padding": False, **json.loads(os.environ.get("IOPT", "{}"))}
+    with torch._guards.tracing(torch._guards.TracingContext(mode)):
+        return torch._inductor.compile(fresh, inputs, options)

@@ -45,6 +45,12 @@ class Structure(NamedTuple):
             for key, child in zip(keys, self.children):
                 yield from child.leaves(f"{path}[{key!r}]")
 
+    def places(self) -> list[int]:
+        """The index of the tensor at each place that holds one. A shared tensor recurs."""
+        if self.kind == "tensor":
+            return [self.detail]
+        return [index for child in self.children for index in child.places()]
+
     def path(self, root: str, index: int) -> str:
         """Where the tensor with that index sits."""
         return next(path for path, leaf in self.leaves(root) if leaf[:2] == ("tensor", index))
@@ -171,6 +177,8 @@ def _remake(make: Any, arguments: Any, attributes: Any, elements: Any, entries: 
     item = make(*arguments)
     if attributes is not None and hasattr(type(item), "__setstate__"):
         item.__setstate__(attributes)
+        if hasattr(item, "__array_interface__") and hasattr(item, "base"):
+            item = item.copy("K")  # a large ndarray would write through to the structure's bytes
     elif attributes is not None:
         for table in attributes if isinstance(attributes, tuple) else (attributes,):
             for name, value in (table or {}).items():

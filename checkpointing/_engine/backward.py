@@ -16,9 +16,10 @@ from .._replay.scope import Witness
 from .._replay.stand_ins import stand_in
 from .._schedules import Action, Advance, Free, Load, Progress, Record, Reverse, Store
 from .._state import Nest
-from .._tensors import nbytes
+from .._tensors import blank_like, nbytes
 from .captures import Strangers, descends, has_side_effects
-from .gradients import Cotangents, Wanted
+from .gradients import Cotangents, Wanted, relocated
+from .hooks import Hook
 from .segment import WRITTEN_ALIAS, Run, Segment
 from .sums import Sum
 from .tape import Recording, Tape
@@ -31,6 +32,8 @@ class BackwardPass:
     def __init__(self, tape: Tape, cotangents: Cotangents, wanted: Wanted) -> None:
         self._tape, self._wanted = tape, wanted
         self._state_grads, self._y_grads = cotangents
+        self._hooks: dict[int, list[Hook]] = {}  # that later steps have put on the state
+        self._places = tape.final_places  # of the state that both of those belong to
         self._x_grads: dict[int, Tensor] = {}
         self._sums = {edge: Sum() for edge in wanted.captured}
         self._verifier = Verifier(tape, tape.evidence) if tape.evidence else None
@@ -49,8 +52,8 @@ class BackwardPass:
     def _choose_targets(self) -> None:
         """Differentiates by a captured tensor itself where that is safe, else by a stand-in.
 
-        Autograd would fire its hooks for every block, and would go on from a non-leaf to a
-        captured ancestor, which the outer graph does as well.
+        Autograd would fire its hooks, or a sibling's, for every block. And it would go on from a
+        non-leaf to a captured ancestor, which the outer graph does as well.
         """
         tape, wanted = self._tape, set(self._wanted.captured)
         nodes = {node for node, _ in wanted}
@@ -67,7 +70,7 @@ class BackwardPass:
             # The first pass's graph knows no stand-ins, and its cuts lead to the given tensors.
             given = [node for _, node in tape.given]
             given += [x.grad_fn for x in tape.loop.xs if x.grad_fn is not None]
-            if self._stand_ins or descends(given, nodes):
+            if self._stand_ins or descends(given, nodes) or self._tail.segment.is_reached():
                 self._tail = None
 
     def run(self) -> list[Tensor | None]:
@@ -127,7 +130,7 @@ class BackwardPass:
         tape, loop = self._tape, self._tape.loop
         xs = loop.windows(loop.xs, segment.stop, stop)
         ys = segment.run(functools.partial(tape.replay, run), xs, stop)
-        if segment.written_alias():
+        if segment.written_aliases():
             raise CheckpointError(WRITTEN_ALIAS)
         self._position = stop
         return ys
@@ -135,11 +138,12 @@ class BackwardPass:
     def _advance(self, stop: int) -> None:
         tape = self._tape
         assert self._state is not None
-        stride = min(tape.loop.steps.stride(nbytes(self._state.tensors)), tape.schedule.span)
+        size, room = nbytes(self._state.tensors), tape.schedule.span
         witness = Witness()
         with tape.replaying(self._stand_ins, witness):
             while self._position < stop:
                 segment = self._open()
+                stride = tape.loop.steps.stride(self._position, size, room)
                 self._run(segment, min(stop, self._position + stride), tape.loop.steps.skim)
                 self._state = segment.leave()
                 witness.losses.clear()
@@ -169,16 +173,23 @@ class BackwardPass:
         self._live = None
         if self._verifier is not None:
             self._verifier.state(fingerprint(segment.state), segment.start, segment.stop)
+        if self._hooks:
+            segment.give_hooks(
+                relocated(self._hooks, self._places, segment.state.structure.places())
+            )
         with torch.enable_grad():
-            return Recording(segment, segment.seal(self._stand_ins), self._before)
+            return Recording.seal(segment, self._stand_ins, self._before)
 
     def _reverse(self) -> None:
         replayed = self._tail is None
-        segment, ends, before = self._seal()
+        segment, ends, places, before = self._seal()
         if self._verifier is not None:
             self._verifier.expected = before
         axis = self._tape.loop.axis
+        self._state_grads = relocated(self._state_grads, self._places, places)
         roots = [(ends[i], grad) for i, grad in self._state_grads.items() if i in ends]
+        self._places = segment.given.places()
+        self._hooks = segment.take_hooks() if segment.start > 0 else {}
         roots += [
             (window.edge, axis.window(self._y_grads[window.index], window.start, window.stop))
             for window in segment.y_windows
@@ -198,7 +209,9 @@ class BackwardPass:
         for window, grad in zip(windows, grads):
             if grad is not None:
                 if window.index not in self._x_grads:
-                    self._x_grads[window.index] = torch.zeros_like(self._tape.loop.xs[window.index])
+                    # Like `grad`, which may be batched, or sharded otherwise than `xs`.
+                    blank = blank_like(grad, axis.dim, self._tape.length)
+                    self._x_grads[window.index] = blank.zero_()
                 axis.window(self._x_grads[window.index], window.start, window.stop).add_(grad)
         for (_, edge), grad in zip(captured, grads):
             assert edge is not None

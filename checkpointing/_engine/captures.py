@@ -14,6 +14,7 @@ from .._internals import (
     Edge,
     Node,
     gradient_shapes,
+    is_node_of,
     next_node_number,
     node_number,
     tensor_hooks,
@@ -29,6 +30,11 @@ _HIDDEN = (
     "step {step} uses a tensor with a graph that an earlier step left outside the state (in an "
     "attribute or a list, say), or one that is gone or has been updated in place since. Carry it "
     "in the state, or detach it."
+)
+REBOUND = (
+    "the body no longer reaches a tensor of shape {shape} that required grad in the first pass: a "
+    "variable that it reads was rebound before backward. Bind it with a default argument or "
+    "functools.partial."
 )
 STRANGER = (
     "a replay used a tensor that requires grad and that the first pass did not use. Either a "
@@ -88,6 +94,10 @@ class Captures:
         past.add(self._unlinked)
         self._unlinked.clear()
 
+    @property
+    def has_candidates(self) -> bool:
+        return bool(self._candidates)
+
     def known(self) -> list[Tensor]:
         """Those found so far, with the leaves that the body is known not to have made."""
         leaves = [ref() for ref, _, _ in self._candidates.values()]
@@ -116,9 +126,8 @@ class Captures:
         if not self._first_node <= node_number(node) < next_node_number():
             return False
         nodes, _ = walk([node], self._first_node, {None})
-        return any(
-            getattr(node, "_forward_cls", None) is Entry and node.cut.past is past for node in nodes
-        )
+        pasts = (past, past.of_xs or past)
+        return any(is_node_of(node, Entry) and node.past in pasts for node in nodes)
 
     def _find(self, edge: Edge) -> Tensor | None:
         """An edge does not lead to its tensor, so look where tensors are, in widening circles."""
@@ -151,7 +160,19 @@ class Captures:
 
 def has_side_effects(edge: Edge, tensor: Tensor) -> bool:
     """Whether asking autograd for this gradient would fire a hook, perhaps a sibling's."""
-    return bool(tensor_hooks(tensor)) or tensor.retains_grad or len(gradient_shapes(edge[0])) > 1
+    if edge[1] > 0 or tensor_hooks(tensor) or tensor.retains_grad:
+        return True
+    return len(gradient_shapes(edge[0])) > 1
+
+
+def refuse_reentrant(nodes: Iterable[Node]) -> None:
+    """A reentrant checkpoint has no edges to the weights that it uses, so they cannot be found."""
+    if any(kind.__name__ == "CheckpointFunctionBackward" for kind in set(map(type, nodes))):
+        raise CheckpointError(
+            "the body uses a reentrant checkpoint, which hides the weights inside it from the "
+            "loop. Give torch.utils.checkpoint use_reentrant=False, or use "
+            "checkpointing.checkpoint."
+        )
 
 
 def descends(nodes: Sequence[Node], ancestors: set[Node]) -> bool:

@@ -52,7 +52,9 @@ class Past:
     a cut (invariant 3).
     """
 
-    def __init__(self, given: Sequence[Tensor]) -> None:
+    def __init__(self, given: Sequence[Tensor], xs: Sequence[Tensor] = ()) -> None:
+        self.of_xs = Past(xs) if xs else None  # no step has had a part in them
+        given = [*given, *xs]
         self.link = _Link.apply(anchor(), *given)
         self.sources = {edge_of(tensor)[0] for tensor in given}  # what the state does depend on
 
@@ -70,36 +72,36 @@ class Phase(enum.Enum):
 class Cut:
     """The place where one segment's tensors enter."""
 
-    def __init__(self, past: Past | None) -> None:
+    def __init__(self) -> None:
         self.phase = Phase.SHUT
-        self.past = past
 
     def enter(
-        self, tensors: Sequence[Tensor], ancestors: Iterable[Tensor] = ()
+        self, tensors: Sequence[Tensor], past: Past | None, ancestors: Iterable[Tensor] = ()
     ) -> Sequence[Tensor]:
         """Aliases that require grad, are no leaves, and may be updated in place."""
-        link = anchor() if self.past is None else self.past.link
-        return Entry.apply(self, tensors, anchor(), link, *ancestors)
+        links = () if past is None else (past.link, *ancestors)
+        return Entry.apply(self, past, tensors, anchor(), *links)
 
-    def crossed(self, whole: Node, link: Node) -> None:
+    def crossed(self, past: Past | None, below: Sequence[Node]) -> None:
         if self.phase is Phase.SHUT:
             raise CheckpointError(ESCAPED)
         if self.phase is Phase.RUNNING:
             # Crossing is harmless if it only leads to a weight that no earlier step has used.
-            harmless = self.past is not None and is_wanted(link) and not is_wanted(whole)
-            if not harmless or (self.past and any(map(is_wanted, self.past.sources))):
+            whole, _, *ancestors = below if past else (None, None)
+            if past is None or any(map(is_wanted, (whole, *ancestors, *past.sources))):
                 raise CheckpointError(_REACHES_BACK)
 
 
 class Entry(Function):
     @staticmethod
-    def forward(ctx: Any, cut: Cut, tensors: Sequence[Tensor], *_: Tensor) -> tuple[Tensor, ...]:
-        ctx.cut = cut
+    def forward(
+        ctx: Any, cut: Cut, past: Past | None, tensors: Sequence[Tensor], *_: Tensor
+    ) -> tuple[Tensor, ...]:
+        ctx.cut, ctx.past = cut, past
         ctx.set_materialize_grads(False)
         return tuple([tensor.detach() for tensor in tensors])
 
     @staticmethod
     def backward(ctx: Any, *_: Any) -> tuple[None, ...]:
-        (whole, _), (link, _) = ctx.next_functions[:2]
-        ctx.cut.crossed(whole, link)
+        ctx.cut.crossed(ctx.past, [node for node, _ in ctx.next_functions])
         return (None,) * len(ctx.needs_input_grad)

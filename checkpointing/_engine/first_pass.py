@@ -2,44 +2,48 @@
 
 import contextlib
 import dataclasses
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from .._errors import CheckpointError
+from .._replay import scope
 from .._replay.evidence import Tally
 from .._replay.fingerprint import Fingerprint, fingerprint, sketch_steps
-from .._replay.scope import Witness
 from .._schedules import Advance, Free, Progress, Record, Schedule, Store
 from .._state import Nest, flatten, is_stateful
 from .._tensors import nbytes
 from .budget import Budget
+from .captures import refuse_reentrant
 from .cut import Past, edge_of
 from .given import Given, handle
+from .lineage import lineage_of
 from .loop import Loop
 from .outputs import Outputs
-from .segment import WRITTEN_ALIAS, Lineage, Run, Segment
+from .segment import WRITTEN_ALIAS, Run, Segment
 from .tape import Recording, Tape, stepping
 
 
 class FirstPass:
     def __init__(self, loop: Loop, init: Any, plan: Schedule | Budget) -> None:
-        self._loop = loop
+        swaps = scope.current().stand_ins
+        # In an enclosing loop's replay, a captured tensor may be given as state or as `xs`.
+        self._loop = loop = dataclasses.replace(loop, xs=[swaps.get(id(x), x) for x in loop.xs])
         self._budget = plan if isinstance(plan, Budget) else None
         self.tape = tape = Tape(loop, plan.schedule if isinstance(plan, Budget) else plan)
         state = flatten(init)
-        # In an enclosing loop's replay, a captured tensor may be given as state.
-        swapped = [tape.scope.stand_ins.get(id(tensor), tensor) for tensor in state.tensors]
+        swapped = [swaps.get(id(tensor), tensor) for tensor in state.tensors]
         self._state: Nest | None = state._replace(tensors=swapped)
+        self._lineage = lineage_of(swapped)
         self.given = Given(swapped)
         self.outputs = Outputs(loop.axis)
-        self._past = Past([t for t in (*swapped, *loop.xs) if t.requires_grad])
-        self._witness = Witness()
+        self._past = Past(*([t for t in part if t.requires_grad] for part in (swapped, loop.xs)))
+        self._witness = scope.Witness()
         self._segment: Segment | None = None
         self._before: Fingerprint | None = None
         self._ended = False
-        self._lineage: Lineage | None = None
-        self._cuts = 0
         for index, tensor in enumerate(swapped):
             if tensor.requires_grad:
                 tape.handles[index] = handle(tensor)
@@ -120,8 +124,13 @@ class FirstPass:
         tape = self.tape
         nodes, under_state, others = segment.survey(tape.captures.foreign)
         tape.captures.note(under_state, others, self._past, start)
+        # Later, autograd refuses one itself, unless it skips it for hanging from a step's own leaf.
+        if start == 0 or tape.captures.has_candidates:
+            refuse_reentrant(nodes)
         tape.ambient.settle()
-        if segment.written_alias():
+        if written := segment.written_aliases():
+            if any(tensor.requires_grad for tensor in written):  # as their twins would by now
+                raise CheckpointError(WRITTEN_ALIAS)
             tape.captures.refusal = WRITTEN_ALIAS
         if self._budget is not None:
             self._budget.measure(tape, self.given.tensors, segment, nodes, start)
@@ -130,8 +139,8 @@ class FirstPass:
         steps = self._loop.steps
         if self.tape.length == 0 or (self._budget and not steps.static):
             return 1
-        stride = steps.stride(nbytes(segment.state.tensors))
-        return stride if keep else min(stride, self.tape.schedule.span)
+        room = sys.maxsize if keep else self.tape.schedule.span
+        return steps.stride(self.tape.length, nbytes(segment.state.tensors), room)
 
     def _run(self, segment: Segment, stop: int, run: Run) -> None:
         loop, jumps = self._loop, self.tape.jumps
@@ -151,9 +160,7 @@ class FirstPass:
     def _open(self, keep: bool) -> Segment:
         state = self._cut()
         self._before = fingerprint(state) if keep and self.tape.evidence else None
-        # Only a segment that is never reversed can have edges between its entries.
-        lineage, self._lineage = None if keep else self._lineage, None
-        self._segment = Segment(state, self.tape.length, self._past, lineage)
+        self._segment = Segment(state, self.tape.length, self._past, self._lineage)
         self._state = None
         self.given.entered(self._segment.state.tensors)
         return self._segment
@@ -161,9 +168,9 @@ class FirstPass:
     def _cut(self) -> Nest:
         """Drops the open segment, if any, and returns the working state."""
         if self._segment is not None:
-            if self._cuts == 0:
-                self._lineage = self._segment.lineage()
-            self._cuts += 1
+            # Static steps take no gradient that the first ones did not take.
+            last = self._ended or self.tape.length == self._loop.axis.length
+            self._lineage = None if last or self._loop.steps.static else self._segment.lineage()
             self._state = self._leave(self._segment)
             self._segment = None
             torch.clear_autocast_cache()
@@ -189,7 +196,7 @@ class FirstPass:
         tape, segment = self.tape, self._segment
         if segment is not None and segment.stop > segment.start:
             self._state = self._leave(segment)
-            tape.tail = Recording(segment, segment.seal(tape.scope.stand_ins), self._before)
+            tape.tail = Recording.seal(segment, tape.scope.stand_ins, self._before)
             self._segment = None
             tape.captures.confirm(self._past)
         del segment
@@ -197,13 +204,16 @@ class FirstPass:
         if self._budget is not None:
             self._budget.finish()
         self._loop.steps.finish()
-        tape.ambient.finish()
+        tape.ambient.finish(tape.captures.tensors.values())
         tape.checkpoints.tier.flush()
         tape.has_surrogate = self._witness.used
-        if tape.scope.witness is not None:
-            tape.scope.witness.used |= self._witness.used
+        tape.final_places = state.structure.places()
         if tape.evidence is not None:
             tape.evidence.final = fingerprint(state)
             tape.evidence.ys = [sketch_steps(y, self._loop.axis.dim) for y in self.outputs.ys]
             tape.evidence.surrogates.merge(tape.tail_surrogates)
+        if (outer := tape.scope.witness) is not None:
+            outer.used |= self._witness.used
+            if tape.evidence is not None:
+                outer.losses += tape.evidence.surrogates.totals()
         return state

@@ -1,7 +1,7 @@
 """Sorts the node's flat gradients by what they belong to, and back."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -23,6 +23,21 @@ class Cotangents(NamedTuple):
             for indices in (tape.state_outputs, tape.y_outputs)
         )
         return cls(state, ys)
+
+
+def relocated(items: dict[int, Any], old: list[int], new: list[int]) -> dict[int, Any]:
+    """Gradients or lists by state tensor, for the same state with tensors at the `new` places.
+
+    A captured tensor that is at two places is one tensor, unless a cut made one of them an alias.
+    """
+    if old == new:
+        return items
+    twins = dict(zip(old, new))
+    moved: dict[int, Any] = {}
+    for index, item in items.items():
+        if (twin := twins.get(index)) is not None:
+            moved[twin] = moved[twin] + item if twin in moved else item
+    return moved
 
 
 class Wanted:

@@ -27,7 +27,8 @@ from .._state import Nest, Structure, flatten
 from .captures import Strangers
 from .cut import edge_of
 from .given import graft
-from .gradients import Cotangents, Wanted
+from .gradients import Cotangents, Wanted, relocated
+from .hooks import spare_hooks
 from .segment import Roots
 from .sums import Sum
 from .tape import Tape
@@ -52,7 +53,7 @@ def differentiable_backward(
             stacklevel=2,
         )
     chain = _Chain(tape)
-    state_grads: dict[int, Tensor] = cotangents.state
+    state_grads: dict[int, Tensor] = relocated(cotangents.state, tape.final_places, chain.places)
     x_grads: dict[int, list[Tensor | None]] = {index: [] for index in wanted.xs}
     sums = {edge: Sum() for edge in wanted.captured}
     for block, inputs in reversed(chain.links):
@@ -158,6 +159,7 @@ class _Chain:
             tensors, (structure, ambient, witness) = outputs[: block.state_outputs], block.after
             if verifier is not None:
                 verifier.outputs(outputs[block.state_outputs :], witness, start, block.stop)
+        self.places = structure.places()
         if verifier is not None:
             verifier.state(fingerprint(Nest(list(tensors), structure, {})), 0, tape.length)
             # Static steps do not report their surrogate losses, which cannot have changed.
@@ -229,18 +231,23 @@ class _Region(Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         block: _Block = ctx.block
-        if all(grad is None for grad in grads):
-            return (None,) * len(ctx.needs_input_grad)
-        if block.has_hooks:
-            raise CheckpointError(_HOOKS)
-        checked = functools.partial(_checked, ctx.fn, ctx.expected, block)
-        product = functools.partial(_pull_back, checked, ctx.needs_input_grad[2:], block.gate)
-        values = (*ctx.saved_tensors, *grads)
-        if torch.is_grad_enabled():
-            return None, None, *_Region.apply(product, block, *values)
-        with torch.enable_grad():
-            results = product(_leaves(values), create_graph=False)
-        block.strangers.check_gone()
+        inputs = ctx.saved_tensors
+        results: Values = [None] * len(inputs)
+        if any(grad is not None for grad in grads):
+            if block.has_hooks:
+                raise CheckpointError(_HOOKS)
+            checked = functools.partial(_checked, ctx.fn, ctx.expected, block)
+            product = functools.partial(_pull_back, checked, ctx.needs_input_grad[2:], block.gate)
+            with block.tape.ambient.trainable_as_before():
+                if torch.is_grad_enabled():
+                    results = _Region.apply(product, block, *inputs, *grads)
+                else:
+                    with torch.enable_grad():
+                        # The cotangents stay as they are: a batched one cannot be detached.
+                        results = product((*_leaves(inputs), *grads), create_graph=False)
+                    block.strangers.check_gone()
+        unused = [t for t, g in zip(inputs, results) if g is None and t is not None]
+        spare_hooks(unused, ())
         return None, None, *results
 
 

@@ -1,8 +1,7 @@
 """The one autograd node that stands for a whole loop."""
 
 import contextlib
-import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,11 +9,12 @@ from torch import Tensor
 from torch.autograd import Function
 
 from .._errors import CheckpointError
-from .._internals import after_backward, is_wanted, retains_graph, tensor_hooks
+from .._internals import is_wanted, retains_graph
 from .backward import BackwardPass
 from .cut import anchor
 from .gradients import Cotangents, Wanted
 from .higher_order import differentiable_backward
+from .hooks import spare_hooks
 from .tape import Tape
 
 
@@ -45,23 +45,11 @@ class LoopNode(Function):
                 "Trying to backward through the graph a second time: the first backward freed the "
                 "loop's stored states. Give it retain_graph=True."
             )
-        cotangents = Cotangents.of(tape, grads[1:])
-        if grads[0] is not None:
-            cotangents = Cotangents.of(tape, _or_zeros(grads[1:], ctx.differentiated))
-        wanted = Wanted(tape, [is_wanted(node) for node, _ in ctx.next_functions])
+        nodes = [node for node, _ in ctx.next_functions]
         live = tape.ambient.save(live=True)
         try:
-            if not (cotangents.state or cotangents.ys):
-                results = wanted.arrange({}, {}, {})
-            elif torch.is_grad_enabled():
-                tape.check_replayable()
-                ctx.differentiated = [
-                    g if g is None else (g.shape, g.dtype, g.device) for g in grads[1:]
-                ]
-                results = differentiable_backward(tape, cotangents, wanted, *ctx.saved_tensors)
-            else:
-                tape.check_replayable()
-                results = BackwardPass(tape, cotangents, wanted).run()
+            with tape.ambient.trainable_as_before():
+                results = _differentiate(ctx, tape, grads, [is_wanted(node) for node in nodes])
         except BaseException:
             tape.ambient.load(live)
             tape.tail = None
@@ -70,7 +58,8 @@ class LoopNode(Function):
             raise
         inputs = [ref() for ref, _ in tape.given] + [tape.loop.xs[i] for i in tape.x_inputs]
         inputs += tape.captures.tensors.values()
-        _spare_hooks(t for t, grad in zip(inputs, results) if t is not None and grad is None)
+        unused = [index for index, grad in enumerate(results) if grad is None]
+        spare_hooks([inputs[i] for i in unused], [nodes[i] for i in unused if is_wanted(nodes[i])])
         tape.tail = None
         tape.checkpoints.close(keep_start=retains_graph())
         if not retains_graph():
@@ -78,27 +67,28 @@ class LoopNode(Function):
         return None, None, *(results or [None])
 
 
+def _differentiate(
+    ctx: Any, tape: Tape, grads: Sequence[Tensor | None], flags: Sequence[bool]
+) -> list[Tensor | None]:
+    token, *grads = grads
+    cotangents = Cotangents.of(tape, grads if token is None else _or_zeros(grads, ctx.kinds))
+    wanted, create_graph = Wanted(tape, flags), torch.is_grad_enabled()
+    if not (cotangents.state or cotangents.ys):
+        return wanted.arrange({}, {}, {})
+    tape.check_replayable()
+    if create_graph:
+        ctx.kinds = [g if g is None else (g.shape, g.dtype, g.device) for g in grads]
+        results = differentiable_backward(tape, cotangents, wanted, *ctx.saved_tensors)
+    else:
+        with torch.inference_mode(False), torch.no_grad():  # a replay needs its graph
+            results = BackwardPass(tape, cotangents, wanted).run()
+    captured = zip(reversed(tape.captures.tensors.values()), results[::-1], flags[::-1])
+    tape.check_unused([tensor for tensor, grad, flag in captured if flag and grad is None])
+    return results
+
+
 def _or_zeros(grads: Sequence[Tensor | None], kinds: Sequence[Any]) -> list[Tensor | None]:
     return [
         torch.zeros(kind[0], dtype=kind[1], device=kind[2]) if grad is None and kind else grad
         for grad, kind in zip(grads, kinds)
     ]
-
-
-def _spare_hooks(unused: Iterable[Tensor]) -> None:
-    """Autograd calls the hooks of an input without a gradient, with None. The plain loop's graph
-    would not have reached them."""
-    for tensor in unused:
-        hooks = tensor_hooks(tensor)
-        for key, hook in list(hooks.items()):
-            hooks[key] = functools.partial(_unless_none, hook)
-            after_backward(functools.partial(_put_back, hooks, key))
-
-
-def _unless_none(hook: Callable[[Tensor], Any], grad: Tensor | None) -> Any:
-    return None if grad is None else hook(grad)
-
-
-def _put_back(hooks: dict[int, Any], key: int) -> None:
-    while isinstance(current := hooks.get(key), functools.partial) and current.func is _unless_none:
-        hooks[key] = current.args[0]

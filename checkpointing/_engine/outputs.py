@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .._steps import Axis
+from .._tensors import blank_like
 
 
 class Outputs:
@@ -21,9 +22,7 @@ class Outputs:
                 self.differentiable.add(index)
                 window = window.detach()
             if index == len(self.ys):
-                shape = list(window.shape)
-                shape[axis.dim] = axis.length or 0
-                self.ys.append(window.new_empty(shape))
+                self.ys.append(blank_like(window, axis.dim, axis.length or 0))
             elif window.dtype != self.ys[index].dtype:  # as `torch.stack` promotes
                 wider = torch.promote_types(window.dtype, self.ys[index].dtype)
                 self.ys[index] = self.ys[index].to(wider)

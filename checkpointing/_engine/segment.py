@@ -8,15 +8,30 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from .._internals import Edge, Node, backpropagate, next_node_number, node_number, version, walk
+from .._internals import (
+    Edge,
+    Node,
+    backpropagate,
+    is_wanted,
+    next_node_number,
+    node_number,
+    tensor_hooks,
+    version,
+    walk,
+)
 from .._state import Nest, flatten
 from .._tensors import is_plain, overlap
 from .cut import Cut, Past, Phase, edge_of
+from .hooks import Hook
+from .lineage import Lineage, lineage_of
 
 Run = Callable[[Any, Sequence[Tensor], int, int], tuple[Any, list[Tensor]]]
-Lineage = dict[int, list[int]]  # a state tensor, and those that it was computed from; these first
 
-_MOST_RELATIVES = 32
+WRITTEN_ALIAS = (
+    "the body updates in place a state tensor that shares memory with another, and a stored state "
+    "cannot keep that tie. Carry only the base tensor and take the views in the body, or update "
+    "out of place."
+)
 
 
 class Window(NamedTuple):
@@ -44,40 +59,48 @@ class Segment:
         self.x_windows: list[Window] = []
         self.y_windows: list[Window] = []
         self.entries: dict[int, GradientEdge] = {}  # by the index of the state tensor
-        self._cut = Cut(past)
+        self.given = state.structure
+        self._cut, self._past = Cut(), past
         self._seen: set[Node] = {None}
         self._surveyed = 0
-        tensors = self._enter_state(state.tensors, lineage or {})
+        self._hooks: dict[int, dict[int, Hook]] = {}  # the live tables of the entries that have any
+        self._probes: list[Node] = []  # where there is no entry: the state's earliest nodes
+        self._opened_at = next_node_number()
+        tensors = self._enter_state(state.tensors, lineage)
         self._state: Nest | None = state._replace(tensors=tensors)
         self.carry = state.with_tensors(tensors)
         self._sharing = _sharing(tensors)
         self.first_node = next_node_number()
 
-    def _enter_state(self, given: list[Tensor], lineage: Lineage) -> list[Tensor]:
+    def _enter_state(self, given: list[Tensor], lineage: Lineage | None) -> list[Tensor]:
         tensors = [tensor if tensor.requires_grad else tensor.detach() for tensor in given]
-        groups = [[index] for index in lineage] or [range(len(given))]  # type: ignore[list-item]
-        for group in groups:
-            if indices := [index for index in group if given[index].requires_grad]:
-                ancestors = [tensors[index] for index in lineage.get(indices[0], ())]
-                for index, (tensor, edge) in zip(indices, self._enter(given, indices, ancestors)):
-                    tensors[index], self.entries[index] = tensor, edge
+        for indices, above in lineage or [(_requiring_grad(given), [])]:
+            ancestors = [tensors[index] for index in above]
+            for index, tensor, edge in self._enter(given, indices, self._past, ancestors):
+                tensors[index], self.entries[index] = tensor, edge
         return tensors
 
     def _enter(
-        self, given: Sequence[Tensor], indices: list[int], ancestors: Sequence[Tensor] = ()
-    ) -> list[tuple[Tensor, GradientEdge]]:
-        entered = self._cut.enter([given[index] for index in indices], ancestors)
+        self,
+        given: Sequence[Tensor],
+        indices: list[int],
+        past: Past | None,
+        ancestors: Sequence[Tensor] = (),
+    ) -> list[tuple[int, Tensor, GradientEdge]]:
+        if not indices:
+            return []
+        entered = self._cut.enter([given[index] for index in indices], past, ancestors)
         edge = get_gradient_edge(entered[0])
         self._seen.add(edge.node)
-        return [(tensor, edge._replace(output_nr=nr)) for nr, tensor in enumerate(entered)]
+        return [(i, entered[nr], edge._replace(output_nr=nr)) for nr, i in enumerate(indices)]
 
     def run(self, run: Run, xs: list[Tensor], stop: int) -> list[Tensor]:
         """Goes on to `stop`, given the windows of `xs`. Returns the windows of `ys`."""
-        if indices := [index for index, x in enumerate(xs) if x.requires_grad]:
-            for index, (x, edge) in zip(indices, self._enter(xs, indices)):
-                xs[index] = x
-                self.x_windows.append(Window(index, self.stop, stop, edge))
-        self._state, self._cut.phase = None, Phase.RUNNING
+        past = self._past and self._past.of_xs
+        for index, x, edge in self._enter(xs, _requiring_grad(xs), past):
+            xs[index] = x
+            self.x_windows.append(Window(index, self.stop, stop, edge))
+        before, self._state, self._cut.phase = self._state, None, Phase.RUNNING
         try:
             self.carry, ys = run(self.carry, xs, self.stop, stop)
         finally:
@@ -85,8 +108,39 @@ class Segment:
         for index, y in enumerate(ys):
             if y.requires_grad:
                 self.y_windows.append(Window(index, self.stop, stop, get_gradient_edge(y)))
+        if before is not None:
+            self._note_hooks(before.tensors)
         self.stop = stop
         return ys
+
+    def _note_hooks(self, tensors: Sequence[Tensor]) -> None:
+        for tensor in tensors:
+            if table := tensor_hooks(tensor):
+                for index, edge in self.entries.items():
+                    if edge[:2] == edge_of(tensor):
+                        self._hooks[index] = table
+
+    def take_hooks(self) -> dict[int, list[Hook]]:
+        """Removes the hooks that the body has put on the state that it was given.
+
+        They belong to the segment before, which may add to those tensors' gradients (as `y`s).
+        """
+        taken = {index: list(table.values()) for index, table in self._hooks.items()}
+        for table in self._hooks.values():
+            table.clear()
+        return taken
+
+    def give_hooks(self, hooks: Mapping[int, Sequence[Hook]]) -> None:
+        """Puts the next segment's hooks on the state, unless it is a captured tensor by now."""
+        for index, tensor in enumerate(self.state.tensors):
+            if tensor.grad_fn is not None and node_number(tensor.grad_fn) >= self._opened_at:
+                for hook in hooks.get(index, ()):
+                    tensor.register_hook(hook)
+
+    def is_reached(self) -> bool:
+        """Whether the running backward comes here by itself, from a tensor that has escaped."""
+        edges = [*self.entries.values(), *(window.edge for window in self.x_windows[:1])]
+        return any(map(is_wanted, [*self._probes, *(edge.node for edge in edges)]))
 
     @property
     def state(self) -> Nest:
@@ -101,12 +155,15 @@ class Segment:
         ]
         return self.state._replace(tensors=tensors)
 
-    def written_alias(self) -> bool:
-        """Whether an in-place update has gone through memory that two state tensors share."""
-        for group, before in self._sharing:
-            if [version(tensor) for tensor in group] != before:
-                return any(overlap(*pair) for pair in itertools.combinations(group, 2))
-        return False
+    def written_aliases(self) -> list[Tensor]:
+        """The state tensors that share memory through which an in-place update has gone."""
+        return [
+            tensor
+            for group, before in self._sharing
+            if [version(tensor) for tensor in group] != before
+            and any(overlap(*pair) for pair in itertools.combinations(group, 2))
+            for tensor in group
+        ]
 
     def survey(self, outside: Collection[Node]) -> tuple[list[Node], list[Edge], list[Edge]]:
         """The nodes that are new since the last survey, and their edges to the world outside:
@@ -114,6 +171,8 @@ class Segment:
         """
         roots = [edge_of(tensor) for tensor in self.state.tensors if tensor.requires_grad]
         nodes, under_state = self.explore(roots, outside)
+        if not (self.entries or self._probes):
+            self._probes = nodes
         windows, self._surveyed = self.y_windows[self._surveyed :], len(self.y_windows)
         more, others = self.explore([window.edge[:2] for window in windows], outside)
         return nodes + more, under_state, others
@@ -131,23 +190,12 @@ class Segment:
         return nodes[1:], exits
 
     def lineage(self) -> Lineage | None:
-        """How the state's tensors descend from each other, if they do."""
-        edges = {i: edge_of(t) for i, t in enumerate(self.state.tensors) if t.requires_grad}
-        if not 1 < len(edges) <= _MOST_RELATIVES:
-            return None
-        entries = {edge.node for edge in self.entries.values()}
-        found = {}
-        for index, (node, _) in edges.items():
-            nodes, _ = walk([node], self.first_node, {None, *entries})
-            below = {edge for node in nodes for edge in node.next_functions}
-            found[index] = [other for other, edge in edges.items() if edge in below]
-        if not any(found.values()):
-            return None
-        return dict(sorted(found.items(), key=lambda item: len(item[1])))
+        return lineage_of(self.state.tensors, self._opened_at)
 
     def seal(self, stand_ins: Mapping[int, Tensor]) -> dict[int, GradientEdge]:
         """Ends the recording and lets go of its state. Returns where cotangents enter."""
         tensors = [stand_ins.get(id(tensor), tensor) for tensor in self.state.tensors]
+        self._note_hooks(tensors)
         self.carry, self._state, self._sharing = None, None, []
         self._seen = {None, *(edge.node for edge in self.entries.values())}
         self._seen.update(window.edge.node for window in self.x_windows)
@@ -165,6 +213,10 @@ class Segment:
             self._cut.phase = Phase.SHUT
 
 
+def _requiring_grad(tensors: Sequence[Tensor]) -> list[int]:
+    return [index for index, tensor in enumerate(tensors) if tensor.requires_grad]
+
+
 def _sharing(tensors: list[Tensor]) -> list[tuple[list[Tensor], list[int]]]:
     if len(tensors) < 2:
         return []
@@ -172,10 +224,3 @@ def _sharing(tensors: list[Tensor]) -> list[tuple[list[Tensor], list[int]]]:
     for tensor in filter(is_plain, tensors):
         groups.setdefault(tensor.untyped_storage(), []).append(tensor)
     return [(group, [version(t) for t in group]) for group in groups.values() if len(group) > 1]
-
-
-WRITTEN_ALIAS = (
-    "the body updates in place a state tensor that shares memory with another, and a stored state "
-    "cannot keep that tie. Carry only the base tensor and take the views in the body, or update "
-    "out of place."
-)

@@ -21,7 +21,7 @@ from .._replay.stand_ins import StandIns
 from .._replay.streams import Jumps
 from .._schedules import Schedule
 from .._storage import open_tier
-from .captures import Captures
+from .captures import REBOUND, Captures
 from .checkpoints import Checkpoints
 from .loop import Loop
 from .segment import Run, Segment
@@ -32,7 +32,15 @@ class Recording(NamedTuple):
 
     segment: Segment
     ends: dict[int, GradientEdge]  # by the index of the state tensor
+    places: list[int]  # of those tensors
     before: Fingerprint | None  # of the state that it started from
+
+    @classmethod
+    def seal(
+        cls, segment: Segment, stand_ins: Mapping[int, Tensor], before: Fingerprint | None
+    ) -> "Recording":
+        places = segment.state.structure.places()
+        return cls(segment, segment.seal(stand_ins), places, before)
 
 
 class Tape:
@@ -55,6 +63,7 @@ class Tape:
         self.has_surrogate = False
         self.handles: dict[int, Tensor] = {}  # by the index of the initial state tensor
         self.given: list[tuple[weakref.ref[Tensor], Node]] = []  # the tensors behind `handles`
+        self.final_places: list[int] = []
         self.state_outputs: list[int] = []
         self.y_outputs: list[int] = []
         self._x_versions = [version(x) for x in loop.xs]
@@ -79,6 +88,11 @@ class Tape:
                 "an earlier backward lost this loop's first stored state. Run the loop again."
             )
 
+    def check_unused(self, captured: Sequence[Tensor]) -> None:
+        """For those that got no gradient: a detached twin in their place passes verification."""
+        for tensor in self.ambient.out_of_reach(self.loop.body, captured):
+            raise CheckpointError(REBOUND.format(shape=tuple(tensor.shape)))
+
     @contextlib.contextmanager
     def replaying(
         self,
@@ -87,8 +101,9 @@ class Tape:
         gates: tuple[scope.Gate, ...] = (),
     ) -> Iterator[StandIns]:
         """The modes of the first pass, which those of an enclosing loop's replay were among."""
-        table = {key: stand_ins.get(id(t), t) for key, t in self.scope.stand_ins.items()}
-        table.update(stand_ins)
+        table = stand_ins
+        if outer := self.scope.stand_ins:
+            table = {**{key: stand_ins.get(id(t), t) for key, t in outer.items()}, **stand_ins}
         inner = dataclasses.replace(
             self.scope,
             recomputing=True,

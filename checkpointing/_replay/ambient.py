@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import sys
-import threading
 import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -12,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from .._errors import CheckpointError
-from .._internals import module_tables
+from .._internals import module_tables, watching_module_calls
 from .._reach import reachable
 from .._state import is_stateful
 from .._tensors import SMALL, is_plain, nbytes
@@ -39,7 +38,8 @@ class Ambient:
         self._autocast = _autocast_state()
         for item in preserve:
             self.preserve(item)
-        self._scan(body)
+        self._reached = self._scan(body)
+        self._trainable: list[tuple[weakref.ref[Tensor], bool]] = []
 
     def preserve(self, item: Any) -> None:
         """Keeps all of `item`, whatever its size."""
@@ -64,18 +64,15 @@ class Ambient:
     @contextlib.contextmanager
     def watching_modules(self) -> Iterator[None]:
         """Meets each module that this thread calls, before it can change."""
-        thread = threading.get_ident()
 
-        def before_call(module: nn.Module, _: Any) -> None:
-            if torch.compiler.is_compiling():
-                return
-            if threading.get_ident() == thread and module not in self._called:
+        def before_call(module: nn.Module) -> None:
+            if module not in self._called:
                 self._called.add(module)
                 _refuse_sharded(module)
                 if not self._knows(module):
                     self._scan(module)
 
-        with nn.modules.module.register_module_forward_pre_hook(before_call):
+        with watching_module_calls(before_call):
             yield
 
     def settle(self) -> None:
@@ -95,9 +92,11 @@ class Ambient:
                 del self._met[key]
                 self._baselines.pop(kept, None)  # type: ignore[arg-type]
 
-    def finish(self) -> None:
+    def finish(self, captured: Iterable[Tensor] = ()) -> None:
         """Call when the first pass is over: forgets the tensors that it left alone."""
         self.settle()
+        leaves = {id(t): t for t in (*self.tensors.values(), *captured) if t.is_leaf}
+        self._trainable = [(weakref.ref(leaf), leaf.requires_grad) for leaf in leaves.values()]
         for keeper in list(self._baselines):
             if isinstance(keeper, TensorKeeper):
                 keeper.notice()
@@ -131,9 +130,41 @@ class Ambient:
                     stack.enter_context(torch.autocast(*then))
             yield
 
-    def _scan(self, root: Any) -> None:
-        for item in itertools.islice(reachable([root], _WIDEST_CONTAINER), _MOST_OBJECTS):
+    @contextlib.contextmanager
+    def trainable_as_before(self) -> Iterator[None]:
+        """Undoes the freezing and unfreezing of weights since the first pass."""
+        flipped = [
+            (leaf, flag)
+            for ref, flag in self._trainable
+            if (leaf := ref()) is not None and leaf.requires_grad != flag and leaf.is_leaf
+        ]
+        try:
+            for leaf, flag in flipped:
+                leaf.requires_grad_(flag)
+            yield
+        finally:
+            for leaf, flag in flipped:
+                leaf.requires_grad_(not flag)
+
+    def out_of_reach(self, body: Any, tensors: Iterable[Tensor]) -> list[Tensor]:
+        """Those of `tensors` that the body could reach in the first pass, and a replay cannot."""
+        suspects = [tensor for tensor in tensors if id(tensor) in self._reached]
+        if not suspects:
+            return []
+        live = self.save(live=True)
+        try:
+            self.load({})
+            found = set(map(id, _surroundings(body)))
+        finally:
+            self.load(live)
+        return [t for t in suspects if id(t) not in found] if len(found) < _MOST_OBJECTS else []
+
+    def _scan(self, root: Any) -> set[int]:
+        """Returns the ids of the tensors that it met."""
+        items = list(_surroundings(root))
+        for item in items:
             self._add(item, insist=False)
+        return {id(item) for item in items if isinstance(item, Tensor)}
 
     def _knows(self, item: Any) -> bool:
         held, _ = self._met.get(id(item), (None, None))
@@ -188,6 +219,10 @@ class Ambient:
 class _ExtraState:
     def __init__(self, module: nn.Module) -> None:
         self.state_dict, self.load_state_dict = module.get_extra_state, module.set_extra_state
+
+
+def _surroundings(root: Any) -> Iterator[Any]:
+    return itertools.islice(reachable([root], _WIDEST_CONTAINER), _MOST_OBJECTS)
 
 
 def _autocast_state() -> list[tuple[str, torch.dtype, bool, bool]]:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -46,9 +46,15 @@ class Audit:
     def states(
         self, expected: Fingerprint, actual: Fingerprint, start: int, stop: int, root: str = "state"
     ) -> None:
-        if (path := first_difference(expected.structure, actual.structure, root)) is not None:
-            raise mismatch(start, stop, path)
-        for index, (then, now) in enumerate(zip(expected.kinds, actual.kinds)):
+        pairs: Iterable[tuple[int, int]] = enumerate(range(len(actual.kinds)))
+        if not _alike(expected.structure, actual.structure):
+            # Whether two places hold one tensor or two aliases depends on where the cuts were.
+            one, other = _untied(expected.structure), _untied(actual.structure)
+            if (path := first_difference(one, other, root)) is not None:
+                raise mismatch(start, stop, path)
+            pairs = zip(expected.structure.places(), actual.structure.places())
+        for index, twin in pairs:
+            then, now = expected.kinds[index], actual.kinds[twin]
 
             def name(index: int = index) -> str:
                 return expected.structure.path(root, index)
@@ -56,9 +62,8 @@ class Audit:
             if then != now:
                 detail = f" (shape, type and requires_grad were {then} and are {now})"
                 raise mismatch(start, stop, name(), detail)
-            self.sketches(
-                expected.sketches[index], actual.sketches[index], now[1], start, stop, name
-            )
+            sketches = expected.sketches[index], actual.sketches[twin]
+            self.sketches(*sketches, now[1], start, stop, name)
 
     def sketches(
         self,
@@ -101,6 +106,12 @@ def first_difference(one: Structure, other: Structure, root: str = "state") -> s
         if a is None or b is None or a[0] != b[0] or not _alike(a[1], b[1]):
             return (a or b)[0]
     return root
+
+
+def _untied(at: Structure) -> Structure:
+    if at.kind == "tensor":
+        return at._replace(detail=0)
+    return at._replace(children=tuple(map(_untied, at.children)))
 
 
 def _alike(one: Structure, other: Structure) -> bool:

@@ -30,6 +30,10 @@ class Tally:
         for key, pair in other.sums.items():
             self._add(key, pair)
 
+    def totals(self) -> list[Tensor]:
+        """The losses as an enclosing loop sees them: one of each device and type."""
+        return [pair[0].to(dtype) for (_, dtype), pair in self.sums.items()]
+
     def _add(self, key: tuple[torch.device, torch.dtype], pair: Tensor) -> None:
         self.sums[key] = self.sums[key] + pair if key in self.sums else pair
 

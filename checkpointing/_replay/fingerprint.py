@@ -5,7 +5,8 @@ relative error without the tensors being kept.
 """
 
 import functools
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -33,6 +34,11 @@ def fingerprint(state: Nest) -> Fingerprint:
 
 def sketch_steps(sequence: Tensor, dim: int) -> Tensor:
     """A sketch of each slice along `dim`, with shape (2, steps)."""
+    if hasattr(sequence, "full_tensor"):
+        # Steps may shard their ys differently, so the local parts are not comparable.
+        at_once = max(1, _CHUNK * sequence.shape[dim] // max(1, sequence.numel()))
+        parts: Sequence[Any] = sequence.detach().split(at_once, dim)
+        return torch.cat([sketch_steps(part.full_tensor(), dim) for part in parts], 1)
     rows = dense_part(sequence.detach()).movedim(dim, 0)
     at_once = max(1, _CHUNK * len(rows) // max(1, rows.numel()))
     if len(rows) <= at_once:

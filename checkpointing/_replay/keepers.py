@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from .._internals import module_tables, set_version, version
 from .._state import SCALARS, flatten
-from .._tensors import SMALL, nbytes
+from .._tensors import SMALL, is_freed, nbytes
 
 
 class Keeper(Protocol):
@@ -39,9 +39,9 @@ class TensorKeeper:
 
     def __init__(self, tensor: Tensor, *, copied: bool, silent: bool = False) -> None:
         self._tensor = weakref.ref(tensor)
-        self._copied, self._silent = copied, silent
+        self._copied, self._silent = copied and not is_freed(tensor), silent
         self._size = nbytes([tensor])
-        self._last = _Value(version(tensor), tensor.detach().clone() if copied else None)
+        self._last = _Value(version(tensor), tensor.detach().clone() if self._copied else None)
         self._first = self._last.version
         self._grad = _grad_mark(tensor)
         self._written = self._accumulates = False
@@ -50,9 +50,13 @@ class TensorKeeper:
     def nbytes(self) -> int:
         return self._size * (self._copied and (self._silent or self._written))
 
+    def _readable(self) -> Tensor | None:
+        tensor = self._tensor()
+        return None if tensor is None or is_freed(tensor) else tensor
+
     def settle(self, *, insist: bool) -> bool:
         """Learns from the first steps what changes. Returns whether the copy is still worth it."""
-        if (tensor := self._tensor()) is None or self.notice() or not self._copied:
+        if (tensor := self._readable()) is None or self.notice() or not self._copied:
             return True
         if self._size > SMALL and not (insist or self._silent):
             self._copied, self._last = False, _Value(self._last.version, None)
@@ -73,7 +77,7 @@ class TensorKeeper:
         return not (self._copied or self._written or self._accumulates)
 
     def save(self, live: bool = False) -> _Value:
-        if (tensor := self._tensor()) is None:
+        if (tensor := self._readable()) is None:
             return self._last
         now = version(tensor)
         if not self._copied:
@@ -85,7 +89,7 @@ class TensorKeeper:
         return value._replace(grad=tensor.grad) if live and self._accumulates else value
 
     def load(self, saved: _Value) -> None:
-        if (tensor := self._tensor()) is None:
+        if (tensor := self._readable()) is None:
             return
         if self._accumulates:  # the body calls `backward`, which must count once
             tensor.grad = saved.grad

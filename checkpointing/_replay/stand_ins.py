@@ -23,12 +23,21 @@ class StandIns(TorchFunctionMode):
         kind = type(item)
         if kind is tuple or kind is list:
             return kind([self.swap(part) for part in item])
+        if isinstance(item, (tuple, list)) and any(id(part) in self._table for part in item):
+            return self.swap(tuple(item))  # a named tuple, given to `stack`
         return self._table.get(id(item), item)
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        self.saw_hook |= func is Tensor.register_hook
+        if torch.compiler.is_compiling():
+            # Traced, the swap would guard on each tensor's id and so compile at every step. A
+            # compiled graph runs as a Function, whose arguments are swapped.
+            return func(*args, **(kwargs or {}))
+        if func is Tensor.register_hook:
+            if id(args[0]) in self._table:  # the first pass has put this hook on the original
+                return func(torch.empty(0, requires_grad=True), *args[1:], **(kwargs or {}))
+            self.saw_hook = True
         return func(*self.swap(args), **{k: self.swap(v) for k, v in (kwargs or {}).items()})
 
     @contextlib.contextmanager

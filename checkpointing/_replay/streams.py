@@ -71,12 +71,18 @@ def stream_of(generator: Any) -> Stream | None:
     return None
 
 
-def global_streams() -> list[Stream]:
-    """The default generators of torch on every device in use, of Python and of NumPy."""
-    streams = [stream_of(torch.default_generator), stream_of(global_python_generator())]
+def host_streams() -> list[Stream]:
+    """The global generators of Python and of NumPy."""
+    streams = [stream_of(global_python_generator())]
     # Importing `numpy.random` seeds it, so a body must not be the first to do so.
     if (numpy := sys.modules.get("numpy")) is not None:
         streams.append(_legacy_stream(numpy.random, numpy.random.get_bit_generator()))
+    return [stream for stream in streams if stream is not None]
+
+
+def global_streams() -> list[Stream]:
+    """The default generators of torch on every device in use, and the `host_streams`."""
+    streams = [stream_of(torch.default_generator), *host_streams()]
     if (accelerator := torch.accelerator.current_accelerator()) is not None:
         backend = torch.get_device_module(accelerator)
         if getattr(backend, "is_initialized", backend.is_available)():

@@ -1,0 +1,3 @@
+from tests.contract.conftest import double_precision
+
+__all__ = ["double_precision"]

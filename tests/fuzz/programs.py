@@ -1,0 +1,239 @@
+"""Small programs that stand for loop bodies, and an interpreter that runs one under any loop."""
+
+import collections
+import dataclasses
+import random
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+
+import checkpointing
+from tests.oracle import leaf, plain_loop, plain_scan, plain_while, rotation
+
+WIDTH = 3
+
+
+class Instruction(NamedTuple):
+    operation: str
+    target: int
+    source: int
+    capture: str
+    when: str
+
+
+class Program(NamedTuple):
+    starts: list[str]  # how each state tensor begins
+    container: str
+    instructions: list[Instruction]
+    y: int | None
+    front: str
+    steps: int
+    options: dict
+    used: list[bool]  # which results the loss reads: the state tensors, then the ys
+    derivative: str
+    wanted: int  # bits that pick the tensors to differentiate by
+
+    def uses(self, *operations):
+        return any(instruction.operation in operations for instruction in self.instructions)
+
+
+@dataclasses.dataclass(frozen=True)
+class Frozen:
+    items: tuple
+
+
+class Named(NamedTuple):
+    first: object
+    rest: list
+
+
+CONTAINERS = {
+    "tuple": (tuple, list),
+    "list": (list, list),
+    "dict": (lambda items: dict(enumerate(items)), lambda state: list(state.values())),
+    "deque": (lambda items: collections.deque(items, len(items)), list),
+    "dataclass": (lambda items: Frozen(tuple(items)), lambda state: list(state.items)),
+    "named": (lambda items: Named(items[0], items[1:]), lambda state: [state.first, *state.rest]),
+}
+STARTS = ["constant", "leaf", "non-leaf", "same", "view", "derived", "weight"]
+CAPTURES = ["weight", "hooked", "child", "retained", "sibling", "constant", "own", "x"]
+WHEN = {
+    "always": lambda step: True,
+    "odd": lambda step: step % 2,
+    "late": lambda step: step >= 4,
+    "once": lambda step: step == 3,
+}
+FRONTS = ["repeat", "scan", "reverse", "while"]
+DERIVATIVES = ["backward", "grad", "inputs", "twice", "second"]
+
+
+class Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, a, b):
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(a, b)
+        return a * b
+
+    @staticmethod
+    def backward(ctx, grad):
+        a, b = ctx.saved_tensors
+        return (None, None) if grad is None else (grad * b, grad * a)
+
+
+def _slope(world, a, b, c):
+    a = a if a.requires_grad else a.detach().requires_grad_()
+    (slope,) = torch.autograd.grad(torch.cos(a + 0.3 * b + c).sum(), a, create_graph=True)
+    return a - 0.1 * slope
+
+
+def _force(world, a, b, c):
+    at = b.detach().clone().requires_grad_()
+    return a + 0.1 * torch.autograd.grad(torch.sin(at).sum(), at)[0]
+
+
+def _penalty(world, a, b, c):
+    loss = lambda state: torch.sin(state + c).sum()
+    return checkpointing.surrogate_loss(loss, a * 1, weight=0.1)
+
+
+def _lazy_penalty(world, a, b, c):
+    return checkpointing.SurrogateLoss.apply(lambda state: state[0].cos().sum(), a * 1)[0]
+
+
+def _nested(world, a, b, c):
+    return world.inner(a, lambda h: 0.9 * h + 0.1 * torch.sin(h + b + c), 3, block_size=2)
+
+
+def _norm(world, a, b, c):
+    return a + 0.1 * world.norm(torch.stack([a, b + 1, world.constant]))[0]
+
+
+# Each maps the target's tensor, the source's and a captured one to the target's new tensor.
+OPERATIONS = {
+    "rotate": lambda world, a, b, c: (a + 0.1 * torch.sin(b + c)) @ world.matrix,
+    "add": lambda world, a, b, c: a + 0.1 * torch.sin(b + c),
+    "overwrite": lambda world, a, b, c: torch.sin(b + c),
+    "alias": lambda world, a, b, c: b,
+    "view": lambda world, a, b, c: b.view(-1),
+    "capture": lambda world, a, b, c: c,
+    "detach": lambda world, a, b, c: b.detach(),
+    "in place": lambda world, a, b, c: a.add_(torch.sin(b + c), alpha=0.1),
+    "dropout": lambda world, a, b, c: a + 0.1 * torch.dropout(torch.sin(b + 1), 0.5, True),
+    "python": lambda world, a, b, c: a + 0.1 * random.gauss(0, 1),
+    "numpy": lambda world, a, b, c: a + 0.1 * np.random.randn(),
+    "generator": lambda world, a, b, c: a + 0.1 * torch.randn(WIDTH, generator=world.generator),
+    "function": lambda world, a, b, c: a + 0.1 * torch.sin(Product.apply(b + 1, c)),
+    "hook": lambda world, a, b, c: a,
+    "slope": _slope,
+    "force": _force,
+    "penalty": _penalty,
+    "lazy penalty": _lazy_penalty,
+    "nested": _nested,
+    "norm": _norm,
+}
+
+
+class World:
+    """What a body captures."""
+
+    def __init__(self, steps, inner):
+        self.inner, self.calls = inner, []
+        self.matrix, self.weight, self.hooked = rotation(WIDTH), leaf(WIDTH), leaf(WIDTH)
+        self.table, self.xs = leaf(steps + 1, WIDTH), leaf(steps, WIDTH)
+        self.child, self.retained = self.weight * 0.5, self.hooked + 1
+        self.sibling, self.rows = (self.table * 2).unbind()[-1], (self.table + 1).unbind()
+        self.constant, self.generator = torch.randn(WIDTH), torch.Generator().manual_seed(1)
+        self.norm = nn.BatchNorm1d(WIDTH)
+        self.leaves = [self.matrix, self.weight, self.hooked, self.table, self.xs, self.norm.weight]
+        self.retained.retain_grad()
+        calls = self.calls
+        self.hooked.register_hook(lambda grad: calls.append(None) or 2 * grad)
+
+    def start(self, kind, earlier):
+        before = earlier[-1] if earlier else torch.randn(WIDTH)
+        if kind in ("leaf", "non-leaf"):
+            self.leaves.append(leaf(WIDTH))
+            return self.leaves[-1] if kind == "leaf" else self.leaves[-1] * 1
+        made = {"constant": torch.randn(WIDTH), "same": before, "weight": self.weight}
+        return made.get(kind, before.view(-1) if kind == "view" else before + 1)
+
+
+def _step(program, world, state, x):
+    pack, unpack = CONTAINERS[program.container]
+    step, made, *tensors = unpack(state)
+    made = list(made)  # which tensors only the loop knows
+    for operation, target, source, capture, when in program.instructions:
+        if WHEN[when](step):
+            i, j = target % len(tensors), source % len(tensors)
+            if capture in ("own", "x"):
+                captured = world.rows[step] if capture == "own" or x is None else x
+            else:
+                captured = getattr(world, capture)
+            if operation == "hook" and made[i] and tensors[i].requires_grad:
+                tensors[i].register_hook(lambda grad: None if grad is None else torch.tanh(grad))
+            tensors[i] = OPERATIONS[operation](world, tensors[i], tensors[j], captured)
+            if operation not in ("hook", "in place"):
+                made[i] = made[j] if operation == "alias" else operation in ("rotate", "add")
+    y = torch.zeros(WIDTH) if program.y is None else tensors[program.y % len(tensors)]
+    return pack([step + 1, tuple(made), *tensors]), y
+
+
+def _loop(program, world, state, plain):
+    options = {} if plain else program.options
+    body = lambda state: _step(program, world, state, None)[0]
+    if program.front == "repeat":
+        loop = plain_loop if plain else checkpointing.gradient_checkpointing
+        return loop(state, body, program.steps, **options), None
+    options = {name: value for name, value in options.items() if name != "checkpoint_last_iter"}
+    if program.front == "while":
+        unpack, loop = CONTAINERS[program.container][1], checkpointing.while_loop
+        goes_on = lambda state: unpack(state)[0] + 0.5 * torch.rand(()) < program.steps
+        return (plain_while if plain else loop)(goes_on, body, state, **options), None
+    step_fn = lambda state, x: _step(program, world, state, x)
+    scan = plain_scan if plain else checkpointing.scan
+    return scan(step_fn, state, world.xs, reverse=program.front == "reverse", **options)
+
+
+def _differentiate(program, loss, leaves):
+    wanted = [t for i, t in enumerate(leaves) if program.wanted >> i & 1] or leaves
+    if program.derivative == "grad":
+        return torch.autograd.grad(loss, wanted, allow_unused=True)
+    if program.derivative == "second":
+        slopes = torch.autograd.grad(loss, wanted, allow_unused=True, create_graph=True)
+        terms = [torch.sin(slope).sum() for slope in slopes if slope is not None]
+        (loss + 0.01 * sum(terms)).backward()
+        return slopes
+    if program.derivative == "twice":
+        loss.backward(retain_graph=True)
+    loss.backward(inputs=wanted if program.derivative == "inputs" else None)
+    return ()
+
+
+def observe(program, plain):
+    """Runs the program and its derivative. Returns all that a user could look at afterwards."""
+    world = World(program.steps, plain_loop if plain else checkpointing.gradient_checkpointing)
+    pack, unpack = CONTAINERS[program.container]
+    given = []
+    for kind in program.starts:
+        given.append(world.start(kind, given))
+    state, ys = _loop(program, world, pack([0, (False,) * len(given), *given]), plain)
+    step, _, *results = unpack(state)
+    results += [] if ys is None else [ys]
+    seen = {
+        "step": step,
+        "values": [t.detach().clone() for t in results],
+        "requires_grad": [t.requires_grad for t in results],
+        "given": [t.detach().clone() for t in given],
+        "between": torch.rand(()),
+    }
+    terms = [(t * torch.randn_like(t)).sum() for t, used in zip(results, program.used) if used]
+    if terms and (loss := sum(terms)).requires_grad:
+        seen["returned"] = _differentiate(program, loss, world.leaves)
+    seen["grads"] = [t.grad for t in (*world.leaves, world.retained)]
+    seen["hook calls"] = len(world.calls)
+    seen["buffers"] = list(world.norm.buffers())
+    seen["streams"] = [torch.rand(()), torch.rand((), generator=world.generator)]
+    seen["other streams"] = [random.gauss(0, 1), np.random.randn()]
+    return seen

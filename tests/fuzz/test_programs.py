@@ -1,0 +1,111 @@
+"""Generated loops give what the plain loop gives. `FUZZ_CASES=20000` makes it a long run."""
+
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, event, given, seed, settings
+from hypothesis import strategies as st
+
+from checkpointing import CheckpointError
+from tests.fuzz import programs
+from tests.fuzz.programs import Instruction, Program, observe
+from tests.oracle import seeded
+
+
+def _any(choices):
+    return st.sampled_from(list(choices))
+
+
+_instructions = st.builds(
+    Instruction,
+    _any(["rotate", "in place", "alias", *programs.OPERATIONS]),
+    st.integers(0, 3),
+    st.integers(0, 3),
+    _any(programs.CAPTURES),
+    _any(["always", "always", *programs.WHEN]),
+)
+_schedules = _any(
+    [{}]
+    + [
+        {"block_size": n, "checkpoint_last_iter": last}
+        for n in (1, 2, 3, 40)
+        for last in (True, False)
+    ]
+    + [{"checkpoints": n} for n in (2, 3, 6)]
+    + [{"memory_budget": size} for size in ("150kB", "400kB", "1GB")]
+)
+_extras = _any([{}, {}, {}, {"offload": None}, {"offload": "disk"}, {"verify": False}])
+_programs = st.builds(
+    Program,
+    starts=st.lists(_any(programs.STARTS), min_size=1, max_size=4),
+    container=_any(programs.CONTAINERS),
+    instructions=st.lists(_instructions, min_size=1, max_size=5),
+    y=_any([0, 1, 2, None]),
+    front=_any(programs.FRONTS),
+    steps=_any([*range(1, 10), *range(4, 12), 75]),
+    options=st.builds(lambda one, other: one | other, _schedules, _extras),
+    used=st.lists(_any([True, True, False]), min_size=5, max_size=5),
+    derivative=_any(programs.DERIVATIVES),
+    wanted=st.integers(0, 1023),
+)
+
+
+def excuses(program):
+    """Words from the refusals that this program may meet, because no replay could reproduce it."""
+    if program.uses("in place"):
+        yield from ("shares memory", "updated in place")
+        if program.uses("capture") or "weight" in program.starts:
+            yield "gave a different"  # it writes to a captured tensor through the state
+    if program.uses("slope"):
+        yield "reaches back"
+    if program.uses("hook") and program.derivative == "second":
+        yield "registers a tensor hook"
+    if "memory_budget" in program.options:
+        yield "too small"
+
+
+def _close(actual, expected, room):
+    """Many times quicker than `assert_close`."""
+    if isinstance(expected, (list, tuple)):
+        return len(actual) == len(expected) and all(
+            _close(*pair, room) for pair in zip(actual, expected)
+        )
+    if isinstance(actual, torch.Tensor) and isinstance(expected, torch.Tensor):
+        return actual.shape == expected.shape and bool(torch.allclose(actual, expected, 1e-7, room))
+    return type(actual) is type(expected) and actual == expected
+
+
+def check(program):
+    """Returns how the case ended."""
+    if program.uses("in place"):  # some of its refusals come from verification
+        program = program._replace(options=program.options | {"verify": True})
+    try:
+        expected = seeded(lambda plain: observe(program, plain), True)
+    except RuntimeError:
+        return "the plain loop raises"
+    try:
+        actual = seeded(lambda plain: observe(program, plain), False)
+    except CheckpointError as refusal:
+        for words in excuses(program):
+            if words in str(refusal):
+                return f"refused: {words}"
+        raise
+    sizes = [float(grad.abs().max()) for grad in expected["grads"] if grad is not None]
+    assert actual.keys() == expected.keys()
+    for name in expected:
+        assert _close(actual[name], expected[name], 1e-9 * max([1, *sizes])), name
+    return "same"
+
+
+@pytest.mark.filterwarnings("ignore:.*memory_budget")
+@seed(int(os.environ.get("FUZZ_SEED", "0")))
+@settings(
+    max_examples=int(os.environ.get("FUZZ_CASES", "400")),
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+@given(_programs)
+def test_any_program_matches_the_plain_loop(program):
+    event(check(program))
