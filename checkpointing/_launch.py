@@ -17,7 +17,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _ENDLESS = sys.maxsize
-_WORTH_WATCHING = 200  # steps: finding out whether they are steady costs about as much as 20
+WORTH_WATCHING = 200  # steps: finding out whether they are steady costs about as much as 20
 
 
 def outside_dynamo(fn: Callable[P, R]) -> Callable[P, R]:
@@ -70,7 +70,7 @@ def make_loop(
     if settings.compile:
         compiled = functools.partial(Compiled, settings)
         steps = SteadySteps(eager, body, compiled, requested=True, conditional=bool(condition))
-    elif condition is None and (axis.length or 0) >= _WORTH_WATCHING:
+    elif condition is None and (axis.length or 0) >= WORTH_WATCHING:
         steps = SteadySteps(eager, body, Gradless, requested=False, conditional=False)
     return Loop(body, steps, xs.tensors, axis, settings, condition)
 
