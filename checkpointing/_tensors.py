@@ -17,6 +17,20 @@ def is_plain(tensor: Tensor) -> bool:
     )
 
 
+def is_freed(tensor: Tensor) -> bool:
+    """Whether a plain tensor's storage was resized to nothing, as sharding does. A read crashes."""
+    return tensor.untyped_storage().nbytes() == 0 and tensor.numel() > 0
+
+
+def blank_like(window: Tensor, dim: int, length: int) -> Tensor:
+    """Uninitialised memory for `length` slices like those of `window`, and sharded like them."""
+    shape = list(window.shape)
+    shape[dim] = length
+    if type(window) is Tensor:
+        return window.new_empty(shape)
+    return window.narrow(dim, 0, 1).expand(shape).clone(memory_format=torch.contiguous_format)
+
+
 def dense_part(tensor: Tensor) -> Tensor:
     """The numbers that `tensor` holds in this process, as a strided tensor."""
     if hasattr(tensor, "to_local"):
