@@ -144,6 +144,17 @@ def test_smallest_budget_named_is_the_smallest_that_works(name):
         case.gradients(budgeted(least - 1))
 
 
+@pytest.mark.filterwarnings("error:step .* memory_budget")
+@pytest.mark.parametrize("spare", [0, 3, 20])
+def test_static_steps_are_not_taken_to_have_grown(spare):
+    w, h = rotation(), start()
+    body = lambda h: torch.tanh(h @ w)
+    with pytest.raises(CheckpointError) as refusal:
+        gradient_checkpointing(h, body, 300, memory_budget=1)
+    least = int(re.search(r"is (\d+) bytes", str(refusal.value))[1])
+    gradient_checkpointing(h, body, 300, memory_budget=least + spare * UNIT)
+
+
 @pytest.mark.parametrize("units", [10, 16, 48])
 def test_while_loop_keeps_its_budget(units):
     assert Case(simple, length=100).check(open_ended(units * UNIT)) <= units * UNIT

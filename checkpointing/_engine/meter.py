@@ -71,6 +71,7 @@ class Meter:
         self._previous: list[weakref.ref[Storage]] = []  # the state before the latest step
         self._summary: tuple[int, ...] = ()
         self._flight = self._temporaries = self._unsaved = 0
+        self._position = self._carried = 0  # where measuring stopped, and the state's saved bytes
 
     @contextlib.contextmanager
     def watching(self, step: int) -> Iterator[None]:
@@ -104,6 +105,7 @@ class Meter:
         elif start == 1:
             self._discount(saved.difference(map(storage_of, state)))
         previous, self._previous = self._previous, [weakref.ref(storage_of(t)) for t in state]
+        skipped, self._position = start > self._position, segment.stop
         new = self.claim(saved)
         summary = (len(nodes), storage_bytes(new), nbytes(state), tape.jumps.nbytes)
         if watched is None and summary == self._summary:
@@ -122,9 +124,13 @@ class Meter:
         new = self._ours(new)
         if count == 1:
             self._flight = max(self._flight, gradients_in_flight(nodes, new))
-        recorded = storage_bytes(new)
+        header = _TENSOR_BYTES if self._device == "cpu" else 0
+        recorded = sum(storage.nbytes() + header for storage in new)
+        if skipped:  # the step before ran without a graph, and would have claimed its result
+            recorded -= self._carried
+        self._carried = sum(s.nbytes() + header for s in {*map(storage_of, state)} & {*new})
         if self._device == "cpu":
-            recorded += _NODE_BYTES * len(nodes) + _TENSOR_BYTES * len(new)
+            recorded += _NODE_BYTES * len(nodes)
         # Backward trades each step's activations for the gradient of its `x`, and stacks those.
         xs = nbytes(x for x in self._here(tape.loop.xs) if x.requires_grad)
         x_gradients = 2 * xs // (tape.loop.axis.length or 1)

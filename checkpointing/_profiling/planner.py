@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from .._engine.budget import require_room
+from .._launch import WORTH_WATCHING
 from .._options import count
 from .._schedules import Mixed
 from .._sizes import format_bytes, parse_bytes
@@ -102,16 +103,15 @@ def plan(profile: Profile, length: int, memory_budget: int | float | str) -> Pla
     plain = length * (
         profile.forward_seconds + profile.backward_seconds + profile.accumulate_seconds
     )
-    # The first pass keeps its last steps, and drops the others one by one.
-    dropped = min(length, trace.executions - length)
-    advanced = trace.executions - length - dropped
-    seconds = (
-        plain
-        + (trace.executions - length) * profile.forward_seconds
-        + length * overheads.measuring
-        + (dropped + advanced / schedule.span) * overheads.cutting
-        + trace.loads * overheads.block
-    )
+    extra = trace.executions - length  # steps whose graph is not kept
+    if profile._skim_seconds is not None and length >= WORTH_WATCHING:
+        added = extra * profile._skim_seconds
+    else:
+        # The first pass measures every step, and cuts after each one that it does not keep.
+        cuts = min(length, extra) + max(0, extra - length) / schedule.span
+        added = extra * profile.forward_seconds + length * overheads.measuring
+        added += cuts * overheads.cutting
+    seconds = plain + added + trace.loads * overheads.block
     peak = trace.peak + costs.fixed
     return Plan(
         length,

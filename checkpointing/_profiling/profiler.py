@@ -1,5 +1,6 @@
 """`profile`: repeats short trials of a step, and takes the median of each figure."""
 
+import dataclasses
 import inspect
 import os
 import statistics
@@ -13,7 +14,7 @@ from .._engine import Loop
 from .._engine.meter import FIRST_STEPS
 from .._errors import CheckpointError
 from .._internals import active_transform
-from .._launch import make_loop, outside_dynamo, sequence_of
+from .._launch import WORTH_WATCHING, make_loop, outside_dynamo, sequence_of
 from .._options import Settings, require_callable, settings_of
 from .._state import Nest, flatten
 from .._steps import Axis
@@ -21,11 +22,12 @@ from .._tensors import nbytes
 from .names import tensor_names
 from .report import Leaf, Overheads, Profile
 from .sandbox import copy_of, sandbox
-from .trial import Times, Trial, clock
+from .trial import Times, Trial, clock, skim_seconds
 
 # Small steps are timed several in a row, as a loop runs them.
 _FEWEST_TIMED, _MOST_TIMED, _TIMED_BYTES = 2, 8, 1 << 23
 _SECONDS, _MOST_ROUNDS = 0.5, 15
+_STATIC_SEARCH = 5  # steps after the first few, within which static steps are found to be so
 
 
 @outside_dynamo
@@ -85,6 +87,9 @@ def profile(
             with trial(timed) as attempt:
                 rounds.append(attempt.times())
                 graphs.append(attempt.nodes())
+        axis = Axis(FIRST_STEPS + max(timed, _STATIC_SEARCH), dim)
+        beginning = _short_loop(step_fn, inputs, axis, settings, as_if=WORTH_WATCHING)
+        skim = skim_seconds(beginning, copy_of(state), len(rounds))
 
     times = Times(*map(statistics.median, zip(*rounds)))
     alike = [graph for graph in graphs if len(graph) == len(graphs[0])]
@@ -107,6 +112,7 @@ def profile(
         Overheads(
             max(0.0, times.first - times.forward - times.cutting), times.cutting, times.block
         ),
+        skim,
     )
 
 
@@ -119,7 +125,10 @@ def _inputs(xs: Any, dim: int) -> Nest:
     return nest
 
 
-def _short_loop(step_fn: Callable[..., Any], xs: Nest, axis: Axis, settings: Settings) -> Loop:
+def _short_loop(
+    step_fn: Callable[..., Any], xs: Nest, axis: Axis, settings: Settings, as_if: int = 0
+) -> Loop:
+    """The beginning of a loop. Its steps run as those of a loop of length `as_if` would."""
     assert axis.length is not None
     slices = [
         axis.join(
@@ -129,7 +138,8 @@ def _short_loop(step_fn: Callable[..., Any], xs: Nest, axis: Axis, settings: Set
     ]
     is_body = not xs.tensors and _takes_one_argument(step_fn)
     step = (lambda state, _: (step_fn(state), None)) if is_body else step_fn
-    return make_loop(step_fn, step, xs._replace(tensors=slices), axis, settings)
+    loop = make_loop(step_fn, step, xs._replace(tensors=slices), Axis(as_if, axis.dim), settings)
+    return dataclasses.replace(loop, axis=axis)
 
 
 def _takes_one_argument(fn: Callable[..., Any]) -> bool:

@@ -46,6 +46,7 @@ class Profile:
     nodes: tuple[BackwardNode, ...]
     _costs: Costs
     _overheads: Overheads
+    _skim_seconds: float | None  # a step without a graph, where a long loop can run it so
 
     def __repr__(self) -> str:
         summary = [

@@ -16,12 +16,13 @@ from .._engine import Budget, FirstPass, Loop
 from .._engine.meter import FIRST_STEPS
 from .._engine.segment import Segment
 from .._engine.sizing import copy_bytes, saved_storages, storage_bytes
-from .._engine.tape import Tape
+from .._engine.tape import Tape, stepping
 from .._internals import Node, gradient_shapes, node_number, tensor_hooks
+from .._replay import scope
 from .._replay.fingerprint import fingerprint
-from .._replay.scope import Witness
 from .._replay.stand_ins import stand_in
 from .._schedules import Uniform
+from .._state import flatten
 from .report import BackwardNode
 
 
@@ -133,7 +134,7 @@ class Trial:
 
     def _run(self, segment: Segment, stop: int) -> list[Tensor]:
         loop = self._loop
-        with self._tape.replaying(self._stand_ins, Witness()):
+        with self._tape.replaying(self._stand_ins, scope.Witness()):
             return segment.run(loop.steps.run, loop.windows(loop.xs, segment.stop, stop), stop)
 
     def _graph(self, segment: Segment) -> list[Node]:
@@ -166,6 +167,26 @@ class Trial:
         for total, gradient in zip(sums, gradients):
             total.add_(gradient)
         return clock() - began if sums else 0.0
+
+
+def skim_seconds(loop: Loop, init: Any, repeats: int) -> float | None:
+    """The time of a step that needs no graph, if the steps of `loop` turn out to be static."""
+    assert loop.axis.length is not None
+    steps, state, position = loop.steps, flatten(init), 0
+    with stepping(scope.current()):
+        while not steps.static:
+            if position == loop.axis.length - 1:
+                return None
+            segment, position = Segment(state, position), position + 1
+            segment.run(steps.run, loop.windows(loop.xs, segment.stop, position), position)
+            state = segment.leave()
+        carry, times = state.with_tensors(state.tensors), []
+        xs = loop.windows(loop.xs, position, loop.axis.length)
+        for _ in range(repeats):
+            began = clock()
+            steps.skim(carry, xs, position, loop.axis.length)
+            times.append(clock() - began)
+    return statistics.median(times) / (loop.axis.length - position)
 
 
 def clock() -> float:
