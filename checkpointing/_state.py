@@ -5,6 +5,7 @@ through `__reduce_ex__`, which keeps a deque's `maxlen`, a dataclass's frozen fi
 object's layers. dm-tree defines the leaf order that `GradientCheckpointBlock` promises.
 """
 
+import collections
 import enum
 import numbers
 import random
@@ -67,6 +68,10 @@ class Nest(NamedTuple):
         """The nest around other tensors. Parts that hold none stay the caller's own objects."""
         return _build(self.structure, tensors, self.originals, [])
 
+    def into(self, containers: dict[int, Any], tensors: Sequence[Any]) -> Any:
+        """`with_tensors`, refilling `containers`. Their keys are indices into `containers_of`."""
+        return _build(self.structure, tensors, self.originals, _Refilling(containers))
+
 
 def flatten(
     nest: Any, *, share: bool = True, lift: Callable[[Any], Any] = lambda value: value
@@ -78,6 +83,13 @@ def flatten(
     opener = _Opener(share, lift)
     structure = opener.open(nest)
     return Nest(opener.tensors, structure, opener.originals)
+
+
+def containers_of(nest: Any) -> list[Any]:
+    """The mutable containers of `nest`, in an order that depends only on its structure."""
+    opener = _Opener(True, lambda value: value)
+    opener.open(nest)
+    return opener._held
 
 
 def is_stateful(value: Any) -> bool:
@@ -210,6 +222,33 @@ def _build(
     else:
         made.append(parts if kind == "list" else dict(zip(detail, parts)))
     return made[-1]
+
+
+class _Refilling(list[Any]):
+    """The containers that `_build` has made, some of them exchanged for older ones."""
+
+    def __init__(self, older: dict[int, Any]) -> None:
+        self._older = older
+
+    def append(self, item: Any) -> None:
+        super().append(_refill(self._older.get(len(self), item), item))
+
+
+def _refill(old: Any, new: Any) -> Any:
+    """`old` with the contents of `new`; or `new`, where there is no way to put them in."""
+    if old is new or type(old) is not type(new):
+        return new
+    before, after = flatten(old), flatten(new)
+    if [*map(id, before.tensors)] == [*map(id, after.tensors)] and before[1] == after[1]:
+        return old
+    _, _, attributes, elements, entries = _reduce(new) or (None,) * 5
+    if isinstance(old, (list, collections.deque, dict)):
+        old.clear()
+    elif isinstance(old, (tuple, set)) or attributes is None:
+        return new
+    if not hasattr(type(old), "__setstate__"):
+        getattr(old, "__dict__", {}).clear()
+    return _remake(lambda: old, (), attributes, elements, new if isinstance(new, dict) else entries)
 
 
 def _object_leaves(at: Structure, path: str) -> Iterator[tuple[str, Structure]]:

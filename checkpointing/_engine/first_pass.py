@@ -18,7 +18,7 @@ from .._tensors import nbytes
 from .budget import Budget
 from .captures import refuse_reentrant
 from .cut import Past, edge_of
-from .given import Given, handle
+from .given import Given, GivenContainers, handle
 from .lineage import lineage_of
 from .loop import Loop
 from .outputs import Outputs
@@ -38,6 +38,9 @@ class FirstPass:
         self._state: Nest | None = state._replace(tensors=swapped)
         self._lineage = lineage_of(swapped)
         self.given = Given(swapped)
+        # Stand-ins must not end up in a container that outlives the replay.
+        has_stand_ins = any(id(tensor) in swaps for tensor in state.tensors)
+        self.containers = GivenContainers(None if has_stand_ins else init)
         self.outputs = Outputs(loop.axis)
         self._past = Past(*([t for t in part if t.requires_grad] for part in (swapped, loop.xs)))
         self._witness = scope.Witness()
@@ -163,6 +166,7 @@ class FirstPass:
         self._segment = Segment(state, self.tape.length, self._past, self._lineage)
         self._state = None
         self.given.entered(self._segment.state.tensors)
+        self.containers.entered(self._segment.carry, static=self._loop.steps.static)
         return self._segment
 
     def _cut(self) -> Nest:
@@ -183,6 +187,7 @@ class FirstPass:
 
     def _leave(self, segment: Segment) -> Nest:
         state = segment.state
+        self.containers.left(segment.carry)
         if (leaf := self.given.left(state.tensors)) is not None:
             with torch.no_grad():
                 self.given.tensors[leaf].copy_(self.tape.checkpoints.load(0)[0].tensors[leaf])

@@ -9,6 +9,7 @@ from torch.autograd import Function
 
 from .._errors import CheckpointError
 from .._internals import Node, set_version, version
+from .._state import containers_of
 from .cut import anchor
 
 _OVERWRITTEN = (
@@ -61,6 +62,34 @@ class Given:
             set_version(tensor, count)  # no number has changed
             if place is not None:
                 results[place] = tensor
+
+
+class GivenContainers:
+    """Follows the caller's containers through the cuts, at each of which the body gets copies.
+
+    Those that stay in the state end up as the plain loop leaves them: a cache is filled.
+    """
+
+    def __init__(self, init: Any) -> None:
+        self.by_place = dict(enumerate(containers_of(init)))
+        self._copies: list[Any] = []
+        self._moved: set[int] = set()
+
+    def entered(self, carry: Any, *, static: bool) -> None:
+        if static:  # such steps rebuild every container, where the last eager step left it
+            self.by_place = {p: c for p, c in self.by_place.items() if p not in self._moved}
+        elif self.by_place:
+            self._copies = containers_of(carry)
+
+    def left(self, carry: Any) -> None:
+        if not self._copies:
+            return
+        now = containers_of(carry)
+        places = {id(container): place for place, container in enumerate(now)}
+        moves = {p: places[id(c)] for p, c in enumerate(self._copies) if id(c) in places}
+        self.by_place = {moves[p]: c for p, c in self.by_place.items() if p in moves}
+        self._moved = {after for before, after in moves.items() if after != before}
+        self._copies = []
 
 
 class _Rewrite(Function):

@@ -78,4 +78,4 @@ def _checkpointed(
     else:
         tape.checkpoints.close(keep_start=False)
     first.given.write_back(tensors)
-    return state.with_tensors(tensors), ys
+    return state.into(first.containers.by_place, tensors), ys

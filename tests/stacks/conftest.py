@@ -1,0 +1,3 @@
+from ..contract.conftest import double_precision
+
+__all__ = ["double_precision"]
