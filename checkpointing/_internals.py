@@ -120,6 +120,11 @@ def tensor_hooks(tensor: Tensor) -> dict[int, Callable[..., Any]]:
     return tensor._backward_hooks or {}
 
 
+def accumulation_hooks(leaf: Tensor) -> dict[int, Callable[..., Any]]:
+    """The live table of what `leaf.register_post_accumulate_grad_hook` has been given."""
+    return leaf._post_accumulate_grad_hooks or {}
+
+
 def version(tensor: Tensor) -> int:
     """How often `tensor` has been updated in place. Inference tensors keep no count."""
     return 0 if tensor.is_inference() else tensor._version
@@ -268,7 +273,9 @@ def batch_norm_that_declares_its_updates(*args: Any) -> tuple[Tensor, ...]:
     return torch.ops.aten._native_batch_norm_legit.default(*args)
 
 
-def functional_graph(fn: Callable[..., Any], layouts: Sequence[Any], mutates: bool) -> Any:
+def functional_graph(
+    fn: Callable[..., Any], layouts: Sequence[Any], mutates: bool, rules: dict[Any, Any]
+) -> Any:
     """The FX graph of `fn` on tensors of those layouts, in Inductor's operators, none in place."""
     from torch._inductor.decomposition import select_decomp_table
     from torch._subclasses.fake_tensor import FakeTensorMode
@@ -279,38 +286,28 @@ def functional_graph(fn: Callable[..., Any], layouts: Sequence[Any], mutates: bo
         fn = dispatch_functionalize(fn, FunctionalTensorMode())
     with FakeTensorMode(allow_non_fake_inputs=True):
         inputs = [layout.empty() for layout in layouts]
-        module = make_fx(lambda *tensors: fn(*tensors), select_decomp_table())(*inputs)
+        module = make_fx(lambda *tensors: fn(*tensors), {**select_decomp_table(), **rules})(*inputs)
     module.graph.eliminate_dead_code()
     return module
 
 
-def partition(joint: Any, primals: int, results: int) -> tuple[Any, Any, list[int]]:
-    """Splits a graph into forward and backward, saving little and recomputing what is cheap.
-
-    Backward takes saved tensors, then inputs named `tangents_N`. The list says where the saved ones
-    are among forward's inputs followed by its outputs.
-    """
+def worth_saving(joint: Any, primals: int, results: int) -> list[Any]:
+    """The nodes of a forward-and-backward graph that backward should be given, not recompute."""
     from torch._functorch.partitioners import min_cut_rematerialization_partition
 
     graph = torch.fx.Graph()
-    copies = {
-        node: graph.placeholder(f"primals_{i}" if i < primals else f"tangents_{i - primals}")
+    copies = {  # the partitioner tells inputs apart by these names
+        node: graph.placeholder(f"primals_{i}" if i < primals else f"tangents_{i}")
         for i, node in enumerate(joint.graph.find_nodes(op="placeholder"))
     }
-    for node, copy in copies.items():
-        copy.meta = dict(node.meta)
+    for node, twin in copies.items():
+        twin.meta = dict(node.meta)
     graph.output(graph.graph_copy(joint.graph, copies))
-    forward, backward = min_cut_rematerialization_partition(
+    originals = {twin.name: node for node, twin in copies.items()}
+    forward, _ = min_cut_rematerialization_partition(
         torch.fx.GraphModule(joint, graph), None, num_fwd_outputs=results
     )
-    output, inputs = forward.graph.output_node(), forward.graph.find_nodes(op="placeholder")
-    kept = list(output.args[0][:results])
-    kept += [node for node in output.args[0][results:] if node not in inputs and node not in kept]
-    output.args = (kept,)
-    forward.recompile()
-    names = [node.name for node in (*inputs, *kept)]
-    saved = [node.name for node in backward.graph.find_nodes(op="placeholder")]
-    return forward, backward, [names.index(n) for n in saved if not n.startswith("tangents_")]
+    return [originals[node.name] for node in forward.graph.output_node().args[0][results:]]
 
 
 def inductor_kernel(module: Any) -> Callable[..., Sequence[Tensor]]:

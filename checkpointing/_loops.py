@@ -46,10 +46,10 @@ def gradient_checkpointing(
     """
     require_callable(body_fn, "body_fn")
     length = count(total_iterations, "total_iterations")
-    settings = settings_of({**options, "block_size": block_size})
-    return launch(repeating(body_fn, length, settings), state, keep_last=not checkpoint_last_iter)[
-        0
-    ]
+    if checkpoint_last_iter not in (True, False):
+        raise TypeError(f"checkpoint_last_iter must be True or False, not {checkpoint_last_iter!r}")
+    loop = repeating(body_fn, length, settings_of({**options, "block_size": block_size}))
+    return launch(loop, state, keep_last=not checkpoint_last_iter)[0]
 
 
 @outside_dynamo

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.autograd.graph import GradientEdge
 
 from .._errors import CheckpointError
 from .._internals import AccumulateGrad, Edge
@@ -16,16 +16,19 @@ from .._replay.scope import Witness
 from .._replay.stand_ins import stand_in
 from .._schedules import Action, Advance, Free, Load, Progress, Record, Reverse, Store
 from .._state import Nest
-from .._tensors import blank_like, nbytes
+from .._tensors import nbytes
 from .captures import Strangers, descends, has_side_effects
+from .cut import gradient_edge
 from .gradients import Cotangents, Wanted, relocated
 from .hooks import Hook
-from .segment import WRITTEN_ALIAS, Run, Segment
+from .segment import WRITTEN_ALIAS, Run, Segment, Window
 from .sums import Sum
 from .tape import Recording, Tape
 from .verifier import Verifier
 
 _LOOKAHEAD = 4  # actions, which is enough to see the load that follows a recording
+
+_Target = tuple[GradientEdge, Sum]
 
 
 class BackwardPass:
@@ -39,7 +42,8 @@ class BackwardPass:
         self._verifier = Verifier(tape, tape.evidence) if tape.evidence else None
         self._strangers = Strangers()
         self._stand_ins: dict[int, Tensor] = {}
-        self._targets: dict[Edge, tuple[GradientEdge, Edge | None]] = {}
+        self._targets: dict[Edge, _Target] = {}  # by the edge that a replay has to it
+        self._unwanted: set[Edge] = set()
         self._state: Nest | None = None
         self._position = 0
         self._segment: Segment | None = None
@@ -64,8 +68,11 @@ class BackwardPass:
             ):
                 self._stand_ins[id(tensor)] = stand_in(tensor)
             with torch.enable_grad():
-                target = get_gradient_edge(self._stand_ins.get(id(tensor), tensor))
-            self._targets[target[:2]] = (target, edge if edge in wanted else None)
+                target = gradient_edge(self._stand_ins.get(id(tensor), tensor))
+            if edge in wanted:
+                self._targets[target[:2]] = (target, self._sums[edge])
+            else:
+                self._unwanted.add(target[:2])
         if self._tail is not None:
             # The first pass's graph knows no stand-ins, and its cuts lead to the given tensors.
             given = [node for _, node in tape.given]
@@ -185,16 +192,9 @@ class BackwardPass:
         segment, ends, places, before = self._seal()
         if self._verifier is not None:
             self._verifier.expected = before
-        axis = self._tape.loop.axis
-        self._state_grads = relocated(self._state_grads, self._places, places)
-        roots = [(ends[i], grad) for i, grad in self._state_grads.items() if i in ends]
+        roots = self._roots(segment, ends, places)
         self._places = segment.given.places()
         self._hooks = segment.take_hooks() if segment.start > 0 else {}
-        roots += [
-            (window.edge, axis.window(self._y_grads[window.index], window.start, window.stop))
-            for window in segment.y_windows
-            if window.index in self._y_grads
-        ]
         entries = {
             index: edge
             for index, edge in segment.entries.items()
@@ -202,24 +202,40 @@ class BackwardPass:
         }
         windows = [window for window in segment.x_windows if window.index in self._wanted.xs]
         captured = self._captured(segment, roots) if replayed else list(self._targets.values())
-        captured = [(target, edge) for target, edge in captured if edge is not None]
         targets = [*entries.values(), *(w.edge for w in windows), *(t for t, _ in captured)]
         grads = iter(segment.reverse(roots, targets))
         self._state_grads = {i: grad for i, grad in zip(entries, grads) if grad is not None}
         for window, grad in zip(windows, grads):
             if grad is not None:
-                if window.index not in self._x_grads:
-                    # Like `grad`, which may be batched, or sharded otherwise than `xs`.
-                    blank = blank_like(grad, axis.dim, self._tape.length)
-                    self._x_grads[window.index] = blank.zero_()
-                axis.window(self._x_grads[window.index], window.start, window.stop).add_(grad)
-        for (_, edge), grad in zip(captured, grads):
-            assert edge is not None
-            self._sums[edge].add(grad)
+                self._add_to_xs(window, grad)
+        for (_, total), grad in zip(captured, grads):
+            total.add(grad)
+
+    def _roots(
+        self, segment: Segment, ends: dict[int, GradientEdge], places: list[int]
+    ) -> list[tuple[GradientEdge, Tensor]]:
+        axis, grads = self._tape.loop.axis, relocated(self._state_grads, self._places, places)
+        # Autograd calls the hooks of a lone root even where nothing under it is wanted.
+        roots = [
+            (edge, grads[index])
+            for index, edge in ends.items()
+            if index in grads and edge[:2] not in self._unwanted
+        ]
+        return roots + [
+            (window.edge, axis.window(self._y_grads[window.index], window.start, window.stop))
+            for window in segment.y_windows
+            if window.index in self._y_grads
+        ]
+
+    def _add_to_xs(self, window: Window, grad: Tensor) -> None:
+        loop = self._tape.loop
+        if window.index not in self._x_grads:
+            self._x_grads[window.index] = torch.zeros_like(loop.xs[window.index])
+        loop.axis.window(self._x_grads[window.index], window.start, window.stop).add_(grad)
 
     def _captured(
         self, segment: Segment, roots: Sequence[tuple[GradientEdge, Tensor]]
-    ) -> list[tuple[GradientEdge, Edge | None]]:
+    ) -> list[_Target]:
         """The captured tensors that a replay may have used, having checked that it used no others.
 
         Where every step uses them all, one look at the graph vouches for the whole loop.
@@ -230,5 +246,5 @@ class BackwardPass:
         _, exits = segment.explore([edge[:2] for edge, _ in roots], captures.foreign)
         used = dict.fromkeys(exits)
         self._explored = bool(used)
-        self._strangers.note(edge for edge in used if edge not in self._targets)
+        self._strangers.note(e for e in used if e not in self._targets and e not in self._unwanted)
         return [self._targets[edge] for edge in used if edge in self._targets]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import Function
-from torch.autograd.graph import get_gradient_edge
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from .._errors import CheckpointError
 from .._internals import Edge, Node, is_wanted
@@ -24,9 +24,18 @@ _REACHES_BACK = (
 )
 
 
+def gradient_edge(tensor: Tensor) -> GradientEdge:
+    """An edge that keeps its node alive, also for sparse tensors, which have no views."""
+    if tensor.layout == torch.strided:
+        return get_gradient_edge(tensor)
+    with torch.enable_grad():
+        owner: Node = tensor.clone().grad_fn
+    return GradientEdge(owner.next_functions[0][0], tensor.output_nr, owner)
+
+
 def edge_of(tensor: Tensor) -> Edge:
     node = tensor.grad_fn
-    return (get_gradient_edge(tensor).node, 0) if node is None else (node, tensor.output_nr)
+    return (gradient_edge(tensor).node, 0) if node is None else (node, tensor.output_nr)
 
 
 def anchor() -> Tensor:
@@ -83,13 +92,14 @@ class Cut:
         return Entry.apply(self, past, tensors, anchor(), *links)
 
     def crossed(self, past: Past | None, below: Sequence[Node]) -> None:
+        """`below` are the nodes of the anchor, the link and the ancestors."""
         if self.phase is Phase.SHUT:
             raise CheckpointError(ESCAPED)
-        if self.phase is Phase.RUNNING:
-            # Crossing is harmless if it only leads to a weight that no earlier step has used.
-            whole, _, *ancestors = below if past else (None, None)
-            if past is None or any(map(is_wanted, (whole, *ancestors, *past.sources))):
-                raise CheckpointError(_REACHES_BACK)
+        if self.phase is Phase.REVERSING:
+            return
+        # Crossing is harmless if it only leads to a weight that no earlier step has used.
+        if past is None or any(map(is_wanted, (below[0], *below[2:], *past.sources))):
+            raise CheckpointError(_REACHES_BACK)
 
 
 class Entry(Function):

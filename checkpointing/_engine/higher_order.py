@@ -6,6 +6,7 @@ whose own backward is again a region, so the same code serves every order.
 """
 
 import functools
+import itertools
 import math
 import warnings
 from collections.abc import Callable, Sequence
@@ -68,7 +69,8 @@ def differentiable_backward(
         needed = [block.start > 0 or index in wanted.state for index in range(count)]
         needed += [index in wanted.xs for index in range(len(tape.loop.xs))]
         needed += [edge in sums for edge in tape.captures.tensors]
-        product = functools.partial(_pull_back, block, needed, None)
+        used = [grad is not None for grad in grads]
+        product = functools.partial(_pull_back, functools.partial(block, used=used), needed, None)
         results = iter(_Region.apply(product, block, *inputs, *grads))
         state_grads = {i: grad for i, grad in zip(range(count), results) if grad is not None}
         for index, grad in zip(range(len(tape.loop.xs)), results):
@@ -100,7 +102,8 @@ class _Block:
         self.has_hooks = False
         self.strangers = Strangers()
 
-    def __call__(self, inputs: Values) -> Values:
+    def __call__(self, inputs: Values, used: Sequence[bool] = ()) -> Values:
+        """Looks for strangers under the `used` outputs. The first pass may not have seen others."""
         tape, witness = self.tape, Witness()
         tape.captures.check_unchanged()
         tensors = [tensor for tensor in inputs if tensor is not None]
@@ -123,7 +126,7 @@ class _Block:
         self.has_hooks |= mode.saw_hook
         self.state_outputs, self.y_outputs = len(state.tensors), len(ys)
         outputs = [*mode.swap(state.tensors), *ys]
-        roots = Roots([edge_of(tensor) for tensor in outputs if tensor.requires_grad])
+        roots = Roots([edge_of(t) for t in itertools.compress(outputs, used) if t.requires_grad])
         known = {edge_of(tensor) for tensor in tensors if tensor.requires_grad}
         self.strangers.note(set(walk([roots], first_node, {None})[1]) - known)
         return outputs

@@ -3,11 +3,11 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from .._internals import AccumulateGrad, Node, after_backward, tensor_hooks
+from .._internals import AccumulateGrad, Node, accumulation_hooks, after_backward, tensor_hooks
 
 Hook = Callable[[Tensor], Any]
 
@@ -24,23 +24,38 @@ def spare_hooks(tensors: Iterable[Tensor | None], nodes: Iterable[Node]) -> None
             if child not in seen:
                 seen.add(child)
                 queue.append(child)
-    leaves = [node.variable for node in queue if type(node) is AccumulateGrad]
-    for tensor in (*tensors, *leaves):
-        hooks = {} if tensor is None else tensor_hooks(tensor)
-        for key, hook in list(hooks.items()):
-            if not _is_spared(hook):
-                hooks[key] = functools.partial(_unless_none, hook)
-                after_backward(functools.partial(_put_back, hooks, key))
+    leaves = {node: node.variable for node in queue if type(node) is AccumulateGrad}
+    for tensor in (*tensors, *leaves.values()):
+        if tensor is not None:
+            _guard(tensor_hooks(tensor), lambda grad: grad is not None)
+    for node, leaf in leaves.items():
+        if hooks := accumulation_hooks(leaf):
+            _guard(hooks, _arrival(node))
 
 
-def _unless_none(hook: Hook, grad: Tensor | None) -> Any:
-    return None if grad is None else hook(grad)
+class _Guarded(NamedTuple):
+    hook: Hook
+    allows: Callable[[Any], bool]
+
+    def __call__(self, tensor: Any) -> Any:
+        return self.hook(tensor) if self.allows(tensor) else None
 
 
-def _is_spared(hook: Hook | None) -> bool:
-    return isinstance(hook, functools.partial) and hook.func is _unless_none
+def _guard(hooks: dict[int, Any], allows: Callable[[Any], bool]) -> None:
+    """For the rest of this backward. After one that failed, the next replaces what it left."""
+    for key, hook in list(hooks.items()):
+        hooks[key] = _Guarded(hook.hook if isinstance(hook, _Guarded) else hook, allows)
+        after_backward(functools.partial(_put_back, hooks, key))
 
 
 def _put_back(hooks: dict[int, Any], key: int) -> None:
-    if _is_spared(hooks.get(key)):
-        hooks[key] = hooks[key].args[0]
+    if isinstance(hook := hooks.get(key), _Guarded):
+        hooks[key] = hook.hook
+
+
+def _arrival(node: Node) -> Callable[[Any], bool]:
+    """Tells whether `node` was last run with a gradient."""
+    missed: list[bool] = []
+    handle = node.register_prehook(lambda grads: missed.append(grads[0] is None))
+    after_backward(handle.remove)
+    return lambda _: not (missed and missed[-1])

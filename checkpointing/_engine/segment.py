@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.autograd.graph import GradientEdge
 
 from .._internals import (
     Edge,
@@ -21,7 +21,7 @@ from .._internals import (
 )
 from .._state import Nest, flatten
 from .._tensors import is_plain, overlap
-from .cut import Cut, Past, Phase, edge_of
+from .cut import Cut, Past, Phase, edge_of, gradient_edge
 from .hooks import Hook
 from .lineage import Lineage, lineage_of
 
@@ -64,7 +64,7 @@ class Segment:
         self._seen: set[Node] = {None}
         self._surveyed = 0
         self._hooks: dict[int, dict[int, Hook]] = {}  # the live tables of the entries that have any
-        self._probes: list[Node] = []  # where there is no entry: the state's earliest nodes
+        self._probes: list[Node] = []  # the earliest under the state, which most later ones lead to
         self._opened_at = next_node_number()
         tensors = self._enter_state(state.tensors, lineage)
         self._state: Nest | None = state._replace(tensors=tensors)
@@ -73,7 +73,8 @@ class Segment:
         self.first_node = next_node_number()
 
     def _enter_state(self, given: list[Tensor], lineage: Lineage | None) -> list[Tensor]:
-        tensors = [tensor if tensor.requires_grad else tensor.detach() for tensor in given]
+        # The caller's own tensors must not take on the history of a graph that will be dropped.
+        tensors = [t if t.requires_grad or self.start else t.detach() for t in given]
         for indices, above in lineage or [(_requiring_grad(given), [])]:
             ancestors = [tensors[index] for index in above]
             for index, tensor, edge in self._enter(given, indices, self._past, ancestors):
@@ -90,7 +91,7 @@ class Segment:
         if not indices:
             return []
         entered = self._cut.enter([given[index] for index in indices], past, ancestors)
-        edge = get_gradient_edge(entered[0])
+        edge = gradient_edge(entered[0])
         self._seen.add(edge.node)
         return [(i, entered[nr], edge._replace(output_nr=nr)) for nr, i in enumerate(indices)]
 
@@ -107,7 +108,7 @@ class Segment:
             self._cut.phase = Phase.SHUT
         for index, y in enumerate(ys):
             if y.requires_grad:
-                self.y_windows.append(Window(index, self.stop, stop, get_gradient_edge(y)))
+                self.y_windows.append(Window(index, self.stop, stop, gradient_edge(y)))
         if before is not None:
             self._note_hooks(before.tensors)
         self.stop = stop
@@ -171,8 +172,7 @@ class Segment:
         """
         roots = [edge_of(tensor) for tensor in self.state.tensors if tensor.requires_grad]
         nodes, under_state = self.explore(roots, outside)
-        if not (self.entries or self._probes):
-            self._probes = nodes
+        self._probes = self._probes or nodes
         windows, self._surveyed = self.y_windows[self._surveyed :], len(self.y_windows)
         more, others = self.explore([window.edge[:2] for window in windows], outside)
         return nodes + more, under_state, others
@@ -200,7 +200,7 @@ class Segment:
         self._seen = {None, *(edge.node for edge in self.entries.values())}
         self._seen.update(window.edge.node for window in self.x_windows)
         torch.clear_autocast_cache()
-        return {i: get_gradient_edge(t) for i, t in enumerate(tensors) if t.requires_grad}
+        return {i: gradient_edge(t) for i, t in enumerate(tensors) if t.requires_grad}
 
     def reverse(
         self, roots: Sequence[tuple[GradientEdge, Tensor]], targets: Sequence[GradientEdge]

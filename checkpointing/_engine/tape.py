@@ -115,7 +115,7 @@ class Tape:
         with (
             stepping(inner),
             self.ambient.autocast(),
-            mode.active() if table else contextlib.nullcontext(),
+            mode.active() if table or gates else contextlib.nullcontext(),
         ):
             yield mode
 

@@ -98,10 +98,10 @@ class Ambient:
         leaves = {id(t): t for t in (*self.tensors.values(), *captured) if t.is_leaf}
         self._trainable = [(weakref.ref(leaf), leaf.requires_grad) for leaf in leaves.values()]
         for keeper in list(self._baselines):
-            if isinstance(keeper, TensorKeeper):
+            if isinstance(keeper, (TensorKeeper, ModuleKeeper)):
                 keeper.notice()
-                if keeper.idle:
-                    del self._baselines[keeper]
+            if isinstance(keeper, TensorKeeper) and keeper.idle:
+                del self._baselines[keeper]
 
     @property
     def nbytes(self) -> int:

@@ -114,6 +114,7 @@ class _Bindings(NamedTuple):
     attributes: dict[str, Any]
     parameters: dict[str, Any]
     buffers: dict[str, Any]
+    names: tuple[str, ...] = ()  # of all attributes, also those that were left out
 
 
 class ModuleKeeper:
@@ -125,18 +126,27 @@ class ModuleKeeper:
     def __init__(self, module: nn.Module) -> None:
         self._module = weakref.ref(module)
         self._first = self.save(live=True)
+        self._added: set[str] = set()
         self.nbytes = 0
+
+    def notice(self) -> None:
+        """Learns which attributes the first pass has made, for a replay to make them again."""
+        if (module := self._module()) is not None:
+            self._added = vars(module).keys() - self._first.names
 
     def save(self, live: bool = False) -> _Bindings:
         if (module := self._module()) is None:
             return _Bindings({}, {}, {})
         parameters, buffers, _ = module_tables(module)
         if live:
-            return _Bindings(dict(vars(module)), dict(parameters), dict(buffers))
+            return _Bindings(
+                dict(vars(module)), dict(parameters), dict(buffers), tuple(vars(module))
+            )
         return _Bindings(
             self._lasting(vars(module), self._first.attributes),
             dict(parameters),
             self._lasting(buffers, self._first.buffers),
+            tuple(vars(module)),
         )
 
     def _lasting(self, table: dict[str, Any], first: dict[str, Any]) -> dict[str, Any]:
@@ -153,6 +163,9 @@ class ModuleKeeper:
     def load(self, saved: _Bindings) -> None:
         if (module := self._module()) is not None:
             parameters, buffers, _ = module_tables(module)
+            for name in self._added:
+                if name not in saved.names:
+                    vars(module).pop(name, None)
             vars(module).update(saved.attributes)
             parameters.update(saved.parameters)
             buffers.update(saved.buffers)

@@ -35,6 +35,10 @@ class Program(NamedTuple):
     derivative: str
     wanted: int  # bits that pick the tensors to differentiate by
 
+    @property
+    def carries_a_capture(self):
+        return self.uses("capture") or "weight" in self.starts
+
     def uses(self, *operations):
         return any(instruction.operation in operations for instruction in self.instructions)
 

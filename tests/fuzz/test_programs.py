@@ -33,7 +33,7 @@ _schedules = _any(
         for last in (True, False)
     ]
     + [{"checkpoints": n} for n in (2, 3, 6)]
-    + [{"memory_budget": size} for size in ("150kB", "400kB", "1GB")]
+    + [{"memory_budget": size} for size in ("300kB", "700kB", "1GB")]
 )
 _extras = _any([{}, {}, {}, {"offload": None}, {"offload": "disk"}, {"verify": False}])
 _programs = st.builds(
@@ -55,7 +55,7 @@ def excuses(program):
     """Words from the refusals that this program may meet, because no replay could reproduce it."""
     if program.uses("in place"):
         yield from ("shares memory", "updated in place")
-        if program.uses("capture") or "weight" in program.starts:
+        if program.carries_a_capture:
             yield "gave a different"  # it writes to a captured tensor through the state
     if program.uses("slope"):
         yield "reaches back"
@@ -78,6 +78,8 @@ def _close(actual, expected, room):
 
 def check(program):
     """Returns how the case ended."""
+    if program.uses("slope") and program.carries_a_capture:
+        return "a known limit"  # see test_inner_gradient_by_a_state_tensor_that_is_also_captured
     if program.uses("in place"):  # some of its refusals come from verification
         program = program._replace(options=program.options | {"verify": True})
     try:

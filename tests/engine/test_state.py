@@ -1,0 +1,181 @@
+"""What the state may hold, and what the body may do to it."""
+
+import collections
+import enum
+import types
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils.rnn import pack_sequence
+
+from checkpointing import CheckpointError, gradient_checkpointing, scan
+from tests.oracle import grads, leaf, matches, matches_or_refuses, rotation
+
+
+class Side(enum.Enum):
+    LEFT = 1
+
+
+class Slotted:
+    __slots__ = ("h",)
+
+    def __init__(self, h):
+        self.h = h
+
+
+# How to put a tensor into each kind of container, and how to get it out.
+CONTAINERS = {
+    "mixed keys": (lambda h: {Side.LEFT: h, 1: None, "b": 2}, lambda s: s[Side.LEFT]),
+    "ordered dict": (lambda h: collections.OrderedDict(z=h, a=1), lambda s: next(iter(s.values()))),
+    "default dict": (lambda h: collections.defaultdict(int, h=h), lambda s: s["h"] + s["absent"]),
+    "size": (lambda h: (h.shape, h.flatten()), lambda s: s[1].view(s[0].numel())),
+    "packed": (lambda h: pack_sequence([h[:3], h[3:]]), lambda s: s.data * len(s.batch_sizes) / 3),
+    "namespace": (lambda h: types.SimpleNamespace(h=h, tags={"a"}), lambda s: s.h),
+    "slots": (Slotted, lambda s: s.h),
+    "return type": (lambda h: h.sort(), lambda s: s.values),
+    "distribution": (lambda h: torch.distributions.Normal(h, 1), lambda s: s.rsample()),
+    "complex": (lambda h: torch.complex(h, h.cos()).conj(), lambda s: s.real + s.imag),
+    "sparse": (lambda h: h.to_sparse(), lambda s: s.to_dense()),
+    "empty": (lambda h: [h, h[:0], [], {}, ()], lambda s: s[0] + s[1].sum()),
+    "expanded": (lambda h: h.expand(2, 4), lambda s: s.mean(0)),
+}
+
+
+@pytest.mark.usefixtures("device")
+@pytest.mark.parametrize("kind", CONTAINERS)
+def test_any_container(kind):
+    pack, unpack = CONTAINERS[kind]
+
+    def scenario(loop):
+        w, h = rotation(), leaf(4)
+        out = loop(pack(h), lambda s: pack(torch.sin(unpack(s) @ w)), 7)
+        assert type(out) is type(pack(h))
+        return grads(unpack(out).square().sum(), w, h)
+
+    matches(scenario)
+
+
+def test_containers_updated_in_place(schedule):
+    def scenario(loop):
+        w, h = rotation(), leaf(4)
+
+        def body(s):
+            s["window"].append(torch.sin(sum(s["window"]) @ w))
+            s["log"].append(len(s["window"]))
+            return s
+
+        out = loop({"window": collections.deque([h], maxlen=3), "log": []}, body, 8)
+        return out["log"], grads(out["window"][0].sum(), w, h)
+
+    matches(scenario, **schedule)
+
+
+@pytest.mark.parametrize("size", [4, 4000])
+def test_array_updated_in_place(schedule, size):
+    def scenario(loop):
+        w, h, clock = rotation(), leaf(4), np.zeros(size)
+
+        def body(s):
+            s[1][:] += 1
+            return torch.sin(s[0] @ w + s[1][-1]), s[1]
+
+        loss = loop((h, clock), body, 8)[0].sum()
+        loss.backward(retain_graph=True)
+        return grads(loss, w, h), clock
+
+    matches(scenario, **schedule)
+
+
+def test_parameter_list_and_generator_in_the_state(schedule):
+    def scenario(loop):
+        weights, generator = nn.ParameterList([rotation()]), torch.Generator().manual_seed(1)
+        body = lambda s: (torch.sin(s[0] @ s[1][0] + torch.rand(4, generator=s[2])), *s[1:])
+        out = loop((leaf(4), weights, generator), body, 8)
+        assert out[1] is weights and out[2] is generator
+        return grads(out[0].sum(), weights[0]), torch.rand(2, generator=generator)
+
+    matches(scenario, **schedule)
+
+
+def test_strides_survive():
+    def scenario(loop):
+        w, h = rotation(), leaf(4, 4)
+        body = lambda h: torch.sin(h.T.view(16).view(4, 4) @ w).T
+        return grads(loop(h.T, body, 7).sum(), w, h)
+
+    matches(scenario)
+
+
+def test_tensor_that_rides_along_is_returned_itself(schedule):
+    w = nn.Parameter(rotation())
+    out = gradient_checkpointing((leaf(4), w), lambda s: (s[0] @ s[1], s[1]), 7, **schedule)
+    assert out[1] is w
+
+
+@pytest.mark.usefixtures("device")
+@pytest.mark.parametrize("start", [lambda h: h * 1, lambda h: h.detach().clone()])
+def test_initial_state_updated_in_place_is_the_result(schedule, start):
+    def scenario(loop):
+        w, h = rotation(), leaf(4)
+        given = start(h)
+        out = loop((given, given), lambda s: (s[0].add_(torch.sin(s[1].clone() @ w)), s[1]), 7)
+        assert out[0] is given and out[1] is given
+        return grads(given.square().sum(), w, h)
+
+    matches(scenario, **schedule)
+
+
+def test_caller_may_reuse_the_initial_state_and_update_the_result():
+    def scenario(loop):
+        w, start = leaf(4), torch.randn(4)
+        out = loop(start, lambda h: h + torch.sin(h + w), 7)
+        start.zero_()
+        return grads(out.mul_(2).sum(), w)
+
+    matches(scenario)
+
+
+def test_leaf_updated_in_place_raises_as_in_the_plain_loop():
+    h = leaf(4)
+    before = h.detach().clone()
+    with pytest.raises(RuntimeError, match="leaf Variable"):
+        gradient_checkpointing(h, lambda h: h.add_(1), 7)
+    assert torch.equal(h, before)
+
+
+def test_update_through_overlapping_views_is_refused():
+    w, base = leaf(2), torch.zeros(4)
+    with pytest.raises(CheckpointError, match="shares memory"):
+        gradient_checkpointing((base, base[:2]), lambda s: (s[0], s[1].add_(w)), 7)
+
+
+def test_update_of_disjoint_views(schedule):
+    def scenario(loop):
+        w, base = leaf(2), torch.zeros(4)
+        body = lambda s: (s[0].add_(1), s[1], s[2] + torch.sin(s[2] * w + s[0] + s[1]))
+        return grads(loop((base[:2], base[2:], leaf(2)), body, 7)[2].sum(), w), base
+
+    matches(scenario, **schedule)
+
+
+def test_captured_tensor_that_gains_a_graph_through_the_state():
+    def scenario(loop):
+        w, constant = leaf(4), torch.zeros(4)
+        return loop(torch.zeros(4), lambda h: (h.add_(w), constant)[1], 2).requires_grad
+
+    matches_or_refuses(scenario)
+
+
+def test_y_that_a_later_step_updates_is_refused():
+    with pytest.raises(CheckpointError, match="y of step 0 was updated in place"):
+        scan(lambda h, x: (h.add_(x), h), torch.zeros(4), leaf(7, 4))
+
+
+def test_xs_updated_before_backward_is_refused():
+    xs = torch.randn(7, 4)
+    out, _ = scan(lambda h, x: (torch.sin(h + x), None), leaf(4), xs)
+    xs.zero_()
+    with pytest.raises(CheckpointError, match="xs was updated"):
+        out.sum().backward()
