@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from ..._internals import batch_norm_that_declares_its_updates, functional_graph, partition
+from ..._internals import batch_norm_that_declares_its_updates, functional_graph
 from ..trace import BATCH_NORMS, Layout, Ref, aten, map_nested
+from .halves import Halves
 from .program import Input, Program
+from .rules import RULES
 
 Env = dict[fx.Node, Any]
 
@@ -47,7 +49,7 @@ class Step:
         self._inputs = primals + tangents
         self._values = [output.ref for output in (*program.following, *program.ys)]
         self._sources = differentiable(primals)
-        module = functional_graph(self._execute, [entry.layout for entry in self._inputs], True)
+        module = functional_graph(self._execute, [entry.layout for entry in self._inputs], True, RULES)
         nodes = list(module.graph.nodes)
         self._module, self.size = module, len(nodes)
         self._holders = dict(zip((entry.ref for entry in self._inputs), nodes))
@@ -116,10 +118,8 @@ class Unrolled:
         self.tangents += [stacked(o.cotangent.layout, count) for o in program.ys if o.cotangent]
         self.tangents += [entry.layout for entry in program.seeds * count]
         self.results = len(program.following) + len(program.ys)
-        joint = functional_graph(self._execute, self.primals + self.tangents, False)
-        self.forward, self.backward, self.sources = partition(
-            joint, len(self.primals), self.results
-        )
+        joint = functional_graph(self._execute, self.primals + self.tangents, False, {})
+        self.halves = Halves(joint, len(self.primals), self.results)
 
     def _execute(self, *tensors: Tensor) -> list[Tensor]:
         step, program, rest = self._step, self._step.program, iter(tensors)
@@ -172,40 +172,3 @@ def _total(node: fx.Node, envs: list[Env]) -> Tensor:
             return torch.cat([matrix.t() for matrix in left]).t() @ torch.cat(right)
     wide = torch.promote_types(first.dtype, torch.float32)
     return functools.reduce(operator.add, (env[node].to(wide) for env in envs)).to(first.dtype)
-
-
-def prune(backward: fx.GraphModule, absent: set[int], outputs: Sequence[int]) -> fx.GraphModule:
-    """`backward` for just those outputs, where the tangents at `absent` are zero.
-
-    What depends on them alone is dropped, not multiplied by zero: an infinite slope on a branch
-    that the loss ignores would make a NaN.
-    """
-    graph, env = fx.Graph(), {}
-    live: set[fx.Node] = set()
-    dead: set[fx.Node] = set()
-
-    def value(node: fx.Node) -> fx.Node:
-        if node not in env:
-            like = node.meta["val"]
-            options = {"dtype": like.dtype, "device": like.device}
-            env[node] = graph.call_function(aten.full.default, (list(like.shape), 0), options)
-        return env[node]
-
-    for node in backward.graph.nodes:
-        operands = node.all_input_nodes
-        if node.op == "output":
-            graph.output([value(node.args[0][index]) for index in outputs])
-        elif node.op == "placeholder" and node.name.startswith("tangents_"):
-            if int(node.name.rpartition("_")[2]) in absent:
-                dead.add(node)
-            else:
-                live.add(node)
-                env[node] = graph.node_copy(node)
-        elif dead.intersection(operands) and not live.intersection(operands):
-            dead.add(node)
-        else:
-            if live.intersection(operands):
-                live.add(node)
-            env[node] = graph.node_copy(node, value)
-    graph.eliminate_dead_code()
-    return fx.GraphModule(backward, graph)

@@ -16,7 +16,7 @@ from ..._replay.streams import global_streams
 from ..purity import Untraceable
 from ..trace import Ref
 from .cuda_graphs import replayed
-from .graphs import Step, Unrolled, differentiable, prune
+from .graphs import Step, Unrolled, differentiable
 from .program import Program
 
 T = TypeVar("T")
@@ -57,7 +57,7 @@ class Chunk:
     def __init__(self, step: Step, count: int, cuda_graphs: bool) -> None:
         self.program, self.count, self._cuda_graphs = step.program, count, cuda_graphs
         self.graphs = Unrolled(step, count)
-        self.forward = self._compile(self.graphs.forward)
+        self.forward = self._compile(self.graphs.halves.forward)
         self._backward: dict[Any, Backward] = {}
 
     def _compile(self, graph: fx.GraphModule) -> Kernel:
@@ -93,10 +93,8 @@ class Chunk:
         inputs = [*program.carried, *program.xs, *program.shared]
         grads = [i for i, e in enumerate(inputs) if e.grad and e.ref in reached and wanted[i]]
         places = [differentiable(inputs).index(inputs[index]) for index in grads]
-        absent = {index for index, flag in enumerate(flags + seeds) if not flag}
-        graph = prune(self.graphs.backward, absent, places)
-        names = [node.name for node in graph.graph.find_nodes(op="placeholder")]
-        tangents = [int(n.rpartition("_")[2]) for n in names if n.startswith("tangents_")]
+        tangents = [index for index, flag in enumerate(flags + seeds) if flag]
+        graph = self.graphs.halves.backward(tangents, places)
         kernel: Kernel = graph.forward
         # Cotangents that are still spreading through the state do so once a loop, not worth a kernel.
         if all(present[i] for i in grads if i < len(program.carried)) or self._repeats(

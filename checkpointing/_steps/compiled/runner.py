@@ -67,10 +67,11 @@ class Compiled:
                 for x, e in zip(xs, program.xs)
             ]
             ys = []
+            wanted: list[bool] = []  # found by the first chunk that backward reaches
             for number, chunk in enumerate(chunks):
                 noise = [draw.make() for _ in range(chunk.count) for draw in binding.draws]
                 inputs = (*carried, *(x[number] for x in windows), *shared, *noise)
-                results = _ChunkNode.apply(chunk, *inputs) if keep else chunk.forward(*inputs)
+                results = _ChunkNode.apply((chunk, wanted), *inputs) if keep else chunk.forward(*inputs)
                 carried = results[: len(carried)]
                 ys.append(results[len(carried) : chunk.graphs.results])
                 del results
@@ -99,7 +100,7 @@ def _unroll(kernels: Kernels, settings: Settings) -> int:
         room = min(room, settings.memory_budget // 16)
     elif settings.checkpoints is not None:  # which promises the activations of about one step
         room //= 16
-    (results,) = kernels.single.graphs.forward.graph.output_node().args
+    (results,) = kernels.single.graphs.halves.forward.graph.output_node().args
     size = sum(node.meta["val"].numel() * node.meta["val"].element_size() for node in results)
     fitting = (n for n in _UNROLLS if n * kernels.step.size <= _MOST_NODES and n * size <= room)
     return next(fitting, 1)
@@ -107,12 +108,13 @@ def _unroll(kernels: Kernels, settings: Settings) -> int:
 
 class _ChunkNode(Function):
     @staticmethod
-    def forward(ctx: Any, chunk: Chunk, *inputs: Tensor) -> tuple[Tensor, ...]:
-        ctx.chunk, graphs, program = chunk, chunk.graphs, chunk.program
+    def forward(ctx: Any, run: tuple[Chunk, list[bool]], *inputs: Tensor) -> tuple[Tensor, ...]:
+        chunk, ctx.run = run[0], run
+        graphs, program = chunk.graphs, chunk.program
         ctx.set_materialize_grads(False)
         results = chunk.forward(*inputs)
         known = (*inputs, *results)
-        ctx.save_for_backward(*[known[index] for index in graphs.sources])
+        ctx.save_for_backward(*[known[index] for index in graphs.halves.sources])
         outputs = tuple([result.detach() for result in results[: graphs.results]])
         kinds = (*program.following, *program.ys)
         ctx.mark_non_differentiable(*[t for t, kind in zip(outputs, kinds) if not kind.cotangent])
@@ -120,13 +122,15 @@ class _ChunkNode(Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        chunk: Chunk = ctx.chunk
+        chunk, wanted = ctx.run
         program, layouts = chunk.program, chunk.graphs.tangents
         results: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
         present = tuple([grad is not None for grad in grads])
         if any(present):
-            wanted = tuple([is_wanted(node) for node, _ in ctx.next_functions])
-            kernel, places, indices = chunk.backward(present, wanted)
+            if not wanted:
+                edges = ctx.next_functions[len(program.carried) :][: len(program.xs + program.shared)]
+                wanted += [True] * len(program.carried) + [is_wanted(node) for node, _ in edges]
+            kernel, places, indices = chunk.backward(present, tuple(wanted))
             given = [g for g, o in zip(grads, (*program.following, *program.ys)) if o.cotangent]
             tangents = [
                 conform(given[i], layouts[i]) if i < len(given) else layouts[i].empty().fill_(1)
