@@ -47,8 +47,13 @@ def solve(field: Field, start: Tensor, times: list[float], **options: Any) -> Te
             return state._replace(dt=dt)
         return State(t + h, dt, new, k4, (*outputs, new) if h == remaining else outputs)
 
+    def unfinished(state: State) -> bool:
+        return len(state.outputs) < len(times)
+
     state = State(times[0], 0.01, start, field(start), (start,))
-    state = while_loop(lambda state: len(state.outputs) < len(times), attempt, state, **options)
+    state = while_loop(unfinished, attempt, state, max_steps=10_000, **options)
+    if unfinished(state):
+        raise RuntimeError(f"the solver is stuck at t={state.t}")
     return torch.stack(state.outputs)
 
 
@@ -63,15 +68,15 @@ def van_der_pol(y: Tensor) -> Tensor:
 
 def main() -> None:
     args = parser(__doc__).parse_args()
-    duration, updates = (2, 12) if args.quick else (6, 150)
+    duration, updates = (2, 25) if args.quick else (6, 100)
     torch.manual_seed(0)
 
     times = [float(t) for t in range(duration + 1)]
     starts, held_out = 4 * torch.rand(2, 128, 2, device=args.device) - 2
     truth = oscillator(van_der_pol)
     observed, expected = solve(truth, starts, times), solve(truth, held_out, times)
-    net = nn.Sequential(nn.Linear(2, 64), nn.Tanh(), nn.Linear(64, 1)).to(args.device)
-    model = oscillator(net)
+    net = nn.Sequential(nn.Linear(2, 32), nn.GELU(), nn.Linear(32, 32), nn.GELU(), nn.Linear(32, 1))
+    model = oscillator(net.to(args.device))
 
     def loss(**options: Any) -> Tensor:
         return (solve(model, starts, times, **options) - observed).square().mean()
@@ -82,10 +87,11 @@ def main() -> None:
 
     @torch.no_grad()
     def trajectories(field: Field) -> Tensor:
-        return solve(field, held_out[:4], [t / 20 for t in range(241)]).cpu()
+        new_starts = starts.new_tensor([[0.4, 0.0], [2.0, 2.0], [-2.0, -2.0]])
+        return solve(field, new_starts, [t / 20 for t in range(241)]).cpu()
 
     before, untrained = held_out_error(), trajectories(model)
-    optimizer = torch.optim.Adam(net.parameters(), lr=0.05)
+    optimizer = torch.optim.Adam(net.parameters(), lr=0.03)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, updates)
     print(f"fitting {len(starts)} trajectories, each observed at {duration} times")
     for update in range(1, updates + 1):
@@ -99,8 +105,8 @@ def main() -> None:
 
     print(f"held-out error: {before:.3f} before, {held_out_error():.3f} after")
     compare(loss, lambda: loss(block_size=0), net.parameters())
-    # The solvers take different steps, so they agree only to our tolerance. The loss is no fit
-    # for this check: near its minimum, its gradient is as small as that.
+    # The solvers take different steps, so they agree only to the tolerance. That would swamp the
+    # gradient of the fitted loss, which is near zero, so this differentiates the mean square.
     grid = torch.tensor(times, device=args.device)
     theirs = torchdiffeq.odeint(lambda _, y: model(y), starts, grid, rtol=1e-6, atol=1e-6)
     ours = solve(model, starts, times)
@@ -111,7 +117,7 @@ def main() -> None:
 
 def draw(truth: Tensor, before: Tensor, after: Tensor) -> Figure:
     figure = Figure(figsize=(8, 4.6), layout="constrained")
-    figure.suptitle("Trajectories from held-out starts")
+    figure.suptitle("Trajectories from starts that it was not trained on")
     panels = figure.subplots(1, 2, sharex=True, sharey=True)
     for axes, paths, title in zip(panels, (before, after), ("Before", "After")):
         true = axes.plot(*truth.unbind(2), color="lightgray", linewidth=4)

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from checkpointing import scan, surrogate_loss
 
 CHUNK = 100  # characters in one step of the scan
-BATCH = 4
+BATCH = 2
 
 State = tuple[Tensor, Tensor]
 
@@ -37,14 +37,13 @@ class Model(nn.Module):
         def step(state: State | None, chunk: list[Tensor]) -> tuple[State, Tensor]:
             current, following, after_that = chunk
             hidden, state = self.lstm(self.embed(current), state)
-            state = surrogate_loss(
-                lambda _: bits(self.auxiliary(hidden), after_that),
-                state,
-                weight=0.3 / len(chunks[0]),
+            hidden = surrogate_loss(
+                lambda hidden: bits(self.auxiliary(hidden), after_that), hidden, weight=weight
             )
             return state, bits(self.head(hidden), following)
 
         chunks = [t.unflatten(0, (-1, CHUNK)) for t in (text[:-2], text[1:-1], text[2:])]
+        weight = 0.3 / len(chunks[0])  # surrogate losses add up, while the main loss is a mean
         _, losses = scan(step, None, chunks, **options)
         return losses.mean()
 
@@ -65,7 +64,7 @@ def main() -> None:
     arguments = parser(__doc__)
     arguments.add_argument("file", nargs="?", type=Path, help="the text to learn")
     args = arguments.parse_args()
-    length, updates = (2_000, 10) if args.quick else (10_000, 80)
+    length, updates = (2_000, 10) if args.quick else (10_000, 60)
     torch.manual_seed(0)
 
     try:
