@@ -34,6 +34,7 @@ class Program(NamedTuple):
     used: list[bool]  # which results the loss reads: the state tensors, then the ys
     derivative: str
     wanted: int  # bits that pick the tensors to differentiate by
+    counts: bool = True  # without a step count in the state, a long loop may take a faster path
 
     @property
     def carries_a_capture(self):
@@ -181,7 +182,7 @@ def _step(program, world, state, x):
             if operation not in ("hook", "in place"):
                 made[i] = made[j] if operation == "alias" else operation in ("rotate", "add")
     y = torch.zeros(WIDTH) if program.y is None else tensors[program.y % len(tensors)]
-    return pack([step + 1, tuple(made), *tensors]), y
+    return pack([step + program.counts, tuple(made), *tensors]), y
 
 
 def _loop(program, world, state, plain):

@@ -1,13 +1,14 @@
 """Generated loops give what the plain loop gives. `FUZZ_CASES=20000` makes it a long run."""
 
 import os
+from unittest import mock
 
 import pytest
 import torch
 from hypothesis import HealthCheck, event, given, seed, settings
 from hypothesis import strategies as st
 
-from checkpointing import CheckpointError
+from checkpointing import CheckpointError, _launch
 from tests.fuzz import programs
 from tests.fuzz.programs import Instruction, Program, observe
 from tests.oracle import seeded
@@ -36,19 +37,32 @@ _schedules = _any(
     + [{"memory_budget": size} for size in ("300kB", "700kB", "1GB")]
 )
 _extras = _any([{}, {}, {}, {"offload": None}, {"offload": "disk"}, {"verify": False}])
-_programs = st.builds(
+_short = st.builds(
     Program,
     starts=st.lists(_any(programs.STARTS), min_size=1, max_size=4),
     container=_any(programs.CONTAINERS),
     instructions=st.lists(_instructions, min_size=1, max_size=5),
     y=_any([0, 1, 2, None]),
     front=_any(programs.FRONTS),
-    steps=_any([*range(1, 10), *range(4, 12), 75]),
+    steps=st.integers(1, 9),
     options=st.builds(lambda one, other: one | other, _schedules, _extras),
     used=st.lists(_any([True, True, False]), min_size=5, max_size=5),
     derivative=_any(programs.DERIVATIVES),
     wanted=st.integers(0, 1023),
 )
+
+
+def _sized(program, size):
+    if size == "long":
+        return program._replace(steps=75)
+    if size == "steady":
+        front = "scan" if program.front == "while" else program.front
+        instructions = [i._replace(when="always") for i in program.instructions[:3]]
+        return program._replace(steps=12, counts=False, front=front, instructions=instructions)
+    return program
+
+
+_programs = st.builds(_sized, _short, _any(["short"] * 84 + ["steady"] * 15 + ["long"]))
 
 
 def excuses(program):
@@ -87,7 +101,9 @@ def check(program):
     except RuntimeError:
         return "the plain loop raises"
     try:
-        actual = seeded(lambda plain: observe(program, plain), False)
+        # Lets short loops take the path that steady ones take from a greater length.
+        with mock.patch.object(_launch, "WORTH_WATCHING", 10):
+            actual = seeded(lambda plain: observe(program, plain), False)
     except CheckpointError as refusal:
         for words in excuses(program):
             if words in str(refusal):
