@@ -16,7 +16,7 @@ from .._replay.scope import Witness
 from .._replay.stand_ins import stand_in
 from .._schedules import Action, Advance, Free, Load, Progress, Record, Reverse, Store
 from .._state import Nest
-from .._tensors import nbytes
+from .._tensors import blank_like, nbytes
 from .captures import Strangers, descends, has_side_effects
 from .cut import gradient_edge
 from .gradients import Cotangents, Wanted, relocated
@@ -230,7 +230,8 @@ class BackwardPass:
     def _add_to_xs(self, window: Window, grad: Tensor) -> None:
         loop = self._tape.loop
         if window.index not in self._x_grads:
-            self._x_grads[window.index] = torch.zeros_like(loop.xs[window.index])
+            # Like `grad`, which may be batched, or sharded otherwise than `xs`.
+            self._x_grads[window.index] = blank_like(grad, loop.axis.dim, self._tape.length).zero_()
         loop.axis.window(self._x_grads[window.index], window.start, window.stop).add_(grad)
 
     def _captured(
