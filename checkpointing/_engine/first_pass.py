@@ -68,8 +68,7 @@ class FirstPass:
         except BaseException:
             self._segment = tape.tail = None
             tape.checkpoints.close(keep_start=False)
-            tape.ambient.finish()
-            tape.ambient.load({})
+            tape.ambient.roll_back()
             raise
 
     def _sweep(self, advance_bar: Callable[[int], object]) -> bool:

@@ -103,6 +103,16 @@ class Ambient:
             if isinstance(keeper, TensorKeeper) and keeper.idle:
                 del self._baselines[keeper]
 
+    def roll_back(self) -> None:
+        """Call when the first pass has failed."""
+        self.finish()
+        # No snapshot holds gradients, so loading one would clear those that the body adds to.
+        grads = [(tensor, tensor.grad) for tensor in self.tensors.values() if tensor.is_leaf]
+        self.load({})
+        for tensor, grad in grads:
+            if tensor.grad is not grad:
+                tensor.grad = grad
+
     @property
     def nbytes(self) -> int:
         """What one more snapshot is expected to hold."""

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.nn.utils.rnn import pack_sequence
+from torch.nn.utils.rnn import PackedSequence
 
 from checkpointing import CheckpointError, gradient_checkpointing, scan
 from tests.oracle import grads, leaf, matches, matches_or_refuses, rotation
@@ -31,7 +31,10 @@ CONTAINERS = {
     "ordered dict": (lambda h: collections.OrderedDict(z=h, a=1), lambda s: next(iter(s.values()))),
     "default dict": (lambda h: collections.defaultdict(int, h=h), lambda s: s["h"] + s["absent"]),
     "size": (lambda h: (h.shape, h.flatten()), lambda s: s[1].view(s[0].numel())),
-    "packed": (lambda h: pack_sequence([h[:3], h[3:]]), lambda s: s.data * len(s.batch_sizes) / 3),
+    "packed": (
+        lambda h: PackedSequence(h, torch.tensor([2, 1, 1], device="cpu")),
+        lambda s: s.data * len(s.batch_sizes) / 3,
+    ),
     "namespace": (lambda h: types.SimpleNamespace(h=h, tags={"a"}), lambda s: s.h),
     "slots": (Slotted, lambda s: s.h),
     "return type": (lambda h: h.sort(), lambda s: s.values),

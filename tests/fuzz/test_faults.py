@@ -88,6 +88,19 @@ def test_failure_at_every_call(error, options, order, tmp_path):
     assert_same(job.world(), expected)
 
 
+def test_failure_after_an_inner_backward_clears_no_gradient():
+    probe = leaf(1)
+    probe.grad = torch.ones(1)
+
+    def body(h):
+        (0 * probe).backward()
+        raise MemoryError
+
+    with pytest.raises(MemoryError):
+        gradient_checkpointing(leaf(4), body, 3)
+    assert probe.grad == 1
+
+
 def test_memory_is_flat_over_training():
     cell = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
     optimizer = torch.optim.SGD(cell.parameters(), 0.01)
