@@ -49,6 +49,7 @@ _short = st.builds(
     used=st.lists(_any([True, True, False]), min_size=5, max_size=5),
     derivative=_any(programs.DERIVATIVES),
     wanted=st.integers(0, 1023),
+    counts=st.just(True),
 )
 
 
