@@ -189,7 +189,7 @@ def dtensor_state(scan, rank, replicated=False, y=torch.square, **options):
     xs = distribute_tensor(sequence(), mesh(), [Shard(1)])
     inputs = [tensor.requires_grad_() for tensor in (weight, init, xs)]
     h, ys = scan(step, init, xs, **options)
-    (h.sin().sum() + ys.mean()).full_tensor().backward()
+    (h.full_tensor().sin().sum() + ys.full_tensor().mean()).backward()
     # Placed otherwise from step to step, or as partial sums, the ys keep only their values.
     stacked = whole(ys) if y is torch.square and not replicated else whole(ys)[0]
     return [whole(h), stacked, *(whole(tensor.grad)[0] for tensor in inputs)]
