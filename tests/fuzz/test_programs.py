@@ -74,6 +74,8 @@ def excuses(program):
             yield "gave a different"  # it writes to a captured tensor through the state
     if program.uses("slope"):
         yield "reaches back"
+        if "memory_budget" in program.options:
+            yield "gave a different"  # it reaches back across a cut that only the replay has
     if program.uses("hook") and program.derivative == "second":
         yield "registers a tensor hook"
     if "memory_budget" in program.options:
@@ -95,7 +97,7 @@ def check(program):
     """Returns how the case ended."""
     if program.uses("slope") and program.carries_a_capture:
         return "a known limit"  # see test_inner_gradient_by_a_state_tensor_that_is_also_captured
-    if program.uses("in place"):  # some of its refusals come from verification
+    if "gave a different" in excuses(program):  # such refusals come from verification
         program = program._replace(options=program.options | {"verify": True})
     try:
         expected = seeded(lambda plain: observe(program, plain), True)
@@ -112,6 +114,11 @@ def check(program):
             if words in str(refusal):
                 return f"refused: {words}"
         raise
+    except RuntimeError:
+        # The state's gradient is computed even where only a part of it leads to what is wanted.
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            seeded(lambda plain: observe(program._replace(derivative="backward"), plain), True)
+        return "a full backward of the plain loop raises"
     sizes = [float(grad.abs().max()) for grad in expected["grads"] if grad is not None]
     assert actual.keys() == expected.keys()
     for name in expected:
