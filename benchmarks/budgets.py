@@ -5,11 +5,10 @@ python -m benchmarks.budgets [--device cuda] [--plot docs/memory-time.png]
 
 import argparse
 import statistics
-from collections.abc import Sequence
 
 import checkpointing
 
-from .measure import MIB, build, interleaved, peak, ratio
+from .measure import MIB, build, interleaved, peak, print_table, ratio
 from .methods import job
 
 BUDGETS = {"small_rnn": [4], "lstm": [24, 10], "wave": [8], "meta": [6]}  # MiB
@@ -20,12 +19,6 @@ LABELS = {
     "non-reentrant": "torch.utils.checkpoint, non-reentrant",
     "plain": "plain loop",
 }
-
-
-def print_table(heading: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    for cells in (heading, ["---"] * len(heading), *rows):
-        print(f"| {' | '.join(cells)} |")
-    print(flush=True)
 
 
 def budgets(device: str, rounds: int) -> None:
@@ -60,6 +53,14 @@ def lengths(device: str) -> None:
     print_table(
         ["Steps of `wave`, `checkpoints=20`", "Peak (MiB)", "Against 1,000 steps"],
         [[f"{n:,}", f"{used:.1f}", f"{used / peaks[1000]:.2f}"] for n, used in peaks.items()],
+    )
+
+
+def second_order(device: str) -> None:
+    plain, ours = (peak(method, "wave", device, order=2) for method in ("plain", "scan"))
+    print_table(
+        ["Hessian-vector product of `wave`", "Peak (MiB)", "Against plain"],
+        [["plain", f"{plain:.0f}", "1.00"], ["scan", f"{ours:.0f}", f"{ours / plain:.2f}"]],
     )
 
 
@@ -109,6 +110,7 @@ def main() -> None:
     else:
         budgets(arguments.device, arguments.rounds)
         lengths(arguments.device)
+        second_order(arguments.device)
 
 
 if __name__ == "__main__":

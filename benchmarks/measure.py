@@ -8,7 +8,7 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -71,6 +71,12 @@ def peak_of(run: Callable[[], object], device: str) -> float:
     before = torch.accelerator.memory_allocated()
     run()
     return (torch.accelerator.max_memory_allocated() - before) / MIB
+
+
+def print_table(heading: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    for cells in (heading, ["---"] * len(heading), *rows):
+        print(f"| {' | '.join(cells)} |")
+    print(flush=True)
 
 
 def _status(field: str) -> int:

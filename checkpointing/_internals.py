@@ -277,6 +277,7 @@ def functional_graph(
     fn: Callable[..., Any], layouts: Sequence[Any], mutates: bool, rules: dict[Any, Any]
 ) -> Any:
     """The FX graph of `fn` on tensors of those layouts, in Inductor's operators, none in place."""
+    from torch._functorch.compile_utils import fx_graph_cse
     from torch._inductor.decomposition import select_decomp_table
     from torch._subclasses.fake_tensor import FakeTensorMode
     from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
@@ -288,7 +289,7 @@ def functional_graph(
         inputs = [layout.empty() for layout in layouts]
         module = make_fx(lambda *tensors: fn(*tensors), {**select_decomp_table(), **rules})(*inputs)
     module.graph.eliminate_dead_code()
-    return module
+    return torch.fx.GraphModule(module, fx_graph_cse(module.graph))
 
 
 def worth_saving(joint: Any, primals: int, results: int) -> list[Any]:

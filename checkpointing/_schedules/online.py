@@ -72,7 +72,8 @@ class OnlineMixed:
         yield from _sweep(at, Tree(budget, budget.states_beside(self.span)))
 
     def unwind(self, at: Progress) -> Iterator[Action]:
-        return unwind_tree(at, Tree(self._budget()))
+        budget = self._budget()
+        return unwind_tree(at, Tree(budget, budget.states_beside(self.span)))
 
     def _budget(self) -> Budget:
         return Budget(self.memory, self.state, self.step)

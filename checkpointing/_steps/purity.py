@@ -79,7 +79,7 @@ class PythonWatch:
 
     def _python_call(self, frame: types.FrameType, module: str) -> str | None:
         code = frame.f_code
-        if module.startswith(("torch._dynamo", "torch._inductor")):
+        if module.startswith("torch._inductor") or code.co_name == "compile_wrapper":
             return "calls torch.compile'd code"
         if is_library(module):
             if code.co_name == "forward" and "loss_fn" in code.co_varnames:

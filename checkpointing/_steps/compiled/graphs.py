@@ -25,6 +25,12 @@ def differentiable(inputs: Iterable[Input]) -> list[Input]:
     return [entry for entry in inputs if entry.grad is not None]
 
 
+def _never_given(program: Program) -> list[Input]:
+    """The cotangents of state that the next step ignores. As inputs, they can be pruned away."""
+    pairs = zip(program.carried, program.following)
+    return [output.cotangent for entry, output in pairs if output.cotangent and not entry.grad]
+
+
 def stacked(layout: Layout, count: int) -> Layout:
     numel = max(1, torch.Size(layout.shape).numel())
     return layout._replace(shape=(count, *layout.shape), stride=(numel, *layout.stride))
@@ -117,6 +123,7 @@ class Unrolled:
         self.tangents = [o.cotangent.layout for o in program.following if o.cotangent]
         self.tangents += [stacked(o.cotangent.layout, count) for o in program.ys if o.cotangent]
         self.tangents += [entry.layout for entry in program.seeds * count]
+        self.tangents += [entry.layout for entry in _never_given(program)]
         self.results = len(program.following) + len(program.ys)
         joint = functional_graph(self._execute, self.primals + self.tangents, False, {})
         self.halves = Halves(joint, len(self.primals), self.results)
@@ -140,11 +147,12 @@ class Unrolled:
         cotangents = take([o.cotangent for o in program.following if o.cotangent])
         windows = take([o.cotangent for o in program.ys if o.cotangent])
         seeds = [take(program.seeds) for _ in range(self.count)]
+        nothing = take(_never_given(program))
         for index in reversed(range(self.count)):
             y = {ref: window[index] for ref, window in windows.items()}
             step.backward(envs[index], {**cotangents, **y, **seeds[index]})
             cotangents = {
-                o.cotangent.ref: torch.zeros_like(cotangents[o.cotangent.ref])
+                o.cotangent.ref: nothing[o.cotangent.ref]
                 if e.grad is None
                 else conform(envs[index][step.grads[e.ref]], o.cotangent.layout)
                 for e, o in zip(program.carried, program.following)

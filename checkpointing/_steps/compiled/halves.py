@@ -22,6 +22,8 @@ class Halves:
         self._tangents, self._grads = inputs[primals:], outputs[results:]
         # A kernel that returns a view pays to rebuild it in Python; backward can take it for free.
         self._saved = list(dict.fromkeys(map(_base, worth_saving(joint, primals, results))))
+        needed = self._needed(self._saved, self._grads, lambda node: False)
+        self._saved += [n for n in inputs[:primals] if n in needed and n not in self._saved]
         known = inputs[:primals] + outputs[:results]
         known += [node for node in self._saved if node not in known]
         self.sources = [known.index(node) for node in self._saved]
@@ -43,6 +45,15 @@ class Halves:
         outputs = [self._grads[index] for index in grads]
         return self._extract(self._saved + present, outputs, dead.__contains__)
 
+    def _needed(
+        self, inputs: list[fx.Node], outputs: list[fx.Node], is_zero: Callable[[fx.Node], bool]
+    ) -> set[fx.Node]:
+        needed, given = set(outputs), set(inputs)
+        for node in reversed(self._joint.graph.nodes):
+            if node in needed and node not in given and not is_zero(node):
+                needed.update(node.all_input_nodes)
+        return needed
+
     def _extract(
         self, inputs: list[fx.Node], outputs: list[fx.Node], is_zero: Callable[[fx.Node], bool]
     ) -> fx.GraphModule:
@@ -50,10 +61,7 @@ class Halves:
         copies = {node: graph.placeholder(node.name) for node in inputs}
         for node, copy in copies.items():
             copy.meta = dict(node.meta)
-        needed = set(outputs)
-        for node in reversed(self._joint.graph.nodes):
-            if node in needed and node not in copies and not is_zero(node):
-                needed.update(node.all_input_nodes)
+        needed = self._needed(inputs, outputs, is_zero)
         for node in self._joint.graph.nodes:
             if node in needed and node not in copies:
                 if is_zero(node):

@@ -73,45 +73,42 @@ class Chunk:
         return known
 
     def _build(self, present: tuple[bool, ...], wanted: tuple[bool, ...]) -> Backward:
-        program = self.program
-        outputs = [*program.following, *program.ys]
-        flags = [flag for flag, output in zip(present, outputs) if output.cotangent]
-        ys = [output for flag, output in zip(present, outputs) if flag][
-            sum(present[: len(program.following)]) :
-        ]
-        roots = [output for flag, output in zip(present, program.following) if flag]
-        reached: set[Ref] = set()
-        seeds: list[bool] = []
-        for _ in range(self.count):
-            here = {ref for output in (*roots, *ys) for ref in output.reaches}
-            reached |= here
-            seeds[:0] = [seed.ref in here for seed in program.seeds]
-            roots = [
-                o for e, o in zip(program.carried, program.following) if e.grad and e.ref in here
-            ]
-        reached -= {entry.ref for entry in program.carried} - here
+        program, carried = self.program, len(self.program.carried)
+        reached, seeds = _reach(program, present, self.count)
         inputs = [*program.carried, *program.xs, *program.shared]
         grads = [i for i, e in enumerate(inputs) if e.grad and e.ref in reached and wanted[i]]
+        outputs = (*program.following, *program.ys)
+        flags = [flag for flag, output in zip(present, outputs) if output.cotangent] + seeds
+        tangents = [index for index, flag in enumerate(flags) if flag]
         places = [differentiable(inputs).index(inputs[index]) for index in grads]
-        tangents = [index for index, flag in enumerate(flags + seeds) if flag]
         graph = self.graphs.halves.backward(tangents, places)
         kernel: Kernel = graph.forward
-        # Cotangents that are still spreading through the state do so once a loop, not worth a kernel.
-        if all(present[i] for i in grads if i < len(program.carried)) or self._repeats(
-            present, roots
-        ):
+        # Cotangents spread through the state once a loop, which is not worth a kernel.
+        if sum(index < carried for index in grads) <= sum(present[:carried]):
             try:
                 kernel = self._compile(graph)
             except Exception as error:
-                warnings.warn(
-                    f"compile=True: backward runs unfused, as Inductor failed ({describe(error)}).",
-                    stacklevel=2,
-                )
+                _warn("backward runs unfused", error)
         return Backward(kernel, tangents, grads)
 
-    def _repeats(self, present: tuple[bool, ...], roots: list[Any]) -> bool:
-        """Whether cotangents only move about the state, as when a step swaps two tensors."""
-        return 0 < len(roots) <= sum(present[: len(self.program.following)])
+
+def _reach(program: Program, present: tuple[bool, ...], count: int) -> tuple[set[Ref], list[bool]]:
+    """The inputs, and each step's seeds, that autograd would get to through `count` steps."""
+    carried = {entry.ref for entry in program.carried}
+    roots = [output for flag, output in zip(present, program.following) if flag]
+    ys = [output for flag, output in zip(present[len(carried) :], program.ys) if flag]
+    reached: set[Ref] = set()
+    seeds: list[bool] = []
+    for _ in range(count):
+        here = {ref for output in (*roots, *ys) for ref in output.reaches}
+        reached = (reached - carried) | here
+        seeds[:0] = [seed.ref in here for seed in program.seeds]
+        roots = [o for e, o in zip(program.carried, program.following) if e.grad and e.ref in here]
+    return reached, seeds
+
+
+def _warn(outcome: str, error: Exception) -> None:
+    warnings.warn(f"compile=True: {outcome}, as Inductor failed ({describe(error)}).", stacklevel=3)
 
 
 class Kernels:
@@ -129,10 +126,7 @@ class Kernels:
                 self._chunks[count] = aside(make)
             except Exception as error:
                 self._chunks[count] = self.single
-                message = (
-                    f"compile=True: steps are not unrolled, as Inductor failed ({describe(error)})."
-                )
-                warnings.warn(message, stacklevel=2)
+                _warn("steps are not unrolled", error)
         return self._chunks[count]
 
 

@@ -1,0 +1,36 @@
+# Each target sets up .venv itself. TORCH pins the version for these commands only.
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test test-ecosystem test-gpu lint benchmark
+
+demo: $(VENV)/.has-examples
+	$(BIN)/python examples/distillation.py
+
+test: $(VENV)/.has-test
+	$(BIN)/python -m pytest -m "not ecosystem"
+
+test-ecosystem: $(VENV)/.has-test $(VENV)/.has-ecosystem
+	$(BIN)/python -m pytest -m ecosystem
+
+test-gpu: $(VENV)/.has-test
+	$(BIN)/python -m pytest -m gpu
+	$(BIN)/python -m benchmarks.offload
+	$(BIN)/python -m benchmarks --device cuda --rounds 3 --no-memory --methods reentrant scan
+
+lint: $(VENV)/.has-test $(VENV)/.has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+benchmark: $(VENV)/.has-equinox
+	$(BIN)/python -m benchmarks
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.has-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet "$(TORCH)" --editable ".[$*]"
+	touch $@

@@ -1,0 +1,206 @@
+"""A body that does not repeat runs eagerly: with one warning if compiling was asked for."""
+
+import contextlib
+import functools
+import io
+import random
+import time
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import checkpointing
+from checkpointing._steps.compiled import kernels
+from checkpointing._steps.gradless import Gradless
+from tests.oracle import grads, leaf, matches, rotation
+
+pytestmark = pytest.mark.usefixtures("compiled_graphs")
+
+LOG = []
+
+
+class Counting(nn.Module):
+    steps = 0
+
+    def forward(self, h):
+        self.steps += 1
+        return h * (2 if self.steps > 8 else 1)
+
+
+class Logging(nn.Module):
+    def forward(self, h):
+        LOG.append(None)
+        return h
+
+
+def with_hook(h):
+    h.register_hook(lambda g: g * 0.9)
+    return h
+
+
+def shout(h):
+    print("step")
+    return h
+
+
+def counted():
+    count = 0
+
+    def body(h):
+        nonlocal count
+        count += 1
+        return h
+
+    return body
+
+
+def hooked_module():
+    module, seen = nn.Identity(), []
+    module.register_forward_hook(lambda *_: seen.append(None))
+    return module
+
+
+def from_iterator():
+    ones = iter([1.0] * 1000)
+    return lambda h: h * next(ones)
+
+
+def into_array():
+    array = np.zeros(1)
+    return lambda h: (np.add(array, 1, out=array), h)[1]
+
+
+OBSTACLES = {
+    "branch": (lambda: lambda h: h if h.sum() > 0 else -h, "reads a tensor's value"),
+    "item": (lambda: lambda h: h + h.sum().item(), "reads a tensor's value"),
+    "tolist": (lambda: lambda h: h + h.tolist()[0], "reads a tensor's value"),
+    "mask": (lambda: lambda h: h + h[h > 0].sum(), "shape depends on values"),
+    "python random": (lambda: lambda h: h + random.random(), "random numbers"),
+    "numpy random": (lambda: lambda h: h + np.random.rand(), "random numbers"),
+    "sampling": (lambda: lambda h: h + torch.bernoulli(h.sigmoid()), "random numbers that depend"),
+    "attribute": (Counting, "changes a Python"),
+    "global": (Logging, "changes a Python list"),
+    "nonlocal": (counted, "outer variable 'count'"),
+    "module hook": (hooked_module, "changes a Python list"),
+    "iterator": (from_iterator, "iterator"),
+    "array": (into_array, "changes a Python ndarray"),
+    "print": (lambda: shout, "print"),
+    "clock": (lambda: lambda h: h + 0 * time.time(), "time"),
+    "tensor hook": (lambda: with_hook, "hook"),
+    "replay flag": (lambda: lambda h: (checkpointing.is_recomputing(), h)[1], "is_recomputing"),
+    "lazy surrogate": (
+        lambda: lambda h: checkpointing.SurrogateLoss.apply(lambda t: t[0].sum(), h)[0],
+        "SurrogateLoss",
+    ),
+}
+
+
+def warnings_of(scenario, **options):
+    with warnings.catch_warnings(record=True) as caught, contextlib.redirect_stdout(io.StringIO()):
+        warnings.simplefilter("always")
+        matches(scenario, **options)
+    return [str(warning.message) for warning in caught]
+
+
+def through(make, steps, loop):
+    w, h, extra = rotation(), leaf(4), make()
+    return grads(loop(h, lambda h: torch.sin(extra(h @ w)), steps).sum(), w, h)
+
+
+@pytest.mark.parametrize("name", OBSTACLES)
+def test_obstacle_is_named_once(name, compiled_graphs):
+    make, reason = OBSTACLES[name]
+    (message,) = warnings_of(functools.partial(through, make, 12), compile=True, block_size=5)
+    assert reason in message
+    assert not compiled_graphs
+
+
+@pytest.mark.parametrize(
+    ("body", "reason"),
+    [
+        (lambda s: (s[0] + 1, s[1].sin()), "Python value or the structure at state[0]"),
+        (lambda s: (s[0], torch.cat([s[1], s[1][:1].sin()])), "shape"),
+    ],
+)
+def test_changing_state_is_named(body, reason):
+    def scenario(loop):
+        h = leaf(4)
+        return grads(loop((0, h), body, 9)[1].sum(), h)
+
+    (message,) = warnings_of(scenario, compile=True)
+    assert reason in message
+
+
+def test_failing_compiler(monkeypatch):
+    def fail(graph):
+        raise RuntimeError("No working C++ compiler found")
+
+    monkeypatch.setattr(kernels, "inductor_kernel", fail)
+    (message,) = warnings_of(functools.partial(through, nn.Identity, 12), compile=True)
+    assert "No working C++ compiler" in message
+
+
+def test_number_that_changes_every_iteration_stops_compiling(monkeypatch):
+    monkeypatch.setattr(kernels, "_MOST_VARIANTS", 2)
+    run = lambda rate: functools.partial(through, lambda: lambda h: h * rate, 5)
+    messages = [warnings_of(run(rate), compile=True) for rate in (0.9, 0.8, 0.7, 0.9)]
+    assert [len(found) for found in messages] == [0, 0, 1, 0]
+
+
+def test_condition_that_later_changes_what_the_body_reads_is_refused():
+    w, scale = rotation(), [1.0]
+
+    def condition(state):
+        if state[0] == 8:
+            scale[0] = 2.0
+        return state[0] < 12
+
+    body = lambda s: (s[0] + 1, torch.sin(s[1] @ w * scale[0]))
+    with pytest.raises(checkpointing.CheckpointError, match="cond_fn changed"):
+        checkpointing.while_loop(condition, body, (torch.tensor(0), leaf(4)), compile=True)
+
+
+@pytest.fixture
+def skimmed(monkeypatch):
+    """The runs of long eager loops that built no graph."""
+    runs, run = [], Gradless.run
+
+    def spy(self, *args, keep):
+        runs.extend([None] * (not keep))
+        return run(self, *args, keep=keep)
+
+    monkeypatch.setattr(Gradless, "run", spy)
+    return runs
+
+
+def long_loop(make, loop):
+    w, h, extra = rotation(), leaf(4), make()
+    return grads(loop(h, lambda h: h @ w + 0.01 * torch.sin(extra(h * 1)), 200).sum(), w, h)
+
+
+def test_long_steady_loop_skips_the_first_graph(skimmed):
+    assert not warnings_of(functools.partial(long_loop, lambda: nn.Dropout(0.2)), block_size=16)
+    assert skimmed
+
+
+@pytest.mark.parametrize("name", OBSTACLES)
+def test_long_loop_with_an_obstacle_builds_every_graph_silently(name, skimmed):
+    assert not warnings_of(functools.partial(long_loop, OBSTACLES[name][0]), block_size=16)
+    assert not skimmed
+
+
+@pytest.mark.parametrize("switch", ["value", "grad mode"])
+def test_long_loop_finds_a_weight_that_only_a_late_step_uses(switch):
+    def scenario(loop):
+        w, late, h = rotation(), leaf(4), leaf(4)
+
+        def body(s):
+            used = s[0] > 150 if switch == "value" else s[1].requires_grad
+            return s[0] + 1, s[1] @ w + (late.sin() if used else 0)
+
+        return grads(loop((torch.tensor(0), h), body, 200)[1].sum(), w, late, h)
+
+    matches(scenario, block_size=16)

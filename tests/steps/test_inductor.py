@@ -1,0 +1,67 @@
+"""Real kernels, on few bodies, since each takes seconds to compile."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import nn
+
+from tests.oracle import grads, leaf, matches, scan_matches
+
+pytestmark = pytest.mark.usefixtures("no_fallback")
+
+CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+MODES = [
+    ("cpu", True),
+    pytest.param("cuda", True, marks=[CUDA, pytest.mark.gpu]),
+    pytest.param("cuda", "cuda-graphs", marks=[CUDA, pytest.mark.gpu]),
+]
+
+
+@pytest.mark.parametrize(("device", "mode"), MODES)
+def test_recurrent_net_with_dropout_and_batch_norm(device, mode):
+    def scenario(scan):
+        cell = nn.Sequential(nn.Linear(4, 4, bias=False), nn.BatchNorm1d(4), nn.Dropout(0.2))
+        cell, xs = cell.to(device), torch.randn(44, 6, 4, device=device, requires_grad=True)
+
+        def step(h, x):
+            h = h.roll(1, 1) + 0.1 * torch.sin(cell(h + x))
+            return h, h.square().mean()
+
+        _, ys = scan(step, torch.zeros(6, 4, device=device), xs)
+        return ys, grads(ys.sum(), xs, *cell.parameters()), list(cell.buffers())
+
+    scan_matches(scenario, compile=mode, block_size=20)
+
+
+@pytest.mark.parametrize(("device", "mode"), MODES)
+def test_unrolled_optimiser(device, mode):
+    def scenario(loop):
+        data, start = leaf(40, 30), leaf(30, 20)
+        on_device = data.to(device)
+
+        def body(w):
+            loss = torch.sin(on_device @ w).square().mean()
+            return w - 0.1 * torch.autograd.grad(loss, w, create_graph=True)[0]
+
+        return grads(loop(start.to(device), body, 10).square().sum(), data, start)
+
+    matches(scenario, compile=mode, block_size=5)
+
+
+def test_missing_compiler_runs_eagerly_with_one_warning(tmp_path):
+    program = (
+        "import torch, checkpointing\n"
+        "h = torch.ones(3, requires_grad=True)\n"
+        "checkpointing.gradient_checkpointing(h, lambda h: 2 * h, 9, compile=True).sum().backward()\n"
+        "print(h.grad.tolist())"
+    )
+    environment = {"CXX": str(tmp_path / "absent"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
+    done = subprocess.run(
+        [sys.executable, "-c", program], env=os.environ | environment, capture_output=True, text=True
+    )
+    assert done.stdout.strip() == "[512.0, 512.0, 512.0]", done.stderr
+    assert done.stderr.count("runs eagerly") == 1
+    assert "compiler" in done.stderr
