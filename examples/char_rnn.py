@@ -64,7 +64,7 @@ def main() -> None:
     arguments = parser(__doc__)
     arguments.add_argument("file", nargs="?", type=Path, help="the text to learn")
     args = arguments.parse_args()
-    length, updates = (2_000, 10) if args.quick else (10_000, 60)
+    length, updates = (2_000, 10) if args.quick else (10_000, 50)
     torch.manual_seed(0)
 
     try:

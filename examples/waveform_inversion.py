@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from _common import compare, parser, save
+from _common import MIB, compare, parser, save
 from matplotlib.figure import Figure
 from torch import Tensor
 
@@ -99,7 +99,9 @@ def main() -> None:
 
     print(f"misfit of the traces: {misfits[0]:.4f} before, {misfits[-1]:.4f} after")
     print(f"error in the anomalies' speed: {before:.0f}% before, {error():.0f}% after")
+    traces_mib = observed.nbytes / MIB
     compare(lambda: loss(**options), lambda: loss(block_size=0), [speed])
+    print(f"the budget leaves out the traces and their gradient, {traces_mib:.1f} MiB each")
     save(draw(survey, truth, speed, misfits), args.out, "waveform_inversion")
 
 
