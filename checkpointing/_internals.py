@@ -308,10 +308,11 @@ def worth_saving(joint: Any, primals: int, results: int) -> list[Any]:
     forward, _ = min_cut_rematerialization_partition(
         torch.fx.GraphModule(joint, graph), None, num_fwd_outputs=results
     )
-    return [originals[node.name] for node in forward.graph.output_node().args[0][results:]]
+    outputs: Any = forward.graph.output_node().args[0]
+    return [originals[node.name] for node in outputs[results:]]
 
 
-def inductor_kernel(module: Any) -> Callable[..., Sequence[Tensor]]:
+def inductor_kernel(module: Any, options: dict[str, Any]) -> Callable[..., Sequence[Tensor]]:
     """Compiles an FX graph for inputs with the shapes and strides that it was traced with."""
     import copy
 
@@ -325,10 +326,8 @@ def inductor_kernel(module: Any) -> Callable[..., Sequence[Tensor]]:
         node.meta = {}
     mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv())
     with mode:
-        inputs = [
+        inputs: list[Any] = [
             torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device) for t in likes
         ]
-    import os, json
-    options = {"size_asserts": False, "comprehensive_padding": False, **json.loads(os.environ.get("IOPT", "{}"))}
     with torch._guards.tracing(torch._guards.TracingContext(mode)):
         return torch._inductor.compile(fresh, inputs, options)

@@ -21,8 +21,9 @@ from .._replay.streams import host_streams, stream_of
 from .._state import SCALARS
 
 _HARMLESS_MODULES = frozenset(
-    "builtins math cmath itertools collections operator _operator _functools _collections _abc "
-    "_weakref _contextvars _warnings _thread _sre re sys torch numpy".split()
+    {"builtins", "math", "cmath", "itertools", "collections", "operator", "re", "sys", "torch"}
+    | {"numpy", "_operator", "_functools", "_collections", "_abc", "_weakref", "_contextvars"}
+    | {"_warnings", "_thread", "_sre"}
 )
 _EFFECTS = frozenset({"print", "input", "open", "exec", "breakpoint"})
 _READS = frozenset({"tolist", "numpy", "_to_dlpack"})

@@ -151,7 +151,7 @@ def dense_layout(tensor: Tensor) -> Layout:
     shape, stride, size = tuple(tensor.shape), [0] * tensor.dim(), 1
     order = list(range(tensor.dim()))
     if not tensor.is_contiguous() and 0 not in tensor.stride():
-        order.sort(key=lambda dim: -tensor.stride(dim))
+        order.sort(key=lambda dim: -tensor.stride()[dim])
     for dim in reversed(order):
         stride[dim], size = size, size * max(1, shape[dim])
     return Layout(shape, tuple(stride), tensor.dtype, tensor.device)

@@ -75,6 +75,7 @@ class Trace(DispatchMode):
         self.written: dict[Ref, bool] = {}  # those of them updated in place; True if counted
         self._refs: dict[int, tuple[weakref.ref[Tensor], Ref]] = {}
         self._made: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self._outside_storages: set[torch.UntypedStorage] = set()
         self._count = 0
         self._undo = contextlib.ExitStack()
 
@@ -97,6 +98,7 @@ class Trace(DispatchMode):
         if tensor.untyped_storage() in self._made:
             raise Untraceable("makes a tensor in a way that cannot be followed")
         self.outside[ref := self._name(tensor)] = tensor
+        self._outside_storages.add(tensor.untyped_storage())
         return ref
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -116,7 +118,8 @@ class Trace(DispatchMode):
         results = list(result) if isinstance(result, (tuple, list)) else [result]
         if any(item is not None and not isinstance(item, Tensor) for item in results):
             raise Untraceable(f"reads a tensor's value ({op.overloadpacket.__name__})")
-        call = Call(op, *refs, [None if t is None else self._result(t, args) for t in results])
+        made = [None if tensor is None else self._result(tensor, args) for tensor in results]
+        call = Call(op, refs[0], refs[1], made)
         if _draws(op, named):
             self._draw_ahead(call, args, kwargs, results[-1])
         else:
@@ -135,7 +138,7 @@ class Trace(DispatchMode):
         if any(tensor is argument for argument in args):
             return self.ref(tensor)
         storage = tensor.untyped_storage()
-        if not any(storage is other.untyped_storage() for other in self.outside.values()):
+        if storage not in self._outside_storages:
             self._made.add(storage)
         return self._name(tensor)
 

@@ -12,7 +12,7 @@ def compiled_graphs(monkeypatch):
     """Runs traced graphs as they are, which is quick, and lists those that Inductor would get."""
     graphs = []
     monkeypatch.setattr(kernels, "_cache", collections.OrderedDict())
-    monkeypatch.setattr(kernels, "inductor_kernel", lambda g: graphs.append(g) or g.forward)
+    monkeypatch.setattr(kernels, "inductor_kernel", lambda g, _: graphs.append(g) or g.forward)
     return graphs
 
 

@@ -135,7 +135,7 @@ def test_changing_state_is_named(body, reason):
 
 
 def test_failing_compiler(monkeypatch):
-    def fail(graph):
+    def fail(graph, options):
         raise RuntimeError("No working C++ compiler found")
 
     monkeypatch.setattr(kernels, "inductor_kernel", fail)

@@ -55,12 +55,16 @@ def test_missing_compiler_runs_eagerly_with_one_warning(tmp_path):
     program = (
         "import torch, checkpointing\n"
         "h = torch.ones(3, requires_grad=True)\n"
-        "checkpointing.gradient_checkpointing(h, lambda h: 2 * h, 9, compile=True).sum().backward()\n"
+        "out = checkpointing.gradient_checkpointing(h, lambda h: 2 * h, 9, compile=True)\n"
+        "out.sum().backward()\n"
         "print(h.grad.tolist())"
     )
     environment = {"CXX": str(tmp_path / "absent"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
     done = subprocess.run(
-        [sys.executable, "-c", program], env=os.environ | environment, capture_output=True, text=True
+        [sys.executable, "-c", program],
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
     )
     assert done.stdout.strip() == "[512.0, 512.0, 512.0]", done.stderr
     assert done.stderr.count("runs eagerly") == 1

@@ -60,7 +60,7 @@ def test_every_length():
 def test_scan_of_modules_with_buffers(reverse):
     def scenario(scan):
         cell, norm, xs = nn.GRUCell(3, 4), nn.BatchNorm1d(4), leaf(15, 5, 3)
-        step = lambda h, x: (h := norm(cell(x, h)), h[0])  # noqa: F841
+        step = lambda h, x: (h := norm(cell(x, h)), h[0])
         h, ys = scan(step, torch.zeros(5, 4), xs, reverse=reverse)
         loss = (ys * torch.randn_like(ys)).sum() + h[1].sum()
         return ys, grads(loss, xs, *cell.parameters(), *norm.parameters()), list(norm.buffers())

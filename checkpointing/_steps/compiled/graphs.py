@@ -55,7 +55,9 @@ class Step:
         self._inputs = primals + tangents
         self._values = [output.ref for output in (*program.following, *program.ys)]
         self._sources = differentiable(primals)
-        module = functional_graph(self._execute, [entry.layout for entry in self._inputs], True, RULES)
+        module = functional_graph(
+            self._execute, [entry.layout for entry in self._inputs], True, RULES
+        )
         nodes = list(module.graph.nodes)
         self._module, self.size = module, len(nodes)
         self._holders = dict(zip((entry.ref for entry in self._inputs), nodes))
@@ -175,7 +177,7 @@ def _total(node: fx.Node, envs: list[Env]) -> Tensor:
     if node.target is aten.add.Tensor and len(operands) == 2 and not node.kwargs:
         return _total(operands[0], envs) + _total(operands[1], envs)
     if node.target is aten.mm.default:
-        left, right = ([env[operand] for env in envs] for operand in node.args)
+        left, right = ([env[operand] for env in envs] for operand in (operands[0], operands[-1]))
         if left[0].numel() + right[0].numel() <= 2 * first.numel():  # or the copies cost more
             return torch.cat([matrix.t() for matrix in left]).t() @ torch.cat(right)
     wide = torch.promote_types(first.dtype, torch.float32)

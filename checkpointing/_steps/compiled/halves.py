@@ -1,6 +1,7 @@
 """Cuts a forward-and-backward graph in two."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Collection, Sequence
+from typing import Any
 
 from torch import fx
 
@@ -18,59 +19,61 @@ class Halves:
     def __init__(self, joint: fx.GraphModule, primals: int, results: int) -> None:
         self._joint = joint
         inputs = joint.graph.find_nodes(op="placeholder")
-        outputs = list(joint.graph.output_node().args[0])  # type: ignore[arg-type]
-        self._tangents, self._grads = inputs[primals:], outputs[results:]
+        outputs: Any = joint.graph.output_node().args[0]
+        self._tangents, self._grads = inputs[primals:], list(outputs[results:])
         # A kernel that returns a view pays to rebuild it in Python; backward can take it for free.
         self._saved = list(dict.fromkeys(map(_base, worth_saving(joint, primals, results))))
-        needed = self._needed(self._saved, self._grads, lambda node: False)
+        needed = self._needed(set(self._saved), self._grads)
         self._saved += [n for n in inputs[:primals] if n in needed and n not in self._saved]
-        known = inputs[:primals] + outputs[:results]
+        known = inputs[:primals] + list(outputs[:results])
         known += [node for node in self._saved if node not in known]
         self.sources = [known.index(node) for node in self._saved]
-        self.forward = self._extract(inputs[:primals], known[primals:], lambda node: False)
+        values = [node.meta["val"] for node in known[primals:]]
+        self.nbytes = sum(value.numel() * value.element_size() for value in values)
+        self.forward = self._extract(inputs[:primals], known[primals:], {})
 
-    def backward(self, tangents: Sequence[int], grads: Sequence[int]) -> fx.GraphModule:
-        """From the saved tensors and those tangents to those gradients; other tangents are zero.
+    def backward(
+        self, given: Sequence[int], ones: Sequence[int], grads: Sequence[int]
+    ) -> fx.GraphModule:
+        """From the saved tensors and the `given` tangents to those gradients.
 
-        What depends on zeros alone is dropped, not multiplied by them: an infinite slope on a
-        branch that the loss ignores would make a NaN.
+        Tangents that are neither given nor `ones` are zero. What depends on zeros alone is dropped,
+        not multiplied: an infinite slope on a branch that the loss ignores would make a NaN.
         """
-        present = [self._tangents[index] for index in tangents]
-        live, dead = set(present), set(self._tangents) - set(present)
+        live = {self._tangents[index] for index in (*given, *ones)}
+        constants = {node: 0 for node in self._tangents if node not in live}
         for node in self._joint.graph.nodes:
             if live.intersection(node.all_input_nodes):
                 live.add(node)
-            elif dead.intersection(node.all_input_nodes):
-                dead.add(node)
-        outputs = [self._grads[index] for index in grads]
-        return self._extract(self._saved + present, outputs, dead.__contains__)
+            elif any(operand in constants for operand in node.all_input_nodes):
+                constants[node] = 0
+        constants.update({self._tangents[index]: 1 for index in ones})
+        inputs = self._saved + [self._tangents[index] for index in given]
+        return self._extract(inputs, [self._grads[index] for index in grads], constants)
 
-    def _needed(
-        self, inputs: list[fx.Node], outputs: list[fx.Node], is_zero: Callable[[fx.Node], bool]
-    ) -> set[fx.Node]:
-        needed, given = set(outputs), set(inputs)
+    def _needed(self, known: Collection[fx.Node], outputs: list[fx.Node]) -> set[fx.Node]:
+        needed = set(outputs)
         for node in reversed(self._joint.graph.nodes):
-            if node in needed and node not in given and not is_zero(node):
+            if node in needed and node not in known:
                 needed.update(node.all_input_nodes)
         return needed
 
     def _extract(
-        self, inputs: list[fx.Node], outputs: list[fx.Node], is_zero: Callable[[fx.Node], bool]
+        self, inputs: list[fx.Node], outputs: list[fx.Node], constants: dict[fx.Node, int]
     ) -> fx.GraphModule:
         graph = fx.Graph()
         copies = {node: graph.placeholder(node.name) for node in inputs}
         for node, copy in copies.items():
             copy.meta = dict(node.meta)
-        needed = self._needed(inputs, outputs, is_zero)
+        needed = self._needed({*inputs, *constants}, outputs)
         for node in self._joint.graph.nodes:
-            if node in needed and node not in copies:
-                if is_zero(node):
-                    like = node.meta["val"]
-                    options = {"dtype": like.dtype, "device": like.device}
-                    zeros = graph.call_function(aten.full.default, (list(like.shape), 0), options)
-                    copies[node] = zeros
-                else:
-                    copies[node] = graph.node_copy(node, copies.__getitem__)
+            if node in needed and node in constants:
+                like = node.meta["val"]
+                arguments = (list(like.shape), constants[node])
+                options = {"dtype": like.dtype, "device": like.device}
+                copies[node] = graph.call_function(aten.full.default, arguments, options)
+            elif node in needed and node not in copies:
+                copies[node] = graph.node_copy(node, copies.__getitem__)
         graph.output([copies[node] for node in outputs])
         return fx.GraphModule(self._joint, graph)
 

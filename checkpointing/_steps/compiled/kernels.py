@@ -14,14 +14,18 @@ from torch import Tensor, fx
 from ..._internals import inductor_kernel
 from ..._replay.streams import global_streams
 from ..purity import Untraceable
-from ..trace import Ref
+from ..trace import Layout, Ref
 from .cuda_graphs import replayed
 from .graphs import Step, Unrolled, differentiable
 from .program import Program
+from .rules import options_for
 
 T = TypeVar("T")
 Kernel = Callable[..., Sequence[Tensor]]
+Flags = tuple[bool, ...]
 
+_UNROLLS = (8, 4, 2)
+_MOST_NODES = 1200  # in a chunk's graphs: compile time grows faster than they do
 _MOST_PROGRAMS, _MOST_PATTERNS = 32, 16
 _MOST_VARIANTS = 8  # of one listing, in nothing but its numbers
 
@@ -47,52 +51,48 @@ def describe(error: Exception) -> str:
 
 class Backward(NamedTuple):
     kernel: Kernel
-    tangents: list[int]  # which it takes
-    grads: list[int]  # which it returns, by the index of the input
+    tangents: list[tuple[int, Layout]]  # which cotangents it takes, by the index of the output
+    grads: list[int]  # which gradients it returns, by the index of the input
 
 
 class Chunk:
     """The kernels for a number of steps."""
 
     def __init__(self, step: Step, count: int, cuda_graphs: bool) -> None:
-        self.program, self.count, self._cuda_graphs = step.program, count, cuda_graphs
+        self._program, self._count, self._cuda_graphs = step.program, count, cuda_graphs
         self.graphs = Unrolled(step, count)
+        self.sources = self.graphs.halves.sources
         self.forward = self._compile(self.graphs.halves.forward)
-        self._backward: dict[Any, Backward] = {}
 
     def _compile(self, graph: fx.GraphModule) -> Kernel:
-        kernel = inductor_kernel(graph)
+        kernel = inductor_kernel(graph, options_for(graph))
         return replayed(kernel) if self._cuda_graphs else kernel
 
-    def backward(self, present: tuple[bool, ...], wanted: tuple[bool, ...]) -> Backward:
+    def backward(self, present: Flags, wanted: Flags) -> Backward:
         """For the outputs that have a cotangent, and the inputs whose gradient has a use."""
-        if (known := self._backward.get((present, wanted))) is None:
-            if len(self._backward) >= _MOST_PATTERNS:
-                self._backward.clear()
-            known = self._backward[present, wanted] = aside(lambda: self._build(present, wanted))
-        return known
-
-    def _build(self, present: tuple[bool, ...], wanted: tuple[bool, ...]) -> Backward:
-        program, carried = self.program, len(self.program.carried)
-        reached, seeds = _reach(program, present, self.count)
+        program, carried = self._program, len(self._program.carried)
+        reached, seeds = _reach(program, present, self._count)
         inputs = [*program.carried, *program.xs, *program.shared]
         grads = [i for i, e in enumerate(inputs) if e.grad and e.ref in reached and wanted[i]]
-        outputs = (*program.following, *program.ys)
-        flags = [flag for flag, output in zip(present, outputs) if output.cotangent] + seeds
-        tangents = [index for index, flag in enumerate(flags) if flag]
-        places = [differentiable(inputs).index(inputs[index]) for index in grads]
-        graph = self.graphs.halves.backward(tangents, places)
+        outputs = [i for i, o in enumerate((*program.following, *program.ys)) if o.cotangent]
+        given = [place for place, index in enumerate(outputs) if present[index]]
+        graph = self.graphs.halves.backward(
+            given,
+            [place for place, flag in enumerate(seeds, len(outputs)) if flag],
+            [differentiable(inputs).index(inputs[index]) for index in grads],
+        )
         kernel: Kernel = graph.forward
         # Cotangents spread through the state once a loop, which is not worth a kernel.
-        if sum(index < carried for index in grads) <= sum(present[:carried]):
+        if grads and sum(index < carried for index in grads) <= sum(present[:carried]):
             try:
                 kernel = self._compile(graph)
             except Exception as error:
-                _warn("backward runs unfused", error)
-        return Backward(kernel, tangents, grads)
+                reason = f"backward runs unfused, as Inductor failed ({describe(error)})"
+                warnings.warn(f"compile=True: {reason}.", stacklevel=2)
+        return Backward(kernel, [(outputs[at], self.graphs.tangents[at]) for at in given], grads)
 
 
-def _reach(program: Program, present: tuple[bool, ...], count: int) -> tuple[set[Ref], list[bool]]:
+def _reach(program: Program, present: Flags, count: int) -> tuple[set[Ref], list[bool]]:
     """The inputs, and each step's seeds, that autograd would get to through `count` steps."""
     carried = {entry.ref for entry in program.carried}
     roots = [output for flag, output in zip(present, program.following) if flag]
@@ -107,44 +107,52 @@ def _reach(program: Program, present: tuple[bool, ...], count: int) -> tuple[set
     return reached, seeds
 
 
-def _warn(outcome: str, error: Exception) -> None:
-    warnings.warn(f"compile=True: {outcome}, as Inductor failed ({describe(error)}).", stacklevel=3)
-
-
 class Kernels:
+    """One step and several are always compiled together, so no other length compiles again."""
+
     def __init__(self, program: Program, cuda_graphs: bool) -> None:
-        self.step = Step(program)
-        self._cuda_graphs = cuda_graphs
-        self.single = Chunk(self.step, 1, cuda_graphs)
-        self._chunks = {1: self.single}
+        self.program, self._step, self._cuda_graphs = program, Step(program), cuda_graphs
+        self.chunks = {1: Chunk(self._step, 1, cuda_graphs)}
+        self._backward: dict[tuple[Flags, Flags], dict[int, Backward]] = {}
 
-    def chunk(self, count: int) -> Chunk:
-        """For `count` steps, or for one if that cannot be compiled."""
-        if count not in self._chunks:
-            try:
-                make = functools.partial(Chunk, self.step, count, self._cuda_graphs)
-                self._chunks[count] = aside(make)
-            except Exception as error:
-                self._chunks[count] = self.single
-                _warn("steps are not unrolled", error)
-        return self._chunks[count]
+    def unroll(self, room: int) -> int:
+        """Prepares the longest chunk whose activations fit in `room` bytes."""
+        nodes, size = self._step.size, self.chunks[1].graphs.halves.nbytes
+        count = next((n for n in _UNROLLS if n * nodes <= _MOST_NODES and n * size <= room), 1)
+        if count not in self.chunks:
+            self.chunks[count] = aside(lambda: Chunk(self._step, count, self._cuda_graphs))
+        return count
+
+    def backward(self, count: int, present: Flags, wanted: Flags) -> Backward:
+        known = self._backward.get((present, wanted), {})
+        if count not in known:
+            with _lock:
+                if len(self._backward) >= _MOST_PATTERNS:
+                    self._backward.clear()
+                known = self._backward.setdefault((present, wanted), {})
+                for size in self.chunks.keys() - known.keys():
+                    known[size] = aside(functools.partial(self.chunks[size].backward, present, wanted))
+        return known[count]
 
 
-def kernels_for(program: Program, cuda_graphs: bool) -> Kernels:
-    outline = tuple(call.op for call in program.calls), tuple(e.layout for e in program.carried)
-    key = (outline, program.key, cuda_graphs, torch.get_num_threads())
+def kernels_for(program: Program, room: int, cuda_graphs: bool) -> tuple[Kernels, int]:
+    """The kernels of `program`, and how many steps to run in one call."""
+    inputs = (*program.carried, *program.xs, *program.shared)
+    outline = tuple(call.op for call in program.calls), tuple(entry.layout for entry in inputs)
+    key = (outline, repr(program), cuda_graphs, torch.get_num_threads())
     with _lock:
-        if key not in _cache:
-            if sum(other[0] == outline for other in _cache) >= _MOST_VARIANTS:
-                raise Untraceable(
-                    f"has been compiled for {_MOST_VARIANTS} values of a Python number already; "
-                    "make that number a tensor"
-                )
-            try:
-                _cache[key] = aside(lambda: Kernels(program, cuda_graphs))
-            except Exception as error:
-                raise Untraceable(f"could not be compiled ({describe(error)})") from error
-            if len(_cache) > _MOST_PROGRAMS:
-                _cache.popitem(last=False)
+        if key not in _cache and sum(other[0] == outline for other in _cache) >= _MOST_VARIANTS:
+            raise Untraceable(
+                f"has been compiled for {_MOST_VARIANTS} values of a Python number already; "
+                "make that number a tensor"
+            )
+        try:
+            kernels = _cache.get(key) or aside(lambda: Kernels(program, cuda_graphs))
+            count = kernels.unroll(room)
+        except Exception as error:
+            raise Untraceable(f"could not be compiled ({describe(error)})") from error
+        _cache[key] = kernels
         _cache.move_to_end(key)
-        return _cache[key]
+        if len(_cache) > _MOST_PROGRAMS:
+            _cache.popitem(last=False)
+    return kernels, count

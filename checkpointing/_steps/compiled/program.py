@@ -1,7 +1,6 @@
 """One steady step and its vector-Jacobian product, as a listing that holds no tensor."""
 
 import contextlib
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -47,10 +46,6 @@ class Program:
     seeds: list[Input]
     following: list[Output]  # one for each of `carried`
     ys: list[Output]
-
-    @functools.cached_property
-    def key(self) -> str:
-        return repr(self)
 
 
 class Binding(NamedTuple):

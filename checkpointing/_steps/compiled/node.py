@@ -1,0 +1,85 @@
+"""A run of compiled chunks, as one autograd node."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+
+from ..._internals import is_wanted, without_autocast
+from .graphs import conform
+from .kernels import Kernels
+
+
+class Run(NamedTuple):
+    """Its inputs are the carried tensors, the xs with the steps first, and the shared tensors."""
+
+    kernels: Kernels
+    sizes: list[int]  # of its chunks
+    draws: list[Callable[[], Tensor]]  # of one step
+
+    def forward(self, inputs: Sequence[Tensor], saved: list[Tensor] | None = None) -> list[Tensor]:
+        """Returns the carried tensors and the ys. Appends to `saved` what backward needs."""
+        program = self.kernels.program
+        first, last = len(program.carried), len(program.carried) + len(program.xs)
+        carried, shared, ys = inputs[:first], inputs[last:], []
+        windows = [x.split_with_sizes(self.sizes) for x in inputs[first:last]]
+        for number, size in enumerate(self.sizes):
+            chunk = self.kernels.chunks[size]
+            noise = [draw() for draw in self.draws * size]
+            given = (*carried, *[x[number] for x in windows], *shared, *noise)
+            results = chunk.forward(*given)
+            if saved is not None:
+                saved += map((*given, *results).__getitem__, chunk.sources)
+            carried = results[:first]
+            ys.append(results[first : first + len(program.ys)])
+            del given, results
+        return [*carried, *map(torch.cat, zip(*ys))]
+
+
+class RunNode(Function):
+    @staticmethod
+    def forward(ctx: Any, run: Run, *inputs: Tensor) -> tuple[Tensor, ...]:
+        ctx.run, program = run, run.kernels.program
+        ctx.set_materialize_grads(False)
+        saved: list[Tensor] = []
+        outputs = [result.detach() for result in run.forward(inputs, saved)]
+        ctx.save_for_backward(*saved)
+        kinds = (*program.following, *program.ys)
+        ctx.mark_non_differentiable(*[t for t, kind in zip(outputs, kinds) if not kind.cotangent])
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        (kernels, sizes, _), saved = ctx.run, list(ctx.saved_tensors)
+        program = kernels.program
+        first, last = len(program.carried), len(program.carried) + len(program.xs)
+        wanted = (True,) * first + tuple(is_wanted(node) for node, _ in ctx.next_functions[first:])
+        carried, stop = list(grads[:first]), sum(sizes)
+        totals: dict[int, Tensor] = {}  # by the index of the input
+        with without_autocast():
+            for size in reversed(sizes):
+                chunk = kernels.chunks[size]
+                cotangents = carried + [y if y is None else y[stop - size : stop] for y in grads[first:]]
+                present = tuple([cotangent is not None for cotangent in cotangents])
+                kernel, tangents, indices = kernels.backward(size, present, wanted)
+                given = [conform(cotangents[index], layout) for index, layout in tangents]  # type: ignore[arg-type]
+                kept = len(saved) - len(chunk.sources)
+                results = kernel(*saved[kept:], *given) if indices else ()
+                del saved[kept:]
+                carried = [None] * first
+                for index, grad in zip(indices, results):
+                    if index < first:
+                        carried[index] = grad
+                    elif index < last:
+                        if index not in totals:
+                            totals[index] = grad.new_zeros((sum(sizes), *grad.shape[1:]))
+                        totals[index][stop - size : stop] = grad
+                    elif index in totals:
+                        totals[index].add_(grad)
+                    else:  # a copy, which is ours to add to, in single precision at least
+                        wide = torch.promote_types(grad.dtype, torch.float32)
+                        totals[index] = grad.to(wide, copy=True)
+                stop -= size
+        return None, *carried, *map(totals.get, range(first, len(wanted)))
