@@ -115,6 +115,7 @@ class Tape:
         with (
             stepping(inner),
             self.ambient.autocast(),
+            self.ambient.defaults(),
             mode.active() if table or gates else contextlib.nullcontext(),
         ):
             yield mode

@@ -36,6 +36,7 @@ class Ambient:
         self._called: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._unsettled: list[tuple[Keeper, bool]] = []
         self._autocast = _autocast_state()
+        self._defaults = _defaults()
         for item in preserve:
             self.preserve(item)
         self._reached = self._scan(body)
@@ -141,6 +142,18 @@ class Ambient:
             yield
 
     @contextlib.contextmanager
+    def defaults(self) -> Iterator[None]:
+        """The default device and dtype as they were in the first pass."""
+        (device, dtype), (present_device, present_dtype) = self._defaults, _defaults()
+        with contextlib.ExitStack() as stack:
+            if device != present_device:  # a function mode, which slows every operation
+                stack.enter_context(device)
+            if dtype != present_dtype:
+                stack.callback(torch.set_default_dtype, present_dtype)
+                torch.set_default_dtype(dtype)
+            yield
+
+    @contextlib.contextmanager
     def trainable_as_before(self) -> Iterator[None]:
         """Undoes the freezing and unfreezing of weights since the first pass."""
         flipped = [
@@ -243,6 +256,11 @@ def _autocast_state() -> list[tuple[str, torch.dtype, bool, bool]]:
         for kind in (["cpu"] if accelerator is None else ["cpu", accelerator.type])
         if torch.amp.is_autocast_available(kind)
     ]
+
+
+def _defaults() -> tuple[torch.device, torch.dtype]:
+    # Not `get_default_device`: backward suspends the default device, yet that still reports it.
+    return torch.empty(0).device, torch.get_default_dtype()
 
 
 def _refuse_sharded(module: nn.Module) -> None:

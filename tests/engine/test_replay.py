@@ -223,3 +223,31 @@ def test_surrogate_loss_that_draws_random_batches(schedule):
     plain, total = plain_loop((h, 0), lambda s: (torch.sin(s[0] @ w), s[1] + error(s[0])), 7)
     slopes = lambda loss: torch.autograd.grad(loss, [w, h])
     assert_same(slopes(out.sum()), slopes(plain.sum() + total))
+
+
+@pytest.mark.parametrize("order", [1, 2])
+@pytest.mark.parametrize("globally", [True, False])
+def test_default_device_and_dtype_are_replayed(globally, order):
+    start, dtype, seen = leaf(4), torch.get_default_dtype(), set()
+
+    def body(h):
+        made = torch.zeros(1)
+        seen.add((is_recomputing(), made.device.type, made.dtype))
+        return h.sin()
+
+    try:
+        torch.set_default_dtype(torch.bfloat16)
+        if globally:
+            torch.set_default_device("meta")
+            out = gradient_checkpointing(start, body, 5, block_size=2)
+        else:
+            with torch.device("meta"):
+                out = gradient_checkpointing(start, body, 5, block_size=2)
+        torch.set_default_dtype(dtype)
+        torch.autograd.grad(out.sum(), start, create_graph=order == 2)
+        assert torch.get_default_dtype() == dtype
+        assert torch.zeros(1).is_meta == globally
+    finally:
+        torch.set_default_device(None)
+        torch.set_default_dtype(dtype)
+    assert seen == {(False, "meta", torch.bfloat16), (True, "meta", torch.bfloat16)}
