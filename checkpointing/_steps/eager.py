@@ -2,20 +2,29 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._errors import CheckpointError
-from .._internals import version
+from .._internals import active_transform, version
 from .._replay.audit import first_difference
 from .._state import Structure, flatten
+from .._tensors import is_plain
 from .interface import Axis
 
 _TENSOR, _NOTHING = Structure("tensor", 0), Structure("value", None)
 # A run's activations should stay in the cache, yet outweigh the cost of starting a run.
 _RUN_STATE_BYTES, _LONGEST_RUN = 1 << 22, 64
+
+
+class _Watched(NamedTuple):
+    """A leaf of a `y` that has been stacked, and that a later step could still update."""
+
+    y: Tensor
+    version: int
+    number: int  # step after step, leaf after leaf
 
 
 class EagerSteps:
@@ -25,7 +34,8 @@ class EagerSteps:
         self.step_fn, self.inputs, self.axis = step_fn, inputs, axis
         self.outputs: Structure | None = None
         self._slots: list[tuple[torch.Size, torch.device]] = []
-        self._latest: tuple[int, list[Tensor], list[int]] = (-1, [], [])  # a step, its y, versions
+        self._watched: list[_Watched] = []
+        self._replaying = False
 
     @property
     def eager(self) -> "EagerSteps":
@@ -55,7 +65,13 @@ class EagerSteps:
                 leaves = self.output_leaves(y, step)
                 ys += leaves
                 versions += map(version, leaves)
-        return carry, self._stack(ys, versions, start) if ys else []
+        if not ys:
+            return carry, []
+        if not self._replaying:  # a replay updates what the first pass did
+            self._check_watched()
+            self._check_unchanged(ys, versions, start)
+            self._watch(carry, ys, versions, start)
+        return carry, self._stack(ys, start)
 
     skim = run
 
@@ -65,7 +81,8 @@ class EagerSteps:
         return carry, self.output_leaves(y, step)
 
     def finish(self) -> None:
-        self._latest = (-1, [], [])
+        self._check_watched()
+        self._watched, self._replaying = [], True
 
     def _slices(self, xs: Sequence[Tensor], count: int) -> Iterable[Any]:
         if self.inputs.kind == "tensor":
@@ -99,14 +116,22 @@ class EagerSteps:
             structure = _NOTHING
         self.outputs = structure
 
-    def _stack(self, ys: list[Tensor], versions: list[int], start: int) -> list[Tensor]:
+    def _watch(self, carry: Any, ys: list[Tensor], versions: list[int], start: int) -> None:
+        """Keeps an eye on the last step's `y`, and on the earliest on each storage of the carry."""
+        width, earlier, self._watched = len(self._slots), self._watched, []
+        carried = _storages(carry)
+
+        def claims(y: Tensor) -> bool:
+            return is_plain(y) and carried.pop(y.untyped_storage(), False)
+
+        if carried:
+            self._watched += [watched for watched in earlier if claims(watched.y)]
+        for number, y in enumerate(ys):
+            if (carried and claims(y)) or number >= len(ys) - width:
+                self._watched.append(_Watched(y.detach(), versions[number], start * width + number))
+
+    def _stack(self, ys: list[Tensor], start: int) -> list[Tensor]:
         width = len(self._slots)
-        before, earlier, earlier_versions = self._latest
-        if before == start - 1:
-            self._check_unchanged(earlier, earlier_versions, before)
-        self._check_unchanged(ys, versions, start)
-        last = [y.detach() for y in ys[-width:]]
-        self._latest = (start + len(ys) // width - 1, last, versions[-width:])
         self._check_slots(ys[:width], start)
         try:
             return [self.axis.join(ys[index::width]) for index in range(width)]
@@ -125,15 +150,30 @@ class EagerSteps:
     def _check_unchanged(self, ys: list[Tensor], versions: list[int], start: int) -> None:
         for number, (y, then) in enumerate(zip(ys, versions)):
             if version(y) != then:
-                raise CheckpointError(
-                    f"{self._name(number, start)} was updated in place by a later step, so what "
-                    "it holds depends on when the ys are stacked. Return a clone of it."
-                )
+                raise self._overwritten(number, start)
+
+    def _check_watched(self) -> None:
+        for y, then, number in self._watched:
+            if version(y) != then:
+                raise self._overwritten(number, 0)
+
+    def _overwritten(self, number: int, start: int) -> CheckpointError:
+        return CheckpointError(
+            f"{self._name(number, start)} was updated in place by a later step, so what "
+            "it holds depends on when the ys are stacked. Return a clone of it."
+        )
 
     def _name(self, number: int, start: int) -> str:
         assert self.outputs is not None
         step, index = divmod(number, len(self._slots))
         return f"{self.outputs.path('y', index)} of step {start + step}"
+
+
+def _storages(carry: Any) -> dict[object, bool]:
+    if torch.compiler.is_compiling() or active_transform() is not None:  # tensors have none there
+        return {}
+    tensors = [carry] if type(carry) is Tensor else flatten(carry).tensors
+    return {tensor.untyped_storage(): True for tensor in tensors if is_plain(tensor)}
 
 
 def _number_as_tensor(value: Any) -> Any:

@@ -3,6 +3,7 @@
 import collections
 import enum
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -174,6 +175,29 @@ def test_captured_tensor_that_gains_a_graph_through_the_state():
 def test_y_that_a_later_step_updates_is_refused():
     with pytest.raises(CheckpointError, match="y of step 0 was updated in place"):
         scan(lambda h, x: (h.add_(x), h), torch.zeros(4), leaf(7, 4))
+
+
+@pytest.mark.parametrize("block_size", [0, 1, 3, 100])
+@pytest.mark.parametrize("delay", [2, 5, 70])
+def test_y_that_a_much_later_step_updates_is_refused(block_size, delay):
+    def step(carry, x):
+        count, h = carry
+        return (count + 1, h.add_(x) if count == 1 + delay else h), h[:] if count == 1 else x
+
+    with pytest.raises(CheckpointError, match="y of step 1 was updated in place"):
+        scan(step, (0, torch.zeros(4)), leaf(75, 4), block_size=block_size)
+
+
+def test_y_is_let_go_once_it_has_left_the_carry():
+    storages = weakref.WeakSet()
+
+    def step(carry, x):
+        assert len(storages) < 12
+        h = carry[1] + x
+        storages.add(h.untyped_storage())
+        return (carry[1], h), h
+
+    scan(step, (torch.zeros(4), torch.zeros(4)), leaf(60, 4), checkpoints=2)
 
 
 def test_xs_updated_before_backward_is_refused():

@@ -185,24 +185,6 @@ def _step(program, world, state, x):
     return pack([step + program.counts, tuple(made), *tensors]), y
 
 
-class OverwrittenY(Exception):
-    """What the plain loop returns then depends on when it stacks its ys."""
-
-
-def _strict_scan(step_fn, init, xs, *, reverse):
-    copies = []
-
-    def step(carry, x):
-        carry, y = step_fn(carry, x)
-        copies.append(y.detach().clone())
-        return carry, y
-
-    carry, ys = plain_scan(step, init, xs, reverse=reverse)
-    if not torch.equal(ys, torch.stack(copies[:: -1 if reverse else 1])):
-        raise OverwrittenY
-    return carry, ys
-
-
 def _loop(program, world, state, plain):
     options = {} if plain else program.options
     body = lambda state: _step(program, world, state, None)[0]
@@ -215,7 +197,7 @@ def _loop(program, world, state, plain):
         goes_on = lambda state: unpack(state)[0] + 0.5 * torch.rand(()) < program.steps
         return (plain_while if plain else loop)(goes_on, body, state, **options), None
     step_fn = lambda state, x: _step(program, world, state, x)
-    scan = _strict_scan if plain else checkpointing.scan
+    scan = plain_scan if plain else checkpointing.scan
     return scan(step_fn, state, world.xs, reverse=program.front == "reverse", **options)
 
 

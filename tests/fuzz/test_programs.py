@@ -101,8 +101,6 @@ def check(program):
         program = program._replace(options=program.options | {"verify": True})
     try:
         expected = seeded(lambda plain: observe(program, plain), True)
-    except programs.OverwrittenY:
-        return "a y is overwritten"
     except RuntimeError:
         return "the plain loop raises"
     try:
