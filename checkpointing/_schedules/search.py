@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 
 from checkpointing._schedules.budget import Budget
-from checkpointing._schedules.tree import CACHED_STRETCHES, Tree
+from checkpointing._schedules.tree import Tree, cached
 
 _LOOKAHEAD = 3
 
@@ -19,7 +19,7 @@ class SearchingTree(Tree):
     def __init__(self, budget: Budget, slots: int | None = None) -> None:
         super().__init__(budget, slots)
         self._guides = Tree(budget, slots), Tree(budget, slots, eager=True)
-        self._best = lru_cache(CACHED_STRETCHES)(self._find_best)
+        self._best = cached(self._find_best)
 
     def cuts(self, start: int, stop: int, depth: int) -> Iterator[int]:
         while stop - start > self.budget.steps_beside(depth):

@@ -16,16 +16,19 @@ the whole. And the nodes of a row and depth are counted by a binomial coefficien
 costs need no walk over the tree. With `L = 1` this is Griewank and Walther's (2000) optimal tree.
 """
 
+import weakref
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from math import comb
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from checkpointing._schedules.budget import Budget
 from checkpointing._schedules.simulator import Trace
 
-CACHED_STRETCHES = 4096
+_CACHED_STRETCHES = 4096
+
+T = TypeVar("T")
 
 
 class _Frontier(NamedTuple):
@@ -83,6 +86,19 @@ def _splits_at_first_depth(frontier: _Frontier, depth: int) -> int:
     return found + (first >= 0)
 
 
+def cached(method: Callable[..., T]) -> Callable[..., T]:
+    """A cache for a bound method that its owner can keep without making a reference cycle."""
+    reference = weakref.WeakMethod(method)
+
+    @lru_cache(_CACHED_STRETCHES)
+    def call(*args: int) -> T:
+        bound = reference()
+        assert bound is not None
+        return bound(*args)
+
+    return call
+
+
 class Tree:
     """Plans within `budget` that store at most `slots` states (by default, as many as fit).
 
@@ -96,8 +112,8 @@ class Tree:
         ratio = -(-self._leaf(self.slots - 1) // self._leaf(self.slots))
         self._lag = max(ratio - 2 - eager, 0)
         # Most subtrees are complete ones, of which there are few sizes.
-        self._frontier = lru_cache(CACHED_STRETCHES)(self._find_frontier)
-        self._cut = lru_cache(CACHED_STRETCHES)(self._find_cut)
+        self._frontier = cached(self._find_frontier)
+        self._cut = cached(self._find_cut)
 
     def cuts(self, start: int, stop: int, depth: int) -> Iterator[int]:
         """The cuts on the way from `start` to `stop`, with `depth` states stored before `start`.

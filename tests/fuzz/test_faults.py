@@ -113,7 +113,8 @@ def test_memory_is_flat_over_training():
         if iteration % 3 == 0:
             out = scan(lambda h, x: (body(h + x), h), start, leaf(2, 4), block_size=1)[1]
         elif iteration % 3 == 1:
-            out = while_loop(bool, lambda s: (body(s[0]),), (start,), max_steps=2)[0]
+            options = {"checkpoints": 2} if iteration % 2 else {}
+            out = while_loop(bool, lambda s: (body(s[0]),), (start,), max_steps=2, **options)[0]
         else:
             out = gradient_checkpointing(start, body, 2, 1, checkpoint_last_iter=False)
         loss = out.sum()
