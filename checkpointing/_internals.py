@@ -237,6 +237,44 @@ def rewriting_function_arguments(
                 del base.apply
 
 
+GradientWatcher = Callable[[Sequence[Any], Sequence[Tensor], Sequence[Any], bool], None]
+
+
+class _GradientWatchers(threading.local):
+    callbacks: tuple[GradientWatcher, ...] = ()
+
+
+_gradient_watchers = _GradientWatchers()
+_engine_runners: list[Callable[..., Any]] = []  # the first is the one that was replaced
+
+
+def _run_watched_backward(*args: Any, **kwargs: Any) -> Any:
+    if len(args) >= 5:
+        roots, cotangents, _, create_graph, targets = args[:5]
+        for callback in _gradient_watchers.callbacks:
+            callback(roots, cotangents, targets, create_graph)
+    return torch.autograd.graph._engine_run_backward(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def watching_gradients(callback: GradientWatcher) -> Iterator[None]:
+    """Shows `callback` the roots, cotangents, targets and `create_graph` of this thread's calls to
+    `autograd.grad` and `backward`, before they run. A function mode would slow every operation.
+    """
+    autograd: Any = torch.autograd
+    outer = _gradient_watchers.callbacks
+    with _intercepting:
+        _engine_runners.append(autograd._engine_run_backward)
+        autograd._engine_run_backward = _run_watched_backward
+    try:
+        _gradient_watchers.callbacks = (*outer, callback)
+        yield
+    finally:
+        _gradient_watchers.callbacks = outer
+        with _intercepting:
+            autograd._engine_run_backward = _engine_runners.pop()
+
+
 class DispatchMode(TorchDispatchMode):
     """A dispatch mode that does not import Dynamo, which takes seconds."""
 

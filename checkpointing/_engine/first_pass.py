@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from .._errors import CheckpointError
+from .._internals import watching_gradients
 from .._replay import scope
 from .._replay.evidence import Tally
 from .._replay.fingerprint import Fingerprint, fingerprint, sketch_steps
@@ -24,6 +25,7 @@ from .loop import Loop
 from .outputs import Outputs
 from .segment import WRITTEN_ALIAS, Run, Segment
 from .tape import Recording, Tape, stepping
+from .twins import Twins
 
 
 class FirstPass:
@@ -43,6 +45,7 @@ class FirstPass:
         self.containers = GivenContainers(None if has_stand_ins else init)
         self.outputs = Outputs(loop.axis)
         self._past = Past(*([t for t in part if t.requires_grad] for part in (swapped, loop.xs)))
+        self._twins = Twins(swapped, tape.captures, tape.ambient.tensors, self._past)
         self._witness = scope.Witness()
         self._segment: Segment | None = None
         self._before: Fingerprint | None = None
@@ -59,6 +62,7 @@ class FirstPass:
             with (
                 stepping(dataclasses.replace(tape.scope, witness=self._witness)),
                 tape.ambient.watching_modules(),
+                watching_gradients(self._twins.check),
                 self._loop.progress("forward", total) as advance_bar,
             ):
                 self._store()
@@ -165,6 +169,7 @@ class FirstPass:
         self._segment = Segment(state, self.tape.length, self._past, self._lineage)
         self._state = None
         self.given.entered(self._segment.state.tensors)
+        self._twins.entered(self._segment)
         self.containers.entered(self._segment.carry, static=self._loop.steps.static)
         return self._segment
 
@@ -187,6 +192,7 @@ class FirstPass:
     def _leave(self, segment: Segment) -> Nest:
         state = segment.state
         self.containers.left(segment.carry)
+        self._twins.left(segment)
         if (leaf := self.given.left(state.tensors)) is not None:
             with torch.no_grad():
                 self.given.tensors[leaf].copy_(self.tape.checkpoints.load(0)[0].tensors[leaf])

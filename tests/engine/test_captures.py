@@ -282,14 +282,46 @@ def test_inner_gradient_with_a_pull_towards_the_initial_state(schedule):
     matches(scenario, **schedule)
 
 
-@pytest.mark.xfail(strict=True, reason="the body meets an alias, as if it had been given a view")
-def test_inner_gradient_by_a_state_tensor_that_is_also_captured():
-    def scenario(loop):
-        start = leaf(4)
-        slope = lambda w: torch.autograd.grad((w * start).sum(), w, create_graph=True)[0]
-        return loop(start, lambda w: w - 0.1 * slope(w), 3)
+@pytest.mark.parametrize("scale", [1, 0], ids=["value", "only its derivative"])
+@pytest.mark.parametrize("through", [lambda t: t, torch.sin], ids=["itself", "a descendant"])
+def test_inner_gradient_by_a_state_tensor_that_is_also_captured(through, scale):
+    start = scale * leaf(4)
+    captured = through(start)
+    slope = lambda w: torch.autograd.grad((w * captured).sum(), w, create_graph=True)[0]
+    with pytest.raises(CheckpointError, match="also captures"):
+        gradient_checkpointing(start, lambda w: w - 0.1 * slope(w), 3)
+    matches(lambda loop: loop(start.clone(), lambda w: w - 0.1 * slope(w), 3))
 
-    matches_or_refuses(scenario)
+
+def test_inner_gradient_by_a_captured_tensor_that_has_joined_the_state():
+    weight = leaf(4)
+
+    def body(s):
+        return weight, s[1] + torch.autograd.grad((s[0] * weight).sum(), s[0], create_graph=True)[0]
+
+    with pytest.raises(CheckpointError, match="also captures"):
+        gradient_checkpointing((leaf(4), leaf(4)), body, 4, block_size=1)
+
+
+def test_inner_gradient_by_a_hooked_initial_state_is_refused():
+    start = leaf(4)
+    start.register_hook(lambda grad: 2 * grad)
+    with pytest.raises(CheckpointError, match="has a hook"):
+        gradient_checkpointing(start, lambda w: w - torch.autograd.grad(w.sin().sum(), w)[0], 3)
+
+
+def test_inner_gradient_with_a_learned_pull_on_several_tensors():
+    def scenario(loop):
+        starts, pull = [leaf(4), leaf(3) * 2], leaf(1)
+
+        def body(ws):
+            error = sum(w.sin().sum() + pull * (w - s).square().sum() for w, s in zip(ws, starts))
+            slopes = torch.autograd.grad(error, ws, create_graph=True)
+            return [w - 0.1 * slope for w, slope in zip(ws, slopes)]
+
+        return grads(torch.cat(loop(starts, body, 7)).square().sum(), starts[0], pull)
+
+    matches(scenario)
 
 
 def test_inner_gradients_with_momentum_in_the_state(schedule):

@@ -155,3 +155,12 @@ def test_function_arguments_are_rewritten_only_meanwhile():
     with internals.rewriting_function_arguments(lambda args: (args[0], args[0])):
         assert Product.apply(a, b) == 4
     assert Product.apply(a, b) == 6
+
+
+def test_watching_gradients():
+    x, seen = torch.ones(1, requires_grad=True), []
+    before = torch.autograd._engine_run_backward
+    with internals.watching_gradients(lambda _, __, by, keep: seen.append((by[0] is x, keep))):
+        torch.autograd.grad(x.sin(), x, create_graph=True)
+    assert seen == [(True, True)]
+    assert torch.autograd._engine_run_backward is before

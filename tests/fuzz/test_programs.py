@@ -74,6 +74,9 @@ def excuses(program):
             yield "gave a different"  # it writes to a captured tensor through the state
     if program.uses("slope"):
         yield "reaches back"
+        if program.carries_a_capture:
+            yield from ("also captures", "would bypass")
+            yield "gave a different"  # the captured tensor has a stand-in, or meets another cut
         if "memory_budget" in program.options:
             yield "gave a different"  # it reaches back across a cut that only the replay has
     if program.uses("hook") and program.derivative == "second":
@@ -95,8 +98,6 @@ def _close(actual, expected, room):
 
 def check(program):
     """Returns how the case ended."""
-    if program.uses("slope") and program.carries_a_capture:
-        return "a known limit"  # see test_inner_gradient_by_a_state_tensor_that_is_also_captured
     if "gave a different" in excuses(program):  # such refusals come from verification
         program = program._replace(options=program.options | {"verify": True})
     try:
