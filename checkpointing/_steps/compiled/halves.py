@@ -18,11 +18,10 @@ class Halves:
 
     def __init__(self, joint: fx.GraphModule, primals: int, results: int) -> None:
         self._joint = joint
+        self._saved = list(dict.fromkeys(map(_owner, worth_saving(joint, primals, results))))
         inputs = joint.graph.find_nodes(op="placeholder")
         outputs: Any = joint.graph.output_node().args[0]
         self._tangents, self._grads = inputs[primals:], list(outputs[results:])
-        # A kernel that returns a view pays to rebuild it in Python; backward can take it for free.
-        self._saved = list(dict.fromkeys(map(_base, worth_saving(joint, primals, results))))
         needed = self._needed(set(self._saved), self._grads)
         self._saved += [n for n in inputs[:primals] if n in needed and n not in self._saved]
         known = inputs[:primals] + list(outputs[:results])
@@ -78,7 +77,17 @@ class Halves:
         return fx.GraphModule(self._joint, graph)
 
 
-def _base(node: fx.Node) -> fx.Node:
-    while getattr(node.target, "is_view", False):
-        node = node.all_input_nodes[0]
-    return node
+def _owner(node: fx.Node) -> fx.Node:
+    """What to save in place of a view, which a kernel would pay to rebuild in Python."""
+    base = node
+    while getattr(base.target, "is_view", False):
+        base = base.all_input_nodes[0]
+    value = node.meta["val"]
+    thin = 4 * value.numel() < base.meta["val"].numel()
+    if base.op == "placeholder" or not thin or value.is_complex():
+        return base
+    with node.graph.inserting_after(node):  # a copy that Inductor does not turn back into a view
+        copy = node.graph.call_function(aten.maximum.default, (node, node))
+    copy.meta = {"val": value.clone()}
+    node.replace_all_uses_with(copy, lambda user: user is not copy)
+    return copy

@@ -18,7 +18,7 @@ from ..trace import Layout, Ref
 from .cuda_graphs import replayed
 from .graphs import Step, Unrolled, differentiable
 from .program import Program
-from .rules import options_for
+from .rules import OPTIONS
 
 T = TypeVar("T")
 Kernel = Callable[..., Sequence[Tensor]]
@@ -65,7 +65,7 @@ class Chunk:
         self.forward = self._compile(self.graphs.halves.forward)
 
     def _compile(self, graph: fx.GraphModule) -> Kernel:
-        kernel = inductor_kernel(graph, options_for(graph))
+        kernel = inductor_kernel(graph, OPTIONS)
         return replayed(kernel) if self._cuda_graphs else kernel
 
     def backward(self, present: Flags, wanted: Flags) -> Backward:
@@ -131,7 +131,9 @@ class Kernels:
                     self._backward.clear()
                 known = self._backward.setdefault((present, wanted), {})
                 for size in self.chunks.keys() - known.keys():
-                    known[size] = aside(functools.partial(self.chunks[size].backward, present, wanted))
+                    known[size] = aside(
+                        functools.partial(self.chunks[size].backward, present, wanted)
+                    )
         return known[count]
 
 

@@ -61,10 +61,12 @@ class RunNode(Function):
         with without_autocast():
             for size in reversed(sizes):
                 chunk = kernels.chunks[size]
-                cotangents = carried + [y if y is None else y[stop - size : stop] for y in grads[first:]]
+                cotangents = carried + [
+                    y if y is None else y[stop - size : stop] for y in grads[first:]
+                ]
                 present = tuple([cotangent is not None for cotangent in cotangents])
                 kernel, tangents, indices = kernels.backward(size, present, wanted)
-                given = [conform(cotangents[index], layout) for index, layout in tangents]  # type: ignore[arg-type]
+                given = [conform(cotangents[index], layout) for index, layout in tangents]
                 kept = len(saved) - len(chunk.sources)
                 results = kernel(*saved[kept:], *given) if indices else ()
                 del saved[kept:]

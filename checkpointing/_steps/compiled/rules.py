@@ -1,6 +1,5 @@
-"""Rewrites of operators for which Inductor's own choice is slow in a loop on a CPU."""
+"""Where Inductor's own choices are slow for the small steps of a loop."""
 
-import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,50 +8,42 @@ from torch import Tensor
 
 from ..trace import aten
 
-_TINY_PRODUCT = int(
-    os.environ.get("TINY", 1 << 14)
-)  # multiplications: below, calling BLAS costs more than it saves
+_TINY_PRODUCT = 1 << 14  # multiplications: below, the call into BLAS costs more than it saves
+_HALO = 16  # elements, so that rolls by a few share one copy and it stays aligned
+
+OPTIONS = {
+    "size_asserts": False,  # the runner has checked the inputs
+    "comprehensive_padding": False,  # one chunk's results are the next one's inputs
+    "cpp.min_chunk_size": 8192,  # elements for each thread: fewer do not pay for the barrier
+}
 
 
 def _mm(left: Tensor, right: Tensor) -> Any:
-    if not left.is_cpu or left.numel() * right.shape[1] > _TINY_PRODUCT:
+    if not (left.is_cpu and left.is_floating_point()):
         return NotImplemented
-    wide = (
-        torch.promote_types(left.dtype, torch.float32) if left.is_floating_point() else left.dtype
-    )
+    if left.numel() * right.shape[1] > _TINY_PRODUCT:
+        return NotImplemented
+    wide = torch.promote_types(left.dtype, torch.float32)
     return (left.to(wide)[:, :, None] * right.contiguous().to(wide)).sum(1).to(left.dtype)
 
 
-def _roll(tensor: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Any:
-    """Slices, since an index taken modulo the size is not vectorised along the last dimension."""
-    if not dims or not tensor.numel():
-        return (
-            _roll(tensor.flatten(), shifts, [0]).view(tensor.shape)
-            if tensor.numel()
-            else tensor.clone()
-        )
+def _roll(tensor: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Tensor:
+    """Along the last dimension, a window on a copy with a halo: a modulo is not vectorised."""
+    if tensor.numel() <= 1:
+        return tensor.clone()
+    if not dims:
+        return _roll(tensor.flatten(), shifts, [0]).view(tensor.shape)
     for shift, dim in zip(shifts, dims):
         size = tensor.shape[dim]
-        shift %= size
-        mode = os.environ.get("ROLL", "cat")
-        if dim % tensor.dim() != tensor.dim() - 1:
+        shift = (shift + size // 2) % size - size // 2
+        if tensor.is_cpu and dim % tensor.dim() == tensor.dim() - 1:
+            halo = min(size, max(_HALO, abs(shift)))
+            padded = torch.cat([tensor[..., -halo:], tensor, tensor[..., :halo]], dim)
+            tensor = padded.narrow(dim, halo - shift, size).clone()
+        else:
             index = (torch.arange(size, device=tensor.device) + size - shift) % size
             tensor = tensor.index_select(dim, index)
-        elif mode == "cat":
-            tensor = torch.cat(
-                [tensor.narrow(dim, size - shift, shift), tensor.narrow(dim, 0, size - shift)], dim
-            )
-        else:
-            pad = torch.nn.functional.pad
-            tensor = pad(tensor[..., : size - shift], (shift, 0)) + pad(
-                tensor[..., size - shift :], (0, size - shift)
-            )
     return tensor
 
 
 RULES: dict[Any, Callable[..., Any]] = {aten.mm.default: _mm, aten.roll.default: _roll}
-
-
-def options_for(graph: Any) -> dict[str, Any]:
-    import json
-    return {"size_asserts": False, "comprehensive_padding": False, **json.loads(os.environ.get("IOPT", "{}"))}
