@@ -63,7 +63,7 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=installed)
-    parser.add_argument("--rounds", type=int, default=5, help="timed runs of each method")
+    parser.add_argument("--rounds", type=int, default=9, help="timed runs of each method")
     parser.add_argument("--steps", type=int, help="instead of each workload's own length")
     parser.add_argument("--no-memory", dest="memory", action="store_false", help="time only")
     arguments = parser.parse_args()

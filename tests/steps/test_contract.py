@@ -4,7 +4,6 @@ By default the graphs run unfused. CHECKPOINTING_INDUCTOR=1 compiles them all, i
 """
 
 import dataclasses
-import os
 
 import pytest
 
@@ -17,9 +16,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:compile=True")
 
 
 @pytest.fixture(autouse=True)
-def compiling(monkeypatch, request):
-    if not os.environ.get("CHECKPOINTING_INDUCTOR"):
-        request.getfixturevalue("compiled_graphs")
+def compiling(monkeypatch, request, compiled_graphs):
     settings_of = _loops.settings_of
     if "checkpoint_wraps" not in request.node.name:  # a region is no loop
         with_compile = lambda options: dataclasses.replace(settings_of(options), compile=True)

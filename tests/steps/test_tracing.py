@@ -1,4 +1,4 @@
-"""With `compile=True`, traced steps give what the plain loop gives. Inductor is left out."""
+"""With `compile=True`, traced steps give what the plain loop gives."""
 
 import dataclasses
 import functools

@@ -1,0 +1,77 @@
+"""The private calls that tracing and compiling rest on, and the rewrites of operators."""
+
+import pytest
+import torch
+from torch import nn
+
+from checkpointing import _internals
+from checkpointing._steps.compiled import rules
+from checkpointing._steps.trace import Layout, aten
+from tests.oracle import assert_same
+
+
+def test_dispatch_mode_sees_operators_unless_paused():
+    class Listing(_internals.DispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            seen.append(op)
+            return op(*args, **(kwargs or {}))
+
+    seen, x = [], torch.ones(2)
+    with Listing() as mode:
+        x.sin()
+        with mode.paused():
+            x.cos()
+    assert seen == [aten.sin.default]
+
+
+def test_operator_arguments_say_what_is_written():
+    named = _internals.operator_arguments(aten.add_.Tensor, ("a", "b"), {"alpha": 2})
+    assert named == {"self": ("a", True), "other": ("b", False), "alpha": (2, False)}
+
+
+def test_global_module_hooks():
+    hook = lambda *_: None
+    with nn.modules.module.register_module_forward_hook(hook):
+        assert hook in _internals.global_module_hooks()
+    assert hook not in _internals.global_module_hooks()
+
+
+def test_without_autocast():
+    x = torch.ones(2, 2, dtype=torch.float32)
+    with torch.autocast("cpu"), _internals.without_autocast():
+        assert (x @ x).dtype == torch.float32
+
+
+def test_copy_all():
+    targets = [torch.zeros(2), torch.zeros(3, dtype=torch.int64)]
+    _internals.copy_all(targets, [torch.ones(2), torch.arange(3)])
+    assert [target.tolist() for target in targets] == [[1, 1], [0, 1, 2]]
+
+
+def test_functional_graph_returns_the_statistics_that_batch_norm_updates():
+    def update(x, mean, variance):
+        mean, variance = mean.clone(), variance.clone()
+        _internals.batch_norm_that_declares_its_updates(x, None, None, mean, variance, True, 1, 0.1)
+        return [mean]
+
+    inputs = torch.randn(5, 3), torch.zeros(3), torch.ones(3)
+    graph = _internals.functional_graph(update, [Layout.of(t) for t in inputs], True, {})
+    assert_same(graph(*inputs)[0], inputs[0].mean(0))
+
+
+def test_a_product_is_worth_saving_and_what_follows_it_is_not():
+    def joint(x, w, cotangent):
+        product = x @ w
+        return [product.sin().sum(), cotangent * product.cos()]
+
+    layouts = [Layout.of(torch.empty(shape)) for shape in ((4, 9), (9, 4), ())]
+    saved = _internals.worth_saving(_internals.functional_graph(joint, layouts, False, {}), 2, 1)
+    assert [tuple(node.meta["val"].shape) for node in saved] == [(4, 4)]
+
+
+@pytest.mark.parametrize("shape", [(1, 5), (3, 1), (4, 40), (0, 3)], ids=str)
+def test_roll_rule(shape):
+    x, roll = torch.randn(shape), rules.RULES[aten.roll.default]
+    for shift in (-45, -17, -1, 0, 1, 2, 20, 41):
+        for shifts, dims in [([shift], []), ([shift], [-1]), ([shift, 1], [0, 1])]:
+            assert torch.equal(roll(x, shifts, dims), x.roll(shifts, dims))
