@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from .._internals import next_node_number
 from .._state import Nest, flatten
 from .eager import EagerSteps
 from .purity import PythonWatch, Untraceable
@@ -18,11 +19,14 @@ class Gradless:
         """Rehearses a step with grad and without. The two must perform the same operations."""
         self._eager = eager
         try:
-            same = self._rehearse(state, xs, step, True) == self._rehearse(state, xs, step, False)
+            with_grad, first_node = self._rehearse(state, xs, step, True), next_node_number()
+            same = with_grad == self._rehearse(state, xs, step, False)
         except Exception as error:  # the real step is yet to run, and raises it again if it must
             raise Untraceable("needs grad, or reads a tensor's value") from error
         if not same:
             raise Untraceable("computes something else without grad")
+        # Inference mode is quicker still, but a body cannot turn grad back on inside it.
+        self._mode = torch.inference_mode if next_node_number() == first_node else torch.no_grad
 
     def _rehearse(self, state: Nest, xs: Sequence[Tensor], step: int, grad: bool) -> object:
         given = [*state.tensors, *(self._eager.axis.split(x)[0] for x in xs)]
@@ -60,10 +64,10 @@ class Gradless:
             carry, ys = self._eager.run(state.with_tensors(state.tensors), xs, start, stop)
             return flatten(carry).tensors, ys
         inputs = [tensor.detach() for tensor in state.tensors]
-        with torch.no_grad():
+        with self._mode():
             carry, ys = self._eager.run(
                 state.with_tensors(inputs), [x.detach() for x in xs], start, stop
             )
-        # What came through untouched is handed back as the tensor that it was.
+        # What came through untouched goes back as the tensor that it was, the rest as normal ones.
         outputs = zip(flatten(carry).tensors, inputs, state.tensors)
-        return [given if new is old else new for new, old, given in outputs], ys
+        return [given if new is old else new.detach().clone() for new, old, given in outputs], ys
