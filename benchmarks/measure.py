@@ -1,6 +1,7 @@
 """How time and peak memory are taken."""
 
 import dataclasses
+import gc
 import json
 import os
 import re
@@ -39,8 +40,11 @@ def seconds(run: Callable[[], object], device: str) -> float:
 def interleaved(jobs: Mapping[Key, Job], rounds: int, device: str) -> dict[Key, list[float]]:
     """Every job once a round, so that a slow spell of the machine falls on all alike."""
     times: dict[Key, list[float]] = {key: [] for key in jobs}
+    gc.collect()
+    gc.freeze()  # keeps the collections below short
     for number in range(rounds):
         for key in list(jobs)[:: -1 if number % 2 else 1]:
+            gc.collect()  # or one job would pay for the garbage of the one before
             times[key].append(seconds(jobs[key], device))
     return times
 

@@ -14,7 +14,7 @@ from .._engine import Loop
 from .._engine.meter import FIRST_STEPS
 from .._errors import CheckpointError
 from .._internals import active_transform
-from .._launch import WORTH_WATCHING, make_loop, outside_dynamo, sequence_of
+from .._launch import WORTH_WATCHING, make_loop, sequence_of
 from .._options import Settings, require_callable, settings_of
 from .._state import Nest, flatten
 from .._steps import Axis
@@ -30,7 +30,6 @@ _SECONDS, _MOST_ROUNDS = 0.5, 15
 _STATIC_SEARCH = 5  # steps after the first few, within which static steps are found to be so
 
 
-@outside_dynamo
 def profile(
     step_fn: Callable[..., Any],
     init: Any,

@@ -39,7 +39,7 @@ def sandbox(body: Callable[..., Any], state: Nest, preserve: Iterable[Any]) -> I
             warnings.warn(
                 f"the step updated in place a captured tensor of shape {tuple(tensor.shape)}, "
                 "which was not restored. Carry it in the state, or pass it in preserve=[...].",
-                stacklevel=5,
+                stacklevel=4,
             )
 
 
