@@ -106,7 +106,7 @@ def while_loop(
     """Applies `state = body_fn(state)` while `cond_fn(state)` holds, at most `max_steps` times.
 
     `cond_fn` runs in the first pass only. States are placed online, as the length is not known;
-    with `checkpoints`, after Wang, Moin and Iaccarino (2009). The options are those of `scan`.
+    with `checkpoints`, by the binomial plan for a growing horizon. The options are those of `scan`.
     """
     require_callable(cond_fn, "cond_fn")
     require_callable(body_fn, "body_fn")
