@@ -4,6 +4,7 @@ import contextlib
 import cProfile
 import dis
 import functools
+import gc
 import itertools
 import operator
 import sys
@@ -53,12 +54,17 @@ class PythonWatch:
     @contextlib.contextmanager
     def calls(self) -> Iterator[None]:
         """Notes the code that runs, and the first call that stands in the way of a trace."""
-        self.obstacle, outer = None, sys.getprofile()
-        sys.setprofile(self._on_event)
+        self.obstacle, outer, collects = None, sys.getprofile(), gc.isenabled()
+        # Held here, since CPython 3.11 may go on to call it after it has removed itself.
+        on_event = self._on_event
+        gc.disable()  # a collection runs finalisers and callbacks, which would pass for the body's
+        sys.setprofile(on_event)
         try:
             yield
         finally:
             sys.setprofile(None)
+            if collects:
+                gc.enable()
             outer.enable() if isinstance(outer, cProfile.Profile) else sys.setprofile(outer)
 
     @property

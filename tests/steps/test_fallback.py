@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import io
 import random
 import time
@@ -132,6 +133,21 @@ def test_changing_state_is_named(body, reason):
 
     (message,) = warnings_of(scenario, compile=True)
     assert reason in message
+
+
+def test_a_collection_is_not_taken_for_the_body(compiled_graphs):
+    count = counted()
+    callback = lambda phase, _: count(phase)
+
+    def littering(h):
+        return [h for _ in [[] for _ in range(5000)]][0]
+
+    gc.callbacks.append(callback)
+    try:
+        assert not warnings_of(functools.partial(through, lambda: littering, 12), compile=True)
+    finally:
+        gc.callbacks.remove(callback)
+    assert compiled_graphs and gc.isenabled()
 
 
 def test_failing_compiler(monkeypatch):
