@@ -48,6 +48,7 @@ class FirstPass:
         self._twins = Twins(swapped, tape.captures, tape.ambient.tensors, self._past)
         self._witness = scope.Witness()
         self._segment: Segment | None = None
+        self._skimming = False  # whether that segment has static steps only, and so no graph
         self._before: Fingerprint | None = None
         self._ended = False
         for index, tensor in enumerate(swapped):
@@ -78,7 +79,7 @@ class FirstPass:
     def _sweep(self, advance_bar: Callable[[int], object]) -> bool:
         """Follows the schedule to the loop's end. True if it was replaced on the way."""
         tape = self.tape
-        recorded_from = self._segment.start if self._segment else None
+        recorded_from = self._segment.start if self._segment and not self._skimming else None
         for action in tape.schedule.sweep(
             Progress(tape.length, tuple(tape.checkpoints), recorded_from)
         ):
@@ -100,7 +101,8 @@ class FirstPass:
         return False
 
     def _store(self) -> None:
-        tape, state = self.tape, self._cut()
+        tape = self.tape
+        state = self._segment.state if self._segment and self._skimming else self._cut()
         for _, leaf in state.structure.leaves(""):
             if is_stateful(leaf.detail):
                 tape.ambient.adopt(leaf.detail)
@@ -109,10 +111,11 @@ class FirstPass:
     def _piece(self, stop: int, *, keep: bool) -> None:
         """Runs a few steps towards `stop`."""
         tape, budget = self.tape, self._budget
-        segment = self._segment if keep and self._segment else self._open(keep)
-        start = tape.length
-        stop = min(stop, start + self._reach(segment, keep), self._loop.axis.length or stop)
         foreseen = self._loop.steps.static and not keep
+        goes_on = foreseen if self._skimming else keep
+        segment = self._segment if goes_on and self._segment else self._open(keep)
+        start, self._skimming = tape.length, foreseen
+        stop = min(stop, start + self._reach(segment, keep), self._loop.axis.length or stop)
         with budget.metering(start) if budget else contextlib.nullcontext():
             self._run(segment, stop, self._loop.steps.run if keep else self._loop.steps.skim)
         tape.length = segment.stop
@@ -122,7 +125,7 @@ class FirstPass:
         if tape.length > start and not foreseen:
             self._inspect(segment, start)
         del segment
-        if not keep:
+        if not (keep or foreseen):
             self._cut()
 
     def _inspect(self, segment: Segment, start: int) -> None:
@@ -204,7 +207,7 @@ class FirstPass:
 
     def _finish(self) -> Nest:
         tape, segment = self.tape, self._segment
-        if segment is not None and segment.stop > segment.start:
+        if segment is not None and segment.stop > segment.start and not self._skimming:
             self._state = self._leave(segment)
             tape.tail = Recording.seal(segment, tape.scope.stand_ins, self._before)
             self._segment = None

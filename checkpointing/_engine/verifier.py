@@ -36,7 +36,7 @@ class Verifier:
                 assert structure is not None
                 return structure.path("y", index)
 
-            expected = axis.window(sketches, start, stop, dim=1)
+            expected = axis.window(sketches, start, stop, dim=0)
             actual = sketch_steps(y, axis.dim).to(expected.dtype)
             self.audit.sketches(expected, actual, y.dtype, start, stop, name)
 

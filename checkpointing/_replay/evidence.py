@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._tensors import dense_part
-from .fingerprint import Fingerprint
+from .fingerprint import Fingerprint, finite
 from .scope import Witness
 
 
@@ -22,7 +22,7 @@ class Tally:
         self.count += len(losses)
         for loss in losses:
             wide = torch.float32 if loss.device.type == "mps" else torch.float64
-            value = dense_part(loss).to(wide).nan_to_num(0.7, 1.3, -1.9)
+            value = finite(dense_part(loss).to(wide))
             self._add((loss.device, loss.dtype), torch.stack([value, value.abs()]))
 
     def merge(self, other: "Tally") -> None:

@@ -5,12 +5,14 @@ relative error without the tensors being kept.
 """
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from .._internals import without_autocast
 from .._state import Nest, Structure
 from .._tensors import dense_part
 
@@ -33,38 +35,48 @@ def fingerprint(state: Nest) -> Fingerprint:
 
 
 def sketch_steps(sequence: Tensor, dim: int) -> Tensor:
-    """A sketch of each slice along `dim`, with shape (2, steps)."""
+    """A sketch of each slice along `dim`, with the steps first."""
     if hasattr(sequence, "full_tensor"):
         # Steps may shard their ys differently, so the local parts are not comparable.
         at_once = max(1, _CHUNK * sequence.shape[dim] // max(1, sequence.numel()))
         parts: Sequence[Any] = sequence.detach().split(at_once, dim)
-        return torch.cat([sketch_steps(part.full_tensor(), dim) for part in parts], 1)
+        return torch.cat([sketch_steps(part.full_tensor(), dim) for part in parts])
     rows = dense_part(sequence.detach()).movedim(dim, 0)
-    at_once = max(1, _CHUNK * len(rows) // max(1, rows.numel()))
-    if len(rows) <= at_once:
-        return _sketch(rows.reshape(len(rows), -1))
-    return torch.cat([_sketch(part.reshape(len(part), -1)) for part in rows.split(at_once)], 1)
+    if rows.numel() <= _CHUNK:
+        return _sketch(rows.reshape(rows.shape[0], -1))
+    at_once = max(1, _CHUNK * len(rows) // rows.numel())
+    return torch.cat([_sketch(part.reshape(len(part), -1)) for part in rows.split(at_once)])
 
 
 def _sketch(rows: Tensor) -> Tensor:
+    """At most two numbers for each row."""
     if rows.is_complex():
         rows = torch.view_as_real(rows.resolve_conj()).flatten(1)
     if rows.dtype not in (torch.float32, torch.float64):
         exact = not rows.is_floating_point() and rows.device.type != "mps"
         rows = rows.to(torch.float64 if exact else torch.float32)
-    # A NaN or an infinite mask that both passes have must not hide the numbers beside it.
-    rows = rows.nan_to_num(0.7, 1.3, -1.9)
+    if 0 < rows.shape[1] <= 2:
+        return finite(rows)
     norms = torch.linalg.vector_norm(rows, dim=1)
-    return torch.stack([_project(rows), norms])
+    if not (rows.is_cpu and math.isfinite(norms.sum())):  # reading an accelerator would stall it
+        rows = finite(rows)
+        norms = torch.linalg.vector_norm(rows, dim=1)
+    with without_autocast():
+        return torch.stack([_project(rows), norms], 1)
+
+
+def finite(tensor: Tensor) -> Tensor:
+    """A NaN or an infinite mask that both passes have must not hide the numbers beside it."""
+    return tensor.nan_to_num(0.7, 1.3, -1.9)
 
 
 def _project(rows: Tensor) -> Tensor:
-    """Overwrites `rows`. No matrix product, which autocast and TF32 would round."""
-    weights, width = _weights(rows.device, rows.dtype), rows.shape[1]
+    weights, width = _weights(rows.device, rows.dtype), rows.shape[-1]
     if width <= _WIDTH:
-        return rows.mul_(weights[:width]).sum(1)
+        # An accelerator's BLAS may round its inputs, and takes a workspace of many megabytes.
+        return rows @ weights[:width] if rows.is_cpu else (rows * weights[:width]).sum(-1)
     whole = width - width % _WIDTH
-    folded = rows[:, :whole].unflatten(1, (-1, _WIDTH)).mul_(weights).sum(2)
+    folded = _project(rows[:, :whole].unflatten(1, (-1, _WIDTH)))
     if whole < width:
         folded = torch.cat([folded, _project(rows[:, whole:])[:, None]], 1)
     return _project(folded.flip(1))  # flipped, or a transposed square would project alike

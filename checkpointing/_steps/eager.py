@@ -45,9 +45,10 @@ class EagerSteps:
         return max(1, min(room, _LONGEST_RUN, _RUN_STATE_BYTES // max(1, state_bytes)))
 
     def run(
-        self, carry: Any, xs: Sequence[Tensor], start: int, stop: int
+        self, carry: Any, xs: Sequence[Tensor], start: int, stop: int, *, steady: bool = False
     ) -> tuple[Any, list[Tensor]]:
-        step_fn = self.step_fn
+        # A replay updates in place what the first pass did, and a steady step what the last did.
+        step_fn, watching = self.step_fn, not (steady or self._replaying)
         ys: list[Tensor] = []  # step after step, leaf after leaf
         versions: list[int] = []
         for step, x in enumerate(self._slices(xs, stop - start), start):
@@ -60,14 +61,13 @@ class EagerSteps:
             carry, y = result
             if type(y) is Tensor and self.outputs is _TENSOR:
                 ys.append(y)
-                versions.append(version(y))
             elif y is not None or self.outputs is not _NOTHING:
-                leaves = self.output_leaves(y, step)
-                ys += leaves
-                versions += map(version, leaves)
+                ys += self.output_leaves(y, step)
+            if watching:
+                versions += map(version, ys[len(versions) :])
         if not ys:
             return carry, []
-        if not self._replaying:  # a replay updates what the first pass did
+        if watching:
             self._check_watched()
             self._check_unchanged(ys, versions, start)
             self._watch(carry, ys, versions, start)

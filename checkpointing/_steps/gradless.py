@@ -13,6 +13,8 @@ from .trace import Ref, Trace, aten, map_nested
 
 
 class Gradless:
+    records = False
+
     def __init__(
         self, eager: EagerSteps, state: Nest, xs: Sequence[Tensor], step: int, _: PythonWatch
     ) -> None:
@@ -60,13 +62,11 @@ class Gradless:
     def run(
         self, state: Nest, xs: Sequence[Tensor], start: int, stop: int, *, keep: bool
     ) -> tuple[list[Tensor], list[Tensor]]:
-        if keep:
-            carry, ys = self._eager.run(state.with_tensors(state.tensors), xs, start, stop)
-            return flatten(carry).tensors, ys
+        assert not keep
         inputs = [tensor.detach() for tensor in state.tensors]
         with self._mode():
             carry, ys = self._eager.run(
-                state.with_tensors(inputs), [x.detach() for x in xs], start, stop
+                state.with_tensors(inputs), [x.detach() for x in xs], start, stop, steady=True
             )
         # What came through untouched goes back as the tensor that it was, the rest as normal ones.
         outputs = zip(flatten(carry).tensors, inputs, state.tensors)

@@ -25,6 +25,8 @@ _STRIDE = 256
 class Fast(Protocol):
     """Steady steps, from and to a state that is taken apart."""
 
+    records: bool  # whether they can `keep`
+
     def run(
         self, state: Nest, xs: Sequence[Tensor], start: int, stop: int, *, keep: bool
     ) -> tuple[list[Tensor], list[Tensor]]:
@@ -67,7 +69,7 @@ class SteadySteps:
     ) -> tuple[Any, list[Tensor]]:
         if self._searching:
             return self._search(carry, xs, start, stop)
-        if self._fast is None or stop <= self._ready:
+        if self._fast is None or stop <= self._ready or (keep and not self._fast.records):
             return self.eager.run(carry, xs, start, stop)
         if start < self._ready:
             axis, sizes = self.eager.axis, [self._ready - start, stop - self._ready]

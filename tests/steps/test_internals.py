@@ -75,3 +75,11 @@ def test_roll_rule(shape):
     for shift in (-45, -17, -1, 0, 1, 2, 20, 41):
         for shifts, dims in [([shift], []), ([shift], [-1]), ([shift, 1], [0, 1])]:
             assert torch.equal(roll(x, shifts, dims), x.roll(shifts, dims))
+
+
+def test_tanh_rule():
+    sizes = torch.cat([torch.logspace(-30, 30, 5001), torch.linspace(0, 10, 200_001)])
+    x = torch.cat([sizes, -sizes, torch.tensor([torch.inf, -torch.inf, torch.nan])]).float()
+    torch.testing.assert_close(
+        rules.tanh(x).double(), x.double().tanh(), rtol=3 * 2**-24, atol=0, equal_nan=True
+    )

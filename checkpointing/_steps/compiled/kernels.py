@@ -5,23 +5,22 @@ import concurrent.futures
 import functools
 import threading
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 
 from ..._internals import inductor_kernel
 from ..._replay.streams import global_streams
 from ..purity import Untraceable
 from ..trace import Layout, Ref
-from .cuda_graphs import replayed
+from .cuda_graphs import Kernel, replayed
 from .graphs import Step, Unrolled, differentiable
 from .program import Program
-from .rules import OPTIONS
+from .rules import OPTIONS, refine
 
 T = TypeVar("T")
-Kernel = Callable[..., Sequence[Tensor]]
 Flags = tuple[bool, ...]
 
 _UNROLLS = (8, 4, 2)
@@ -65,7 +64,7 @@ class Chunk:
         self.forward = self._compile(self.graphs.halves.forward)
 
     def _compile(self, graph: fx.GraphModule) -> Kernel:
-        kernel = inductor_kernel(graph, OPTIONS)
+        kernel = inductor_kernel(refine(graph), OPTIONS)
         return replayed(kernel) if self._cuda_graphs else kernel
 
     def backward(self, present: Flags, wanted: Flags) -> Backward:

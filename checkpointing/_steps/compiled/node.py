@@ -57,13 +57,12 @@ class RunNode(Function):
         first, last = len(program.carried), len(program.carried) + len(program.xs)
         wanted = (True,) * first + tuple(is_wanted(node) for node, _ in ctx.next_functions[first:])
         carried, stop = list(grads[:first]), sum(sizes)
+        ys = [None if y is None else y.split_with_sizes(sizes) for y in grads[first:]]
         totals: dict[int, Tensor] = {}  # by the index of the input
         with without_autocast():
-            for size in reversed(sizes):
+            for number, size in reversed(list(enumerate(sizes))):
                 chunk = kernels.chunks[size]
-                cotangents = carried + [
-                    y if y is None else y[stop - size : stop] for y in grads[first:]
-                ]
+                cotangents = carried + [None if y is None else y[number] for y in ys]
                 present = tuple([cotangent is not None for cotangent in cotangents])
                 kernel, tangents, indices = kernels.backward(size, present, wanted)
                 given = [conform(cotangents[index], layout) for index, layout in tangents]

@@ -1,15 +1,17 @@
 """Where Inductor's own choices are slow for the small steps of a loop."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from ..trace import aten
 
 _TINY_PRODUCT = 1 << 14  # multiplications: below, the call into BLAS costs more than it saves
 _HALO = 16  # elements, so that rolls by a few share one copy and it stays aligned
+_TANH_SERIES = (21844 / 6081075, -1382 / 155925, 62 / 2835, -17 / 315, 2 / 15, -1 / 3)
 
 OPTIONS = {
     "size_asserts": False,  # the runner has checked the inputs
@@ -47,3 +49,23 @@ def _roll(tensor: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Te
 
 
 RULES: dict[Any, Callable[..., Any]] = {aten.mm.default: _mm, aten.roll.default: _roll}
+
+
+def tanh(x: Tensor) -> Tensor:
+    """Within three units in float32's last place. Inductor's takes several times as long on a CPU.
+
+    Near zero the exponential would cancel, so the Taylor series takes over.
+    """
+    square, size = x * x, x.abs()
+    series = functools.reduce(lambda total, term: (total + term) * square, _TANH_SERIES, 0 * x)
+    far = 1 - 2 / (torch.exp(2 * size) + 1)
+    return torch.where(size < 0.5, x + x * series, torch.where(x < 0, -far, far))
+
+
+def refine(module: fx.GraphModule) -> fx.GraphModule:
+    """Rewrites that come after the cut into forward and backward, which they would mislead."""
+    for node in module.graph.find_nodes(op="call_function", target=aten.tanh.default):
+        if node.meta["val"].is_cpu and node.meta["val"].dtype == torch.float32:
+            node.target = tanh
+    module.recompile()
+    return module

@@ -20,6 +20,8 @@ _MOST_BYTES = 8 << 20  # of a chunk's activations: beyond, a call's overhead no 
 
 
 class Compiled:
+    records = True
+
     def __init__(
         self,
         settings: Settings,
