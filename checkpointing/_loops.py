@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
 from torch import nn
 
 from ._launch import launch, make_loop, outside_dynamo, repeating, sequence_of
-from ._options import CommonOptions, Options, count, require_callable, settings_of
+from ._options import CommonOptions, Options, count, integer, require_callable, settings_of
 from ._region import run_region
 from ._steps import Axis
 
@@ -87,8 +87,7 @@ def scan(
     """
     require_callable(step_fn, "step_fn")
     settings = settings_of(options)
-    if isinstance(dim, bool) or not isinstance(dim, int):
-        raise TypeError(f"dim must be an integer, not {dim!r}")
+    dim = integer(dim, "dim")
     inputs, length = sequence_of(xs, length, dim)
     axis = Axis(length, dim, bool(reverse))
     return launch(make_loop(step_fn, step_fn, inputs, axis, settings), init)

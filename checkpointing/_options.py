@@ -1,4 +1,4 @@
-"""The keyword options that all loops share: their types, their checks, and the plan they mean."""
+"""The keyword options that all loops share: their types, checks and defaults."""
 
 import importlib.util
 import math
@@ -82,14 +82,18 @@ def _preserved(items: Any) -> tuple[Any, ...]:
     return items
 
 
-def count(value: Any, name: str, least: int = 0) -> int:
+def integer(value: Any, name: str) -> int:
     try:
         number = operator.index(value)
     except TypeError:
         number = None
     if number is None or isinstance(value, bool):
         raise TypeError(f"{name} must be an integer, not {value!r}")
-    if number < least:
+    return number
+
+
+def count(value: Any, name: str, least: int = 0) -> int:
+    if (number := integer(value, name)) < least:
         raise ValueError(f"{name} must be at least {least}, not {number}")
     return number
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ._internals import module_tables
+from ._internals.objects import module_tables
 from ._state import SCALARS
 
 _CLOSED = (Tensor, type, types.ModuleType, types.CodeType, types.FrameType, logging.Logger)

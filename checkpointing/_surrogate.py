@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from ._internals import backpropagate
+from ._internals.graph import backpropagate
 from ._launch import outside_dynamo
 from ._options import require_callable
 from ._replay import scope

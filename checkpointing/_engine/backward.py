@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from .._errors import CheckpointError
-from .._internals import AccumulateGrad, Edge
+from .._internals.graph import AccumulateGrad, Edge
 from .._replay.ambient import Snapshot
 from .._replay.fingerprint import Fingerprint, fingerprint
 from .._replay.scope import Witness

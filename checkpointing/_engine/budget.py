@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from torch import Tensor
 
 from .._errors import CheckpointError
-from .._internals import Node
+from .._internals.graph import Node
 from .._schedules import Schedule, Uniform
 from .._sizes import format_bytes
 from .meter import FIRST_STEPS, Costs, Meter

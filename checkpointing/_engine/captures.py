@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from .._errors import CheckpointError
-from .._internals import (
+from .._internals.graph import (
     AccumulateGrad,
     Edge,
     Node,
@@ -17,10 +17,9 @@ from .._internals import (
     is_node_of,
     next_node_number,
     node_number,
-    tensor_hooks,
-    version,
     walk,
 )
+from .._internals.objects import tensor_hooks, version
 from .._reach import reachable
 from .cut import Entry, Past, edge_of
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._internals import version
+from .._internals.objects import version
 from .._replay.ambient import Snapshot
 from .._state import Nest, Structure
 from .._storage import Held, Tier, duplicate, open_tier

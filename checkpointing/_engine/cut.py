@@ -10,7 +10,7 @@ from torch.autograd import Function
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from .._errors import CheckpointError
-from .._internals import Edge, Node, is_wanted
+from .._internals.graph import Edge, Node, is_wanted
 
 ESCAPED = (
     "backward reached a tensor that left the loop's body other than as state or y (through a list "

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from .._errors import CheckpointError
-from .._internals import watching_gradients
+from .._internals.interception import watching_gradients
 from .._replay import scope
 from .._replay.evidence import Tally
 from .._replay.fingerprint import Fingerprint, fingerprint, sketch_steps

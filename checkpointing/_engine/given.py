@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.autograd import Function
 
 from .._errors import CheckpointError
-from .._internals import Node, set_version, version
+from .._internals.graph import Node
+from .._internals.objects import set_version, version
 from .._state import containers_of
 from .cut import anchor
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from .._internals import Edge
+from .._internals.graph import Edge
 from .tape import Tape
 
 

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.autograd import Function
 
 from .._errors import CheckpointError
-from .._internals import backpropagate, next_node_number, walk
+from .._internals.graph import backpropagate, next_node_number, walk
 from .._replay.ambient import Snapshot
 from .._replay.audit import Audit
 from .._replay.fingerprint import Fingerprint, fingerprint

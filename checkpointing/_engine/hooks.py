@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from .._internals import AccumulateGrad, Node, accumulation_hooks, after_backward, tensor_hooks
+from .._internals.graph import AccumulateGrad, Node, after_backward
+from .._internals.objects import accumulation_hooks, tensor_hooks
 
 Hook = Callable[[Tensor], Any]
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
-from .._internals import AccumulateGrad, Node, next_node_number, node_number, walk
+from .._internals.graph import AccumulateGrad, Node, next_node_number, node_number, walk
 from .cut import edge_of
 
 Lineage = list[tuple[list[int], list[int]]]  # tensors that enter together, and their parents

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._internals import Node, version
+from .._internals.graph import Node
+from .._internals.objects import version
 from .._schedules import Mixed, OnlineMixed, Schedule
 from .._tensors import dense_part, nbytes
 from .segment import Segment

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd import Function
 
 from .._errors import CheckpointError
-from .._internals import is_wanted, retains_graph
+from .._internals.graph import is_wanted, retains_graph
 from .backward import BackwardPass
 from .cut import anchor
 from .gradients import Cotangents, Wanted

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._errors import CheckpointError
-from .._internals import active_transform
+from .._internals.objects import active_transform
 from .._schedules import Schedule
 from .budget import Budget
 from .first_pass import FirstPass

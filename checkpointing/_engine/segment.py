@@ -8,17 +8,16 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from .._internals import (
+from .._internals.graph import (
     Edge,
     Node,
     backpropagate,
     is_wanted,
     next_node_number,
     node_number,
-    tensor_hooks,
-    version,
     walk,
 )
+from .._internals.objects import tensor_hooks, version
 from .._state import Nest, flatten
 from .._tensors import is_plain, overlap
 from .cut import Cut, Past, Phase, edge_of, gradient_edge

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from .._internals import AccumulateGrad, Node, gradient_shapes, node_number, saved_tensors
+from .._internals.graph import AccumulateGrad, Node, gradient_shapes, node_number, saved_tensors
 from .._storage import stored_bytes
 from .._tensors import dense_part, is_plain
 

@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from .._errors import CheckpointError
-from .._internals import Node, version
+from .._internals.graph import Node
+from .._internals.objects import version
 from .._replay import scope
 from .._replay.ambient import Ambient
 from .._replay.evidence import Evidence, Tally

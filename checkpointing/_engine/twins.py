@@ -14,7 +14,8 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from .._errors import CheckpointError
-from .._internals import AccumulateGrad, Edge, backpropagate, is_node_of, node_number, tensor_hooks
+from .._internals.graph import AccumulateGrad, Edge, backpropagate, is_node_of, node_number
+from .._internals.objects import tensor_hooks
 from .captures import Captures
 from .cut import Cut, Entry, Past, Phase, edge_of
 from .segment import Segment

@@ -13,9 +13,9 @@ from torch import nn
 from .._engine import Loop
 from .._engine.meter import FIRST_STEPS
 from .._errors import CheckpointError
-from .._internals import active_transform
+from .._internals.objects import active_transform
 from .._launch import WORTH_WATCHING, make_loop, sequence_of
-from .._options import Settings, require_callable, settings_of
+from .._options import Settings, integer, require_callable, settings_of
 from .._state import Nest, flatten
 from .._steps import Axis
 from .._tensors import nbytes
@@ -60,8 +60,7 @@ def profile(
         `nbytes`) and `nodes` (in backward's order: `name`, `shape`, `seconds`, `saved_bytes`).
     """
     require_callable(step_fn, "step_fn")
-    if isinstance(dim, bool) or not isinstance(dim, int):
-        raise TypeError(f"dim must be an integer, not {dim!r}")
+    dim = integer(dim, "dim")
     if torch.is_inference_mode_enabled() or active_transform() is not None:
         raise CheckpointError(
             "profile needs ordinary autograd. Call it outside inference mode, torch.func "

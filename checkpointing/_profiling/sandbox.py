@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._internals import tensor_hooks, version
+from .._internals.objects import tensor_hooks, version
 from .._replay import scope
 from .._replay.ambient import Ambient
 from .._state import Nest, is_stateful

@@ -17,7 +17,8 @@ from .._engine.meter import FIRST_STEPS
 from .._engine.segment import Segment
 from .._engine.sizing import copy_bytes, saved_storages, storage_bytes
 from .._engine.tape import Tape, stepping
-from .._internals import Node, gradient_shapes, node_number, tensor_hooks
+from .._internals.graph import Node, gradient_shapes, node_number
+from .._internals.objects import tensor_hooks
 from .._replay import scope
 from .._replay.fingerprint import fingerprint
 from .._replay.stand_ins import stand_in

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from .._errors import CheckpointError
-from .._internals import module_tables, watching_module_calls
+from .._internals.interception import watching_module_calls
+from .._internals.objects import module_tables
 from .._reach import reachable
 from .._state import is_stateful
 from .._tensors import SMALL, is_plain, nbytes

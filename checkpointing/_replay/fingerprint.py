@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._internals import without_autocast
+from .._internals.objects import without_autocast
 from .._state import Nest, Structure
 from .._tensors import dense_part
 

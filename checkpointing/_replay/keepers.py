@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
-from .._internals import module_tables, set_version, version
+from .._internals.objects import module_tables, set_version, version
 from .._state import SCALARS, flatten
 from .._tensors import SMALL, is_freed, nbytes
 

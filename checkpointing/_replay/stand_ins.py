@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from .._internals import rewriting_function_arguments
+from .._internals.interception import rewriting_function_arguments
 
 
 class StandIns(TorchFunctionMode):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._internals import global_python_generator, raw_state
+from .._internals.objects import global_python_generator, raw_state
 
 _MT19937_BYTES = 624 * 4 + 4
 

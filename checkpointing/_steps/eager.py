@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._errors import CheckpointError
-from .._internals import active_transform, version
+from .._internals.objects import active_transform, version
 from .._replay.audit import first_difference
 from .._state import Structure, flatten
 from .._tensors import is_plain

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._internals import next_node_number
+from .._internals.graph import next_node_number
 from .._state import Nest, flatten
 from .eager import EagerSteps
 from .purity import PythonWatch, Untraceable

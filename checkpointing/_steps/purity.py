@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._internals import global_module_hooks
+from .._internals.objects import global_module_hooks
 from .._reach import is_library, named_globals, parts, reachable
 from .._replay.streams import host_streams, stream_of
 from .._state import SCALARS

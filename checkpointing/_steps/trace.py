@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._internals import DispatchMode, operator_arguments, set_version, version
+from .._internals.interception import DispatchMode, operator_arguments
+from .._internals.objects import set_version, version
 from .._replay import scope
 from .._replay.streams import global_streams
 from .._tensors import is_plain

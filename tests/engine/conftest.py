@@ -1,9 +1,7 @@
-import gc
-
 import pytest
 import torch
 
-from tests.contract.conftest import double_precision
+from tests.fixtures import double_precision
 
 __all__ = ["double_precision"]
 
@@ -30,10 +28,3 @@ def device(request):
         return
     with torch.device(torch.accelerator.current_accelerator()) as chosen:
         yield chosen
-
-
-@pytest.fixture
-def no_cycle_collector():
-    gc.disable()
-    yield
-    gc.enable()

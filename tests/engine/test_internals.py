@@ -6,7 +6,34 @@ import pytest
 import torch
 from torch import nn
 
-from checkpointing import _internals as internals
+from checkpointing._internals.graph import (
+    AccumulateGrad,
+    after_backward,
+    backpropagate,
+    gradient_shapes,
+    is_node_of,
+    is_wanted,
+    next_node_number,
+    node_number,
+    retains_graph,
+    saved_tensors,
+    walk,
+)
+from checkpointing._internals.interception import (
+    rewriting_function_arguments,
+    watching_gradients,
+    watching_module_calls,
+)
+from checkpointing._internals.objects import (
+    accumulation_hooks,
+    active_transform,
+    global_python_generator,
+    module_tables,
+    raw_state,
+    set_version,
+    tensor_hooks,
+    version,
+)
 from tests.fuzz.programs import Product
 from tests.oracle import assert_same, leaf
 
@@ -18,32 +45,32 @@ def during_backward(tensor, look):
 
 
 def test_nodes_are_numbered_in_order():
-    number = internals.next_node_number()
-    assert internals.node_number(leaf(2).sin().grad_fn) == number
-    assert internals.next_node_number() == number + 1
+    number = next_node_number()
+    assert node_number(leaf(2).sin().grad_fn) == number
+    assert next_node_number() == number + 1
 
 
 def test_walk_stops_at_older_nodes_and_at_leaves():
     w = leaf(2)
-    old, first = w.sin(), internals.next_node_number()
+    old, first = w.sin(), next_node_number()
     inner = old.cos()
     out = inner * w
-    nodes, exits = internals.walk([out.grad_fn], first, {None})
+    nodes, exits = walk([out.grad_fn], first, {None})
     assert nodes == [out.grad_fn, inner.grad_fn]
     (accumulator, _), edge = exits
-    assert type(accumulator) is internals.AccumulateGrad and accumulator.variable is w
+    assert type(accumulator) is AccumulateGrad and accumulator.variable is w
     assert edge == (old.grad_fn, 0)
 
 
 def test_is_node_of():
     out = Product.apply(leaf(2), leaf(2))
-    assert internals.is_node_of(out.grad_fn, Product)
-    assert not internals.is_node_of(out.sin().grad_fn, Product)
+    assert is_node_of(out.grad_fn, Product)
+    assert not is_node_of(out.sin().grad_fn, Product)
 
 
 def test_gradient_shapes():
     node = leaf(5).split(3)[0].grad_fn
-    shapes = [(tuple(shape), dtype) for shape, dtype in internals.gradient_shapes(node)]
+    shapes = [(tuple(shape), dtype) for shape, dtype in gradient_shapes(node)]
     assert shapes == [((3,), torch.float64), ((2,), torch.float64)]
 
 
@@ -51,7 +78,7 @@ def test_gradient_shapes():
 def test_saved_tensors(multiply):
     a, b = leaf(2), leaf(2)
     out = multiply(a, b)
-    assert {t.data_ptr() for t in internals.saved_tensors(out.grad_fn)} == {
+    assert {t.data_ptr() for t in saved_tensors(out.grad_fn)} == {
         a.data_ptr(),
         b.data_ptr(),
     }
@@ -59,7 +86,7 @@ def test_saved_tensors(multiply):
 
 def test_backpropagate_from_edges_to_edges():
     w, unused, edge = leaf(2), leaf(2), torch.autograd.graph.get_gradient_edge
-    found = internals.backpropagate([edge(w.sin())], [torch.ones(2)], [edge(w), unused])
+    found = backpropagate([edge(w.sin())], [torch.ones(2)], [edge(w), unused])
     assert_same(list(found), [w.cos(), None])
     assert w.grad is None
 
@@ -68,7 +95,7 @@ def test_backpropagate_from_edges_to_edges():
 def test_is_wanted(way):
     a, b = leaf(2), leaf(2)
     out = a * b
-    seen = during_backward(out, lambda: [internals.is_wanted(n) for n, _ in edges])
+    seen = during_backward(out, lambda: [is_wanted(n) for n, _ in edges])
     edges = out.grad_fn.next_functions
     torch.autograd.grad(out.sum(), a) if way == "grad" else out.sum().backward(inputs=[a])
     assert seen == [[True, False]]
@@ -76,7 +103,7 @@ def test_is_wanted(way):
 
 def test_retains_graph():
     out = leaf(1).sin()
-    seen = during_backward(out, internals.retains_graph)
+    seen = during_backward(out, retains_graph)
     out.backward(retain_graph=True)
     out.backward()
     assert seen == [True, False]
@@ -85,16 +112,16 @@ def test_retains_graph():
 def test_after_backward():
     w, late = leaf(1), []
     out = w.sin()
-    during_backward(out, lambda: internals.after_backward(lambda: late.append(w.grad)))
+    during_backward(out, lambda: after_backward(lambda: late.append(w.grad)))
     out.backward()
     assert_same(late, [w.cos()])
 
 
 def test_tensor_hooks_are_live():
     w = leaf(1)
-    assert not internals.tensor_hooks(w)
+    assert not tensor_hooks(w)
     handle = w.register_hook(torch.neg)
-    internals.tensor_hooks(w)[handle.id] = lambda grad: 3 * grad
+    tensor_hooks(w)[handle.id] = lambda grad: 3 * grad
     w.backward()
     assert w.grad == 3
 
@@ -102,14 +129,14 @@ def test_tensor_hooks_are_live():
 def test_accumulation_hooks_are_live():
     w, seen = leaf(1), []
     handle = w.register_post_accumulate_grad_hook(lambda _: None)
-    internals.accumulation_hooks(w)[handle.id] = seen.append
+    accumulation_hooks(w)[handle.id] = seen.append
     w.backward()
     assert seen == [w]
 
 
 def test_module_calls_are_watched_only_meanwhile():
     model, seen = nn.Sequential(nn.Tanh()), []
-    with internals.watching_module_calls(seen.append):
+    with watching_module_calls(seen.append):
         model(torch.ones(1))
     model(torch.ones(1))
     assert seen == [model, model[0]]
@@ -117,42 +144,42 @@ def test_module_calls_are_watched_only_meanwhile():
 
 def test_version_is_read_and_rewound():
     tensor = torch.ones(2).add_(1)
-    assert internals.version(tensor) == 1
-    internals.set_version(tensor, 0)
-    assert internals.version(tensor.detach()) == 0
+    assert version(tensor) == 1
+    set_version(tensor, 0)
+    assert version(tensor.detach()) == 0
     with torch.inference_mode():
-        assert internals.version(torch.ones(2)) == 0
+        assert version(torch.ones(2)) == 0
 
 
 def test_module_tables_are_live():
     module, other = nn.Sequential(nn.BatchNorm1d(2)), torch.ones(2)
-    assert internals.module_tables(module)[2] == {"0": module[0]}
-    parameters, buffers, _ = internals.module_tables(module[0])
+    assert module_tables(module)[2] == {"0": module[0]}
+    parameters, buffers, _ = module_tables(module[0])
     buffers["running_mean"] = other
     assert parameters["weight"] is module[0].weight and module[0].running_mean is other
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_active_transform():
-    seen = [internals.active_transform()]
-    torch.vmap(lambda x: seen.append(internals.active_transform()) or x)(torch.ones(2))
+    seen = [active_transform()]
+    torch.vmap(lambda x: seen.append(active_transform()) or x)(torch.ones(2))
     with torch.autograd.forward_ad.dual_level():
-        seen.append(internals.active_transform())
+        seen.append(active_transform())
     assert seen == [None, "a torch.func transform", "forward-mode differentiation"]
 
 
 def test_raw_state_follows_the_generator():
-    generator = internals.global_python_generator()
-    state, raw = random.getstate(), internals.raw_state(generator)
+    generator = global_python_generator()
+    state, raw = random.getstate(), raw_state(generator)
     random.random()
-    assert internals.raw_state(generator) != raw
+    assert raw_state(generator) != raw
     random.setstate(state)
-    assert internals.raw_state(generator) == raw
+    assert raw_state(generator) == raw
 
 
 def test_function_arguments_are_rewritten_only_meanwhile():
     a, b = torch.tensor(2.0), torch.tensor(3.0)
-    with internals.rewriting_function_arguments(lambda args: (args[0], args[0])):
+    with rewriting_function_arguments(lambda args: (args[0], args[0])):
         assert Product.apply(a, b) == 4
     assert Product.apply(a, b) == 6
 
@@ -160,7 +187,7 @@ def test_function_arguments_are_rewritten_only_meanwhile():
 def test_watching_gradients():
     x, seen = torch.ones(1, requires_grad=True), []
     before = torch.autograd._engine_run_backward
-    with internals.watching_gradients(lambda _, __, by, keep: seen.append((by[0] is x, keep))):
+    with watching_gradients(lambda _, __, by, keep: seen.append((by[0] is x, keep))):
         torch.autograd.grad(x.sin(), x, create_graph=True)
     assert seen == [(True, True)]
     assert torch.autograd._engine_run_backward is before

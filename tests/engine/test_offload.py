@@ -4,10 +4,11 @@ import pytest
 import torch
 
 from checkpointing import CheckpointError, gradient_checkpointing
+from tests.fixtures import no_cycle_collector
 from tests.oracle import grads, leaf, matches, rotation
 from tests.storage.stand_in import StandIn
 
-pytestmark = pytest.mark.usefixtures("no_cycle_collector")
+__all__ = ["no_cycle_collector"]
 
 
 def restless(loop):

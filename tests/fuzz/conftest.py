@@ -1,4 +1,3 @@
-from tests.contract.conftest import double_precision
-from tests.engine.conftest import no_cycle_collector
+from tests.fixtures import double_precision
 
-__all__ = ["double_precision", "no_cycle_collector"]
+__all__ = ["double_precision"]

@@ -11,9 +11,10 @@ import torch
 from torch import nn
 
 from checkpointing import gradient_checkpointing, scan, surrogate_loss, while_loop
+from tests.fixtures import no_cycle_collector
 from tests.oracle import assert_same, leaf, plain_loop
 
-pytestmark = pytest.mark.usefixtures("no_cycle_collector")
+__all__ = ["no_cycle_collector"]
 
 
 class Job:

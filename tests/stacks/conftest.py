@@ -1,3 +1,3 @@
-from ..contract.conftest import double_precision
+from tests.fixtures import double_precision
 
 __all__ = ["double_precision"]

@@ -5,7 +5,7 @@ import warnings
 import pytest
 
 from checkpointing._steps.compiled import kernels
-from tests.contract.conftest import double_precision
+from tests.fixtures import double_precision
 
 __all__ = ["double_precision"]
 

@@ -140,7 +140,7 @@ def test_a_collection_is_not_taken_for_the_body(compiled_graphs):
     callback = lambda phase, _: count(phase)
 
     def littering(h):
-        return [h for _ in [[] for _ in range(5000)]][0]
+        return h * len([[] for _ in range(5000)]) / 5000
 
     gc.callbacks.append(callback)
     try:

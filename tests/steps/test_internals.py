@@ -4,14 +4,20 @@ import pytest
 import torch
 from torch import nn
 
-from checkpointing import _internals
+from checkpointing._internals.compiler import (
+    batch_norm_that_declares_its_updates,
+    functional_graph,
+    worth_saving,
+)
+from checkpointing._internals.interception import DispatchMode, operator_arguments
+from checkpointing._internals.objects import copy_all, global_module_hooks, without_autocast
 from checkpointing._steps.compiled import rules
 from checkpointing._steps.trace import Layout, aten
 from tests.oracle import assert_same
 
 
 def test_dispatch_mode_sees_operators_unless_paused():
-    class Listing(_internals.DispatchMode):
+    class Listing(DispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
             seen.append(op)
             return op(*args, **(kwargs or {}))
@@ -25,37 +31,37 @@ def test_dispatch_mode_sees_operators_unless_paused():
 
 
 def test_operator_arguments_say_what_is_written():
-    named = _internals.operator_arguments(aten.add_.Tensor, ("a", "b"), {"alpha": 2})
+    named = operator_arguments(aten.add_.Tensor, ("a", "b"), {"alpha": 2})
     assert named == {"self": ("a", True), "other": ("b", False), "alpha": (2, False)}
 
 
 def test_global_module_hooks():
     hook = lambda *_: None
     with nn.modules.module.register_module_forward_hook(hook):
-        assert hook in _internals.global_module_hooks()
-    assert hook not in _internals.global_module_hooks()
+        assert hook in global_module_hooks()
+    assert hook not in global_module_hooks()
 
 
 def test_without_autocast():
     x = torch.ones(2, 2, dtype=torch.float32)
-    with torch.autocast("cpu"), _internals.without_autocast():
+    with torch.autocast("cpu"), without_autocast():
         assert (x @ x).dtype == torch.float32
 
 
 def test_copy_all():
     targets = [torch.zeros(2), torch.zeros(3, dtype=torch.int64)]
-    _internals.copy_all(targets, [torch.ones(2), torch.arange(3)])
+    copy_all(targets, [torch.ones(2), torch.arange(3)])
     assert [target.tolist() for target in targets] == [[1, 1], [0, 1, 2]]
 
 
 def test_functional_graph_returns_the_statistics_that_batch_norm_updates():
     def update(x, mean, variance):
         mean, variance = mean.clone(), variance.clone()
-        _internals.batch_norm_that_declares_its_updates(x, None, None, mean, variance, True, 1, 0.1)
+        batch_norm_that_declares_its_updates(x, None, None, mean, variance, True, 1, 0.1)
         return [mean]
 
     inputs = torch.randn(5, 3), torch.zeros(3), torch.ones(3)
-    graph = _internals.functional_graph(update, [Layout.of(t) for t in inputs], True, {})
+    graph = functional_graph(update, [Layout.of(t) for t in inputs], True, {})
     assert_same(graph(*inputs)[0], inputs[0].mean(0))
 
 
@@ -65,7 +71,7 @@ def test_a_product_is_worth_saving_and_what_follows_it_is_not():
         return [product.sin().sum(), cotangent * product.cos()]
 
     layouts = [Layout.of(torch.empty(shape)) for shape in ((4, 9), (9, 4), ())]
-    saved = _internals.worth_saving(_internals.functional_graph(joint, layouts, False, {}), 2, 1)
+    saved = worth_saving(functional_graph(joint, layouts, False, {}), 2, 1)
     assert [tuple(node.meta["val"].shape) for node in saved] == [(4, 4)]
 
 

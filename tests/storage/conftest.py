@@ -1,17 +1,11 @@
-import gc
-
 import pytest
 import torch
 
+from tests.fixtures import no_cycle_collector
+
 from .stand_in import StandIn
 
-
-@pytest.fixture(autouse=True)
-def no_cycle_collector():
-    """Whatever these tests see freed was freed by reference counts alone."""
-    gc.disable()
-    yield
-    gc.enable()
+__all__ = ["no_cycle_collector"]
 
 
 @pytest.fixture

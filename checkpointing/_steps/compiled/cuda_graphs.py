@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from ..._internals import copy_all
+from ..._internals.objects import copy_all
 
 Kernel = Callable[..., Sequence[Tensor]]
 

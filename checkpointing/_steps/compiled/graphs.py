@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from ..._internals import batch_norm_that_declares_its_updates, functional_graph
+from ..._internals.compiler import batch_norm_that_declares_its_updates, functional_graph
 from ..trace import BATCH_NORMS, Layout, Ref, aten, map_nested
 from .halves import Halves
 from .program import Input, Program

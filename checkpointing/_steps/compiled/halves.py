@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import fx
 
-from ..._internals import worth_saving
+from ..._internals.compiler import worth_saving
 from ..trace import aten
 
 

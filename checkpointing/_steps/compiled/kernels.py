@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import fx
 
-from ..._internals import inductor_kernel
+from ..._internals.compiler import inductor_kernel
 from ..._replay.streams import global_streams
 from ..purity import Untraceable
 from ..trace import Layout, Ref

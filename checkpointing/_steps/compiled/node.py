@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from ..._internals import is_wanted, without_autocast
+from ..._internals.graph import is_wanted
+from ..._internals.objects import without_autocast
 from .graphs import conform
 from .kernels import Kernels
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
-from ..._internals import backpropagate, next_node_number, walk
+from ..._internals.graph import backpropagate, next_node_number, walk
 from ..._replay.stand_ins import StandIns, stand_in
 from ..._state import Nest, flatten
 from ..eager import EagerSteps

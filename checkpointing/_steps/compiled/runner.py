@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..._errors import CheckpointError
-from ..._internals import without_autocast
+from ..._internals.objects import without_autocast
 from ..._options import Settings
 from ..._state import Nest
 from ..eager import EagerSteps

@@ -1,0 +1,1 @@
+"""Every call into what PyTorch and CPython keep private. Each has a test of its own."""
