@@ -40,7 +40,7 @@ class BackwardPass:
         self._x_grads: dict[int, Tensor] = {}
         self._sums = {edge: Sum() for edge in wanted.captured}
         self._verifier = Verifier(tape, tape.evidence) if tape.evidence else None
-        self._strangers = Strangers()
+        self._strangers = Strangers(tape.captures)
         self._stand_ins: dict[int, Tensor] = {}
         self._targets: dict[Edge, _Target] = {}  # by the edge that a replay has to it
         self._unwanted: set[Edge] = set()

@@ -40,6 +40,11 @@ STRANGER = (
     "variable that the body reads was rebound before backward (bind it with a default argument or "
     "functools.partial), or the body makes such a tensor and keeps it (detach what it keeps)."
 )
+_BYPASSED = (
+    "the body passes a captured tensor to an operation that a replay cannot give a stand-in for "
+    "it. Write MyFunction.apply(...) out in the body instead of calling a saved reference to it, "
+    "or pass tensor.view_as(tensor)."
+)
 
 
 class Captures:
@@ -190,11 +195,14 @@ def descends(nodes: Sequence[Node], ancestors: set[Node]) -> bool:
 class Strangers:
     """Leaves that a replay used and the first pass did not. Fine if the replay itself made them."""
 
-    def __init__(self) -> None:
+    def __init__(self, captures: Captures) -> None:
+        self._captured = captures.tensors
         self._leaves: list[weakref.ref[Tensor]] = []
 
     def note(self, edges: Iterable[Edge]) -> None:
-        for node, _ in edges:
+        for node, slot in edges:
+            if (node, slot) in self._captured:
+                raise CheckpointError(_BYPASSED)
             if type(node) is not AccumulateGrad:
                 raise CheckpointError(STRANGER)
             self._leaves.append(weakref.ref(node.variable))

@@ -100,7 +100,7 @@ class _Block:
         self.after: tuple[Structure, Snapshot, Witness] | None = None
         self.state_outputs = self.y_outputs = 0
         self.has_hooks = False
-        self.strangers = Strangers()
+        self.strangers = Strangers(tape.captures)
 
     def __call__(self, inputs: Values, used: Sequence[bool] = ()) -> Values:
         """Looks for strangers under the `used` outputs. The first pass may not have seen others."""

@@ -58,6 +58,13 @@ class _FunctionArguments(threading.local):
     rewrite: Callable[[tuple[Any, ...]], tuple[Any, ...]] | None = None
 
 
+_NATIVE_APPLY = vars(torch._C._FunctionBase)["apply"]
+# Until torch 2.14, `Function.apply` is written in Python and calls that of its base class.
+_APPLY_OWNER: Any = next(
+    kind
+    for kind in torch.autograd.Function.__mro__
+    if vars(kind).get("apply", _NATIVE_APPLY) is _NATIVE_APPLY
+)
 _arguments = _FunctionArguments()
 _interceptors: list[None] = []
 _intercepting = threading.Lock()
@@ -66,7 +73,7 @@ _intercepting = threading.Lock()
 def _apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
     if _arguments.rewrite is not None:
         args = _arguments.rewrite(args)
-    return vars(torch._C._FunctionBase)["apply"].__get__(None, cls)(*args, **kwargs)
+    return _NATIVE_APPLY.__get__(None, cls)(*args, **kwargs)
 
 
 @contextlib.contextmanager
@@ -75,13 +82,13 @@ def rewriting_function_arguments(
 ) -> Iterator[None]:
     """Passes the arguments of every `Function.apply` on this thread through `rewrite`.
 
-    This can go once `Function.apply` consults function modes.
+    From torch 2.14 it misses an `apply` that was looked up earlier, as in `op = Op.apply`. This
+    can go once `Function.apply` consults function modes.
     """
-    base: Any = torch.autograd.function._SingleLevelFunction
     outer, _arguments.rewrite = _arguments.rewrite, rewrite
     with _intercepting:
         _interceptors.append(None)
-        base.apply = classmethod(_apply)
+        _APPLY_OWNER.apply = classmethod(_apply)
     try:
         yield
     finally:
@@ -89,7 +96,7 @@ def rewriting_function_arguments(
         with _intercepting:
             _interceptors.pop()
             if not _interceptors:
-                del base.apply
+                _APPLY_OWNER.apply = _NATIVE_APPLY
 
 
 GradientWatcher = Callable[[Sequence[Any], Sequence[Tensor], Sequence[Any], bool], None]

@@ -63,6 +63,26 @@ def test_custom_function_on_a_non_leaf_and_on_a_hooked_weight(schedule):
     matches(scenario, **schedule)
 
 
+@pytest.mark.parametrize("viewed", [False, True])
+@pytest.mark.parametrize("compile", [False, True])
+@pytest.mark.filterwarnings("ignore:compile=True")
+@pytest.mark.usefixtures("compiled_graphs")
+def test_saved_apply_on_a_hooked_weight(viewed, compile):
+    product = Product.apply
+
+    def scenario(loop):
+        w, h, seen = leaf(4), leaf(4), []
+        w.register_hook(seen.append)
+        body = lambda h: h + 0.1 * torch.sin(product(h, w.view_as(w) if viewed else w))
+        return grads(loop(h, body, 10).sum(), w, h), seen
+
+    if viewed or torch.__version__ < "2.14":
+        matches(scenario, block_size=7, compile=compile)
+    else:
+        with pytest.raises(CheckpointError, match="stand-in"):
+            matches(scenario, block_size=7, compile=compile)
+
+
 def test_captured_tensors_in_a_named_tuple():
     def scenario(loop):
         w = leaf(4)

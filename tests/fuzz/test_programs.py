@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, event, given, seed, settings
 from hypothesis import strategies as st
 
 from checkpointing import CheckpointError, _launch
+from checkpointing._steps.compiled import kernels
 from tests.fuzz import programs
 from tests.fuzz.programs import Instruction, Program, observe
 from tests.oracle import seeded
@@ -125,14 +126,24 @@ def check(program):
     return "same"
 
 
-@pytest.mark.filterwarnings("ignore:.*memory_budget")
-@seed(int(os.environ.get("FUZZ_SEED", "0")))
-@settings(
-    max_examples=int(os.environ.get("FUZZ_CASES", "400")),
-    database=None,
-    deadline=None,
-    suppress_health_check=list(HealthCheck),
-)
+_SEED, _CASES = int(os.environ.get("FUZZ_SEED", "0")), int(os.environ.get("FUZZ_CASES", "400"))
+_settings = settings(database=None, deadline=None, suppress_health_check=list(HealthCheck))
+pytestmark = pytest.mark.filterwarnings("ignore:.*memory_budget", "ignore:compile=True")
+
+
+@seed(_SEED)
+@settings(_settings, max_examples=_CASES)
 @given(_programs)
 def test_any_program_matches_the_plain_loop(program):
     event(check(program))
+
+
+@seed(_SEED)
+@settings(_settings, max_examples=max(1, _CASES // 50))  # tracing takes about a second
+@given(program=_short)
+def test_any_compiled_program_matches_the_plain_loop(compiled_graphs, program):
+    program = _sized(program, "steady")
+    compiled_graphs.clear()
+    kernels._cache.clear()
+    event(check(program._replace(options=program.options | {"compile": True})))
+    event("traced" if compiled_graphs else "ran eagerly")

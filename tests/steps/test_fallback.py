@@ -150,6 +150,22 @@ def test_a_collection_is_not_taken_for_the_body(compiled_graphs):
     assert compiled_graphs and gc.isenabled()
 
 
+@pytest.mark.parametrize("is_leaf", [False, True])
+def test_captured_tensor_that_only_a_gradient_reaches(is_leaf):
+    class StraightThrough(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, used, unread: used.clone())
+        backward = staticmethod(lambda ctx, grad: (grad, grad))
+
+    def scenario(loop):
+        w, source, h = rotation(), leaf(4), leaf(4)
+        unread = source if is_leaf else source.exp()
+        body = lambda h: StraightThrough.apply(h @ w, unread)
+        return grads(loop(h, body, 14).sum(), w, source, h)
+
+    (message,) = warnings_of(scenario, compile=True, block_size=20)
+    assert "hides it" in message
+
+
 def test_failing_compiler(monkeypatch):
     def fail(graph, options):
         raise RuntimeError("No working C++ compiler found")

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
-from ..._internals.graph import backpropagate, next_node_number, walk
+from ..._internals.graph import Edge, backpropagate, next_node_number, walk
 from ..._replay.stand_ins import StandIns, stand_in
 from ..._state import Nest, flatten
 from ..eager import EagerSteps
@@ -68,6 +68,7 @@ def rehearse(
         scouting.forward()
     originals = [t for t in scouting.captured().values() if t.requires_grad]
     stand_ins = {id(tensor): stand_in(tensor) for tensor in originals}
+    exits = scouting.exits()
     del scouting
     known = None
     while known != watch.code_count:  # once more after meeting a custom Function's backward
@@ -75,6 +76,9 @@ def rehearse(
         rehearsal = _Rehearsal(eager, state, xs, step, stand_ins)
         with rehearsal.trace.rehearsing():
             rehearsal.forward()
+            # An edge that both graphs have leads to a captured tensor that got no stand-in.
+            if not exits.isdisjoint(rehearsal.exits()):
+                raise Untraceable("hands a captured tensor to a Function that hides it")
             rehearsal.backward(watch)
         if watch.obstacle is not None:
             raise Untraceable(f"{watch.obstacle} in backward")
@@ -117,6 +121,10 @@ class _Rehearsal:
             carry, ys = self._eager.call(carry, self._inputs[self._count :], self._step)
         self._results: list[Tensor] = self._stand_ins.swap([*flatten(carry).tensors, *ys])
         self._outputs = [Output(self.trace.ref(tensor)) for tensor in self._results]
+
+    def exits(self) -> set[Edge]:
+        roots = [tensor.grad_fn for tensor in self._results if tensor.grad_fn is not None]
+        return set(walk(roots, self._first_node, {None})[1])
 
     def backward(self, watch: PythonWatch) -> None:
         trace = self.trace
