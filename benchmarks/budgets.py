@@ -4,14 +4,18 @@ python -m benchmarks.budgets [--device cuda] [--plot docs/memory-time.png]
 """
 
 import argparse
+import functools
 import statistics
+from collections.abc import Callable
+from typing import Any
 
-import checkpointing
+from checkpointing import plan, profile
 
 from .measure import MIB, build, interleaved, peak, print_table, ratio
 from .methods import job
+from .workloads import Workload
 
-BUDGETS = {"small_rnn": [4], "lstm": [24, 10], "wave": [8], "meta": [6]}  # MiB
+BUDGETS = {"small_rnn": [8], "lstm": [24, 10], "wave": [8], "meta": [6]}  # MiB
 CURVE_BUDGETS, CURVE_BLOCKS = [7, 10, 24, 100, 250], [8, 32, 125, 500]
 LABELS = {
     "scan": "scan(memory_budget=...)",
@@ -21,31 +25,38 @@ LABELS = {
 }
 
 
-def budgets(device: str, rounds: int) -> None:
+def budgets(device: str, rounds: int, names: list[str]) -> None:
     measured, predicted = [], []
-    for name, limits in BUDGETS.items():
-        workload = build(name, device)
-        jobs = {limit: job("scan", name, workload, memory_budget=limit * MIB) for limit in limits}
-        jobs[0] = job("plain", name, workload)
+    for name in names:
+        workload, limits = build(name, device), BUDGETS[name]
+        # Profiled in each round, so that a prediction meets the machine as its measurement does.
+        jobs: dict[Any, Callable[[], object]] = {"plain": job("plain", name, workload)}
+        profiles: dict[int, list[Any]] = {limit: [] for limit in limits}
+        for limit in limits:
+            jobs[limit] = job("scan", name, workload, memory_budget=limit * MIB)
+            jobs["profile", limit] = functools.partial(_profile, workload, profiles[limit])
         interleaved(jobs, 1, device)  # warms up
-        profile = checkpointing.profile(workload.step, workload.init, workload.xs)
         times, plain_peak = interleaved(jobs, rounds, device), peak("plain", name, device)
         for limit in limits:
             used = peak("scan", name, device, memory_budget=limit * MIB)
-            seconds, slowdown = statistics.median(times[limit]), ratio(times[limit], times[0])
-            plan = checkpointing.plan(profile, len(workload.xs), limit * MIB)
-            case = [f"`{name}`", str(limit)]
+            plans = [plan(found, len(workload.xs), limit * MIB) for found in profiles[limit][1:]]
+            case, slowdown = [f"`{name}`", str(limit)], ratio(times[limit], times["plain"])
             measured.append([*case, f"{used:.1f}", f"{plain_peak:.0f}", f"{slowdown:.2f}"])
-            pairs = [
-                (plan.peak_bytes / MIB, used),
-                (plan.seconds, seconds),
-                (plan.slowdown, slowdown),
+            foreseen = plans[0].peak_bytes / MIB
+            seconds = [planned.seconds for planned in plans]
+            cells = [f"{foreseen:.1f}", f"{foreseen / used - 1:+.0%}"]
+            cells += [
+                f"{statistics.median(seconds):.2f}",
+                f"{ratio(seconds, times[limit]) - 1:+.0%}",
             ]
-            predicted.append(case + [f"{a:.2f} / {b:.2f} ({a / b - 1:+.0%})" for a, b in pairs])
+            predicted.append(case + cells)
     case = ["Workload", "Budget (MiB)"]
     print_table([*case, "Peak (MiB)", "Plain loop's peak (MiB)", "Time / plain"], measured)
-    print("Predicted by `plan` / measured:\n")
-    print_table([*case, "Peak (MiB)", "Time (s)", "Time / plain"], predicted)
+    print_table([*case, "Planned peak (MiB)", "Error", "Planned time (s)", "Error"], predicted)
+
+
+def _profile(workload: Workload, profiles: list[Any]) -> None:
+    profiles.append(profile(workload.step, workload.init, workload.xs))
 
 
 def lengths(device: str) -> None:
@@ -102,15 +113,18 @@ def plot(path: str, device: str, rounds: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--rounds", type=int, default=3, help="timed runs of each case")
+    parser.add_argument("--rounds", type=int, default=5, help="timed runs of each case")
+    parser.add_argument("--workloads", nargs="*", choices=BUDGETS, default=list(BUDGETS))
+    parser.add_argument("--no-long", dest="long", action="store_false", help="budgets only")
     parser.add_argument("--plot", metavar="PNG", help="draw memory against time, and no tables")
     arguments = parser.parse_args()
     if arguments.plot:
         plot(arguments.plot, arguments.device, arguments.rounds)
     else:
-        budgets(arguments.device, arguments.rounds)
-        lengths(arguments.device)
-        second_order(arguments.device)
+        budgets(arguments.device, arguments.rounds, arguments.workloads)
+        if arguments.long:
+            lengths(arguments.device)
+            second_order(arguments.device)
 
 
 if __name__ == "__main__":

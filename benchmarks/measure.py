@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from .methods import Job, job
+from .methods import job
 from .workloads import WORKLOADS, Workload
 
 Key = TypeVar("Key", bound=Hashable)
@@ -37,7 +37,9 @@ def seconds(run: Callable[[], object], device: str) -> float:
     return time.perf_counter() - start
 
 
-def interleaved(jobs: Mapping[Key, Job], rounds: int, device: str) -> dict[Key, list[float]]:
+def interleaved(
+    jobs: Mapping[Key, Callable[[], object]], rounds: int, device: str
+) -> dict[Key, list[float]]:
     """Every job once a round, so that a slow spell of the machine falls on all alike."""
     times: dict[Key, list[float]] = {key: [] for key in jobs}
     gc.collect()

@@ -1,6 +1,6 @@
 """Which step runs when. Pure and torch-free: a schedule yields actions for the engine to run."""
 
-from checkpointing._schedules.actions import (
+from .actions import (
     Action,
     Advance,
     Free,
@@ -11,10 +11,10 @@ from checkpointing._schedules.actions import (
     Schedule,
     Store,
 )
-from checkpointing._schedules.offline import Binomial, Mixed
-from checkpointing._schedules.online import Online, OnlineMixed
-from checkpointing._schedules.simulator import Moment, ScheduleError, Trace, simulate, walk
-from checkpointing._schedules.uniform import Doubling, Uniform
+from .offline import Binomial, Mixed
+from .online import Online, OnlineMixed
+from .simulator import Moment, ScheduleError, Trace, simulate, walk
+from .uniform import Doubling, Uniform
 
 __all__ = [
     "Action",

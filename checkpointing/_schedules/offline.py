@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from checkpointing._schedules.actions import Action, Advance, Progress, Record, Store
-from checkpointing._schedules.budget import Budget, require_at_least
-from checkpointing._schedules.passes import join_plan, planned_stores, unwind_tree
-from checkpointing._schedules.search import searching_tree
-from checkpointing._schedules.simulator import Trace, simulate
-from checkpointing._schedules.tree import Tree
+from .actions import Action, Advance, Progress, Record, Store
+from .budget import Budget, require_at_least
+from .passes import join_plan, planned_stores, unwind_tree
+from .search import searching_tree
+from .simulator import Trace, simulate
+from .tree import Tree
 
 # A half-used split wastes up to `state / step` executions. Search where that exceeds one in:
 _NEGLIGIBLE = 100

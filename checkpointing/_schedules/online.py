@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import takewhile
 
-from checkpointing._schedules.actions import Action, Advance, Progress, Record, Store
-from checkpointing._schedules.budget import Budget, require_at_least
-from checkpointing._schedules.passes import join_plan, planned_stores, unwind_tree
-from checkpointing._schedules.tree import Tree
+from .actions import Action, Advance, Progress, Record, Store
+from .budget import Budget, require_at_least
+from .passes import join_plan, planned_stores, unwind_tree
+from .tree import Tree
 
 # How much longer the loop gets between plans. Longer stages store less and recompute more.
 _STAGE = 1.25

@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import pairwise
 
-from checkpointing._schedules.actions import (
+from .actions import (
     Action,
     Advance,
     Free,
@@ -14,7 +14,7 @@ from checkpointing._schedules.actions import (
     Reverse,
     Store,
 )
-from checkpointing._schedules.tree import Tree
+from .tree import Tree
 
 Cuts = Callable[[int, int, int], Iterable[int]]
 """From `(start, stop, states stored before start)` to the positions that divide that stretch."""

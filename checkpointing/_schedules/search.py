@@ -7,8 +7,8 @@ the last split is not always best made where a full one is cheapest.
 from collections.abc import Iterator
 from functools import lru_cache
 
-from checkpointing._schedules.budget import Budget
-from checkpointing._schedules.tree import Tree, cached
+from .budget import Budget
+from .tree import Tree, cached
 
 _LOOKAHEAD = 3
 

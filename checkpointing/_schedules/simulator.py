@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from checkpointing._schedules.actions import (
+from .actions import (
     Action,
     Advance,
     Free,

@@ -23,8 +23,8 @@ from functools import lru_cache
 from math import comb
 from typing import NamedTuple, TypeVar
 
-from checkpointing._schedules.budget import Budget
-from checkpointing._schedules.simulator import Trace
+from .budget import Budget
+from .simulator import Trace
 
 _CACHED_STRETCHES = 4096
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from checkpointing._schedules.actions import Action, Advance, Free, Progress, Record, Store
-from checkpointing._schedules.budget import require_at_least
-from checkpointing._schedules.passes import unwind
+from .actions import Action, Advance, Free, Progress, Record, Store
+from .budget import require_at_least
+from .passes import unwind
 
 _FIRST_BLOCK = 4
 

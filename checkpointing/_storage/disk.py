@@ -13,7 +13,7 @@ from .device import put_by_device
 from .files import CPU, Failure, File, Folder, unwrap
 from .host import Staging
 from .interface import Held
-from .layout import Layout, is_plain
+from .layout import Layout, is_raw
 from .prefetch import Prefetches, Slot
 
 # Owns a copy of some tensors, and returns their flat runs once the host may read them.
@@ -38,7 +38,7 @@ class DiskTier:
         return put_by_device(tensors, self.offloads, self._offload)
 
     def offloads(self, tensor: Tensor) -> bool:
-        return is_plain(tensor)
+        return is_raw(tensor)
 
     def flush(self) -> None:
         self._staging.finish()

@@ -10,7 +10,7 @@ from torch import Tensor
 from . import buffers, streams
 from .device import put_by_device
 from .interface import Held
-from .layout import Layout, is_plain
+from .layout import Layout, is_raw
 from .prefetch import Prefetches, Slot
 
 # The widest element, complex128, and the widest vector load.
@@ -85,7 +85,7 @@ class HostTier:
         return put_by_device(tensors, self.offloads, self._offload)
 
     def offloads(self, tensor: Tensor) -> bool:
-        return streams.serves(tensor.device) and is_plain(tensor)
+        return streams.serves(tensor.device) and is_raw(tensor)
 
     def flush(self) -> None:
         self._staging.finish()

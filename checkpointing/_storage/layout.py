@@ -70,7 +70,7 @@ def _close_gaps(shape: torch.Size, strides: tuple[int, ...]) -> tuple[tuple[int,
     return tuple(compact), span
 
 
-def is_plain(tensor: Tensor) -> bool:
+def is_raw(tensor: Tensor) -> bool:
     """Whether shape, strides, dtype and a run of bytes say all there is to say about `tensor`."""
     return (
         type(tensor) is Tensor
@@ -81,7 +81,7 @@ def is_plain(tensor: Tensor) -> bool:
 
 def duplicate(tensor: Tensor) -> Tensor:
     """Copy a detached tensor on its device. Lazy conjugation and negation are carried out."""
-    if not is_plain(tensor) or tensor.is_contiguous():
+    if not is_raw(tensor) or tensor.is_contiguous():
         return tensor.clone()
     return Layout.of(tensor).copy(tensor, tensor.device)
 
@@ -89,6 +89,6 @@ def duplicate(tensor: Tensor) -> Tensor:
 def stored_bytes(tensor: Tensor) -> int:
     """The size of a copy: below `nbytes` if expanded, above it for a slice that keeps its gaps.
 
-    For a tensor that is not plain this is the size of its dense form.
+    For a tensor that is not raw this is the size of its dense form.
     """
-    return Layout.of(tensor).nbytes if is_plain(tensor) else tensor.numel() * tensor.element_size()
+    return Layout.of(tensor).nbytes if is_raw(tensor) else tensor.numel() * tensor.element_size()
