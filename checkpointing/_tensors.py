@@ -44,6 +44,14 @@ def nbytes(tensors: Iterable[Tensor]) -> int:
     return sum(dense_part(t).numel() * t.element_size() for t in tensors)
 
 
+def sharing_storage(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
+    """The groups of two or more plain tensors that lie on one storage."""
+    groups: dict[object, list[Tensor]] = {}
+    for tensor in filter(is_plain, tensors):
+        groups.setdefault(tensor.untyped_storage(), []).append(tensor)
+    return [group for group in groups.values() if len(group) > 1]
+
+
 def overlap(one: Tensor, other: Tensor) -> bool:
     """Whether two windows on one storage have an element in common."""
     if one.element_size() != other.element_size():

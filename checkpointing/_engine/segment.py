@@ -19,7 +19,7 @@ from .._internals.graph import (
 )
 from .._internals.objects import tensor_hooks, version
 from .._state import Nest, flatten
-from .._tensors import is_plain, overlap
+from .._tensors import overlap, sharing_storage
 from .cut import Cut, Past, Phase, edge_of, gradient_edge
 from .hooks import Hook
 from .lineage import Lineage, lineage_of
@@ -68,7 +68,7 @@ class Segment:
         tensors = self._enter_state(state.tensors, lineage)
         self._state: Nest | None = state._replace(tensors=tensors)
         self.carry = state.with_tensors(tensors)
-        self._sharing = _sharing(tensors)
+        self._sharing = [(ts, list(map(version, ts))) for ts in sharing_storage(tensors)]
         self.first_node = next_node_number()
 
     def _enter_state(self, given: list[Tensor], lineage: Lineage | None) -> list[Tensor]:
@@ -214,12 +214,3 @@ class Segment:
 
 def _requiring_grad(tensors: Sequence[Tensor]) -> list[int]:
     return [index for index, tensor in enumerate(tensors) if tensor.requires_grad]
-
-
-def _sharing(tensors: list[Tensor]) -> list[tuple[list[Tensor], list[int]]]:
-    if len(tensors) < 2:
-        return []
-    groups: dict[object, list[Tensor]] = {}
-    for tensor in filter(is_plain, tensors):
-        groups.setdefault(tensor.untyped_storage(), []).append(tensor)
-    return [(group, [version(t) for t in group]) for group in groups.values() if len(group) > 1]

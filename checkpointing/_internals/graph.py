@@ -23,9 +23,13 @@ def node_number(node: Node) -> int:
     return node._sequence_nr()
 
 
+def function_of(node: Node) -> Any:
+    """The Python Function that made `node`, if one did."""
+    return getattr(node, "_forward_cls", None)
+
+
 def is_node_of(node: Node, function: type) -> bool:
-    """Whether that Python Function made `node`."""
-    return getattr(node, "_forward_cls", None) is function
+    return function_of(node) is function
 
 
 def walk(roots: list[Node], first: int, seen: set[Node]) -> tuple[list[Node], list[Edge]]:

@@ -19,7 +19,7 @@ class Gradless:
         self, eager: EagerSteps, state: Nest, xs: Sequence[Tensor], step: int, _: PythonWatch
     ) -> None:
         """Rehearses a step with grad and without. The two must perform the same operations."""
-        self._eager = eager
+        self._eager, xs = eager, [eager.axis.split(x)[0] for x in xs]
         try:
             with_grad, first_node = self._rehearse(state, xs, step, True), next_node_number()
             same = with_grad == self._rehearse(state, xs, step, False)
@@ -31,8 +31,9 @@ class Gradless:
         self._mode = torch.inference_mode if next_node_number() == first_node else torch.no_grad
 
     def _rehearse(self, state: Nest, xs: Sequence[Tensor], step: int, grad: bool) -> object:
-        given = [*state.tensors, *(self._eager.axis.split(x)[0] for x in xs)]
-        inputs = [t.detach().requires_grad_(grad and t.requires_grad) for t in given]
+        inputs = [
+            t.detach().requires_grad_(grad and t.requires_grad) for t in (*state.tensors, *xs)
+        ]
         trace, count = Trace(), len(state.tensors)
         refs = [trace.ref(tensor) for tensor in inputs]
         with trace.rehearsing(), torch.set_grad_enabled(grad):

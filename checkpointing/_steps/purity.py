@@ -36,6 +36,8 @@ _LIBRARY_CALLS = {
     ("checkpointing._launch", "launch"): "runs a checkpointed loop or region",
 }
 
+Contents = list[tuple[Any, list[Any]]]  # objects, each with what it holds
+
 
 class Untraceable(Exception):
     """Why later steps may not be what this one was. Completes the sentence "the body ..."."""
@@ -98,12 +100,12 @@ class PythonWatch:
         name = _assigned_outside(code)
         return None if name is None else f"assigns to the outer variable {name!r}"
 
-    def snapshot(self) -> list[tuple[Any, list[Any]]]:
+    def snapshot(self) -> Contents:
         """Every object within reach, with what it holds."""
         named = [named_globals(code, scope) for code, scope in self._codes.items()]
         hooks = [hook for hook in global_module_hooks() if not is_library(hook.__module__)]
-        found: list[tuple[Any, list[Any]]] = [(None, values) for values in named]
-        found.append((_RANDOM, [repr(stream.mark()) for stream in self._streams]))
+        found: Contents = [(None, values) for values in named]
+        found.append((_RANDOM, [hash(stream.mark()) for stream in self._streams]))
         advances = any({"next", "__next__", "send"} & set(code.co_names) for code in self._codes)
         roots = itertools.chain(self._roots, hooks, *named)
         for item in reachable(roots, open_up=_contents):
@@ -111,16 +113,22 @@ class PythonWatch:
                 raise Untraceable("can reach too many Python objects to check that none changes")
             if advances and hasattr(type(item), "__next__"):
                 raise Untraceable(f"may advance an iterator ({type(item).__name__})")
-            found.append((item, [*_contents(item), *_hidden_contents(item)]))
+            found.append(_opened(item))
         return found
 
 
 _RANDOM = object()
 
 
-def check_unchanged(
-    before: list[tuple[Any, list[Any]]], after: list[tuple[Any, list[Any]]]
-) -> None:
+def contents_under(roots: Iterable[Any]) -> Contents:
+    return list(map(_opened, reachable(roots, open_up=_contents)))
+
+
+def _opened(item: Any) -> tuple[Any, list[Any]]:
+    return item, [*_contents(item), *_hidden_contents(item)]
+
+
+def check_unchanged(before: Contents, after: Contents) -> None:
     for (item, then), (_, now) in zip(before, after):
         if len(then) != len(now) or not all(map(_same, then, now)):
             if item is _RANDOM or stream_of(item) is not None:
@@ -158,7 +166,7 @@ def _hidden_contents(item: Any) -> list[Any]:
     if isinstance(item, bytearray) or hasattr(type(item), "tobytes"):
         return [zlib.crc32(item if isinstance(item, bytearray) else item.tobytes())]
     if type(item).__module__.startswith(("random", "numpy.random")):
-        return [repr(stream.mark())] if (stream := stream_of(item)) is not None else []
+        return [hash(stream.mark())] if (stream := stream_of(item)) is not None else []
     return []
 
 
@@ -174,11 +182,15 @@ def _assigned_outside(code: types.CodeType) -> str | None:
 def _native_call(function: Any, caller: str) -> str | None:
     name, owner = function.__name__, getattr(function, "__self__", None)
     package = caller.partition(".")[0]
+    if package == "checkpointing":
+        return None
+    if isinstance(owner, torch.Generator) and ("set_" in name or name in ("seed", "manual_seed")):
+        return f"sets a generator with {name}()"
     if name in _READS and isinstance(owner, Tensor | types.ModuleType):
         return f"reads a tensor's values with {name}()"
     if name in _GRAPH_CALLS:
         return f"calls {name}()"
-    if package in ("torch", "checkpointing"):
+    if package == "torch":
         return None
     module = function.__module__
     if module is None:

@@ -5,6 +5,7 @@ was given: the same structure, Python values, shapes and `requires_grad`. Every 
 performs the same operations on the same captured tensors.
 """
 
+import itertools
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from .._errors import CheckpointError
 from .._state import Nest, Structure, flatten
-from .._tensors import is_plain
+from .._tensors import is_plain, overlap, sharing_storage
 from .eager import EagerSteps
 from .purity import PythonWatch, Untraceable, check_unchanged
 from .trace import Layout
@@ -77,6 +78,8 @@ class SteadySteps:
             carry, early = self.eager.run(carry, [x[0] for x in windows], start, self._ready)
             carry, late = self.run(carry, [x[1] for x in windows], self._ready, stop, keep=keep)
             return carry, [axis.unite(leaf) for leaf in zip(early, late)]
+        if self._conditional and self._watch is not None:  # in the first pass, after `cond_fn`
+            self._check_condition(self._watch)
         state = flatten(carry)
         tensors, ys = self._fast.run(state, xs, start, stop, keep=keep)
         if not keep:
@@ -93,16 +96,16 @@ class SteadySteps:
 
     def finish(self) -> None:
         self.eager.finish()
-        watch, python = self._watch, self._python
         self._searching, self._watch, self._python = False, None, None
-        if self._conditional and self.static and watch is not None:
-            try:
-                check_unchanged(python, watch.snapshot())
-            except Untraceable:
-                raise CheckpointError(
-                    "cond_fn changed a Python object that body_fn can read, after body_fn had been "
-                    "compiled. Carry that value in the state as a tensor, or use compile=False."
-                ) from None
+
+    def _check_condition(self, watch: PythonWatch) -> None:
+        try:
+            check_unchanged(self._python, watch.snapshot())
+        except Untraceable:
+            raise CheckpointError(
+                "cond_fn changed a Python object that body_fn can read, after body_fn had been "
+                "compiled. Carry that value in the state as a tensor, or use compile=False."
+            ) from None
 
     def _search(
         self, carry: Any, xs: Sequence[Tensor], start: int, stop: int
@@ -127,7 +130,8 @@ class SteadySteps:
                     raise Untraceable(watch.obstacle)
                 if before is not None and known == watch.code_count:
                     check_unchanged(before, after := watch.snapshot())
-                    if _repeats(state.structure, kinds, flatten(result[0]), start):
+                    if _repeats(state.structure, kinds, following := flatten(result[0]), start):
+                        _require_apart(following.tensors, state.tensors)
                         self._python = after
                 elif start >= _MOST_WARM_UP:
                     raise Untraceable("runs other code at each step")
@@ -146,6 +150,15 @@ def _kinds(state: Nest) -> list[tuple[Layout, bool]]:
     if not all(map(is_plain, state.tensors)):
         raise Untraceable("carries a sparse, nested or subclassed tensor")
     return [(dense_layout(tensor), tensor.requires_grad) for tensor in state.tensors]
+
+
+def _require_apart(results: list[Tensor], given: list[Tensor]) -> None:
+    """Fast steps return tensors of their own, which would undo a view."""
+    riders = set(map(id, given))
+    for group in sharing_storage(results):
+        for pair in itertools.combinations(group, 2):
+            if not riders.issuperset(map(id, pair)) and overlap(*pair):
+                raise Untraceable("returns state tensors that share memory")
 
 
 def dense_layout(tensor: Tensor) -> Layout:

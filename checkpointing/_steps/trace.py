@@ -15,6 +15,7 @@ from .._internals.objects import set_version, version
 from .._replay import scope
 from .._replay.streams import global_streams
 from .._tensors import is_plain
+from .blind_spots import BlindSpots
 from .purity import Untraceable
 
 aten = torch.ops.aten
@@ -88,7 +89,7 @@ class Trace(DispatchMode):
             self._undo.callback(torch.clear_autocast_cache)
             for stream in global_streams():
                 self._undo.callback(stream.load, stream.save())
-            with self:
+            with self, BlindSpots():
                 yield
 
     def ref(self, tensor: Tensor) -> Ref:
@@ -112,7 +113,7 @@ class Trace(DispatchMode):
         for name, (value, written) in named.items():
             silently = op.overloadpacket in BATCH_NORMS and name.startswith("running_")
             if written or (silently and named["training"][0]):
-                map_nested(functools.partial(self._back_up, counted=written), value)
+                map_nested(self._back_up, value)
             elif isinstance(value, torch.Generator):
                 self._undo.callback(value.set_state, value.get_state())
         result = op(*args, **kwargs)
@@ -151,13 +152,19 @@ class Trace(DispatchMode):
         self.calls.append(Call(literal, arguments, {}, [self._result(tensor, ())]))
         return tensor
 
-    def _back_up(self, tensor: Tensor | None, *, counted: bool) -> None:
+    def _back_up(self, tensor: Tensor | None) -> None:
         if tensor is None or tensor.untyped_storage() in self._made:
             return
         for ref, other in self.outside.items():
             if other.untyped_storage() is tensor.untyped_storage() and ref not in self.written:
-                self.written[ref] = counted
-                self._undo.callback(_restore, other, other.clone(), version(other))
+                self.written[ref] = False
+                self._undo.callback(self._restore, ref, other.clone(), version(other))
+
+    def _restore(self, ref: Ref, values: Tensor, count: int) -> None:
+        tensor = self.outside[ref]
+        self.written[ref] = version(tensor) != count
+        tensor.data.copy_(values)
+        set_version(tensor, count)
 
     def _draw_ahead(self, call: Call, args: Any, kwargs: Any, numbers: Tensor) -> None:
         op, tensors = call.op, [a for a in (*args, *kwargs.values()) if isinstance(a, Tensor)]
@@ -194,11 +201,6 @@ def _draw(op: Any, like: list[Layout], args: Any, kwargs: Any) -> Tensor:
     return result[-1] if isinstance(result, tuple) else result
 
 
-def _restore(tensor: Tensor, values: Tensor, count: int) -> None:
-    tensor.data.copy_(values)
-    set_version(tensor, count)
-
-
 def _draws(op: Any, named: dict[str, tuple[Any, bool]]) -> bool:
     if torch.Tag.nondeterministic_seeded not in op.tags:
         return False
@@ -216,6 +218,12 @@ def _require_static(op: Any, named: dict[str, tuple[Any, bool]]) -> None:
     name = op.overloadpacket.__name__
     if op.namespace not in ("aten", "prims"):
         raise Untraceable(f"calls the custom operator {op.name()}")
+    if name in (
+        "mkldnn_rnn_layer",
+        "_cudnn_rnn",
+        "miopen_rnn",
+    ):  # their results depend on grad mode
+        raise Untraceable("calls a fused recurrent layer (nn.LSTMCell and nn.GRUCell do compile)")
     if torch.Tag.data_dependent_output in op.tags:
         raise Untraceable("reads a tensor's value (.item(), an if on a tensor, an index)")
     if op is aten.index.Tensor:

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from tests.oracle import grads, leaf, matches, scan_matches
+from tests.steps.scenarios import compiled_matches
 
 pytestmark = pytest.mark.usefixtures("no_fallback")
 
@@ -69,3 +70,34 @@ def test_missing_compiler_runs_eagerly_with_one_warning(tmp_path):
     assert done.stdout.strip() == "[512.0, 512.0, 512.0]", done.stderr
     assert done.stderr.count("runs eagerly") == 1
     assert "compiler" in done.stderr
+
+
+def test_equal_results_do_not_share_memory():
+    def scenario(scan):
+        w = leaf(4)
+        step = lambda s, x: ((h := (s[0] * w + s[1] + x).sin(), h.detach().clone()), h)
+        (h, trace), _ = scan(step, (leaf(4), torch.zeros(4)), torch.randn(14, 4))
+        trace.zero_()
+        return h
+
+    compiled_matches(scenario)
+
+
+def test_captured_tensor_with_the_negative_bit():
+    def scenario(scan):
+        k = torch.randn(4, dtype=torch.cdouble).conj().imag
+        return scan(lambda h, x: (h := (h * k + x).sin(), h), leaf(4), torch.randn(14, 4))
+
+    with pytest.warns(UserWarning, match="conjugated"):
+        compiled_matches(scenario)
+
+
+def test_kernels_depend_on_the_default_dtype():
+    def scenario(scan):
+        h, xs = leaf(4), torch.randint(9999, (14, 4))
+        for dtype in (torch.float32, torch.float64):
+            torch.set_default_dtype(dtype)
+            out, _ = scan(lambda h, x: (h := (h + x / 7).sin(), h), h, xs)
+        return out
+
+    compiled_matches(scenario)

@@ -3,6 +3,7 @@
 import collections
 import concurrent.futures
 import functools
+import os
 import threading
 import warnings
 from collections.abc import Callable
@@ -32,12 +33,26 @@ _lock = threading.RLock()
 _cache: collections.OrderedDict[Any, "Kernels"] = collections.OrderedDict()
 
 
+@functools.cache
+def _compiler(process: int) -> concurrent.futures.ThreadPoolExecutor:
+    """One lasting thread: torch 2.11 crashes after one that has made fake tensors has ended."""
+    return concurrent.futures.ThreadPoolExecutor(1, thread_name_prefix="checkpointing-compiler")
+
+
 def aside(work: Callable[[], T]) -> T:
     """Runs the compiler clear of the caller's modes, autocast and random streams."""
     saved = [(stream, stream.save()) for stream in global_streams()]
+    threads = torch.get_num_threads()
+
+    def run() -> T:
+        if torch.get_num_threads() != threads:  # each thread keeps a count, and kernels follow it
+            torch.set_num_threads(threads)
+        with torch.no_grad():
+            return work()
+
     try:
-        with _lock, concurrent.futures.ThreadPoolExecutor(1) as pool:
-            return pool.submit(torch.no_grad()(work)).result()
+        with _lock:
+            return _compiler(os.getpid()).submit(run).result()
     finally:
         for stream, state in saved:
             stream.load(state)
@@ -140,7 +155,7 @@ def kernels_for(program: Program, room: int, cuda_graphs: bool) -> tuple[Kernels
     """The kernels of `program`, and how many steps to run in one call."""
     inputs = (*program.carried, *program.xs, *program.shared)
     outline = tuple(call.op for call in program.calls), tuple(entry.layout for entry in inputs)
-    key = (outline, repr(program), cuda_graphs, torch.get_num_threads())
+    key = (outline, repr(program), cuda_graphs, torch.get_num_threads(), torch.get_default_dtype())
     with _lock:
         if key not in _cache and sum(other[0] == outline for other in _cache) >= _MOST_VARIANTS:
             raise Untraceable(

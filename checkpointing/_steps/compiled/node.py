@@ -9,7 +9,8 @@ from torch.autograd import Function
 
 from ..._internals.graph import is_wanted
 from ..._internals.objects import without_autocast
-from .graphs import conform
+from .gates import BackwardValues
+from .graphs import conform, resolved
 from .kernels import Kernels
 
 
@@ -19,6 +20,7 @@ class Run(NamedTuple):
     kernels: Kernels
     sizes: list[int]  # of its chunks
     draws: list[Callable[[], Tensor]]  # of one step
+    backward_values: BackwardValues
 
     def forward(self, inputs: Sequence[Tensor], saved: list[Tensor] | None = None) -> list[Tensor]:
         """Returns the carried tensors and the ys. Appends to `saved` what backward needs."""
@@ -36,6 +38,9 @@ class Run(NamedTuple):
             carried = results[:first]
             ys.append(results[first : first + len(program.ys)])
             del given, results
+        # The compiler returns one tensor for results that are equal.
+        owners = set({t.untyped_storage(): index for index, t in enumerate(carried)}.values())
+        carried = [t if index in owners else t.clone() for index, t in enumerate(carried)]
         return [*carried, *map(torch.cat, zip(*ys))]
 
 
@@ -53,7 +58,9 @@ class RunNode(Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        (kernels, sizes, _), saved = ctx.run, list(ctx.saved_tensors)
+        (kernels, sizes, _, backward_values), saved = ctx.run, list(ctx.saved_tensors)
+        backward_values.check()
+        grads = tuple([None if grad is None else resolved(grad) for grad in grads])
         program = kernels.program
         first, last = len(program.carried), len(program.carried) + len(program.xs)
         wanted = (True,) * first + tuple(is_wanted(node) for node, _ in ctx.next_functions[first:])

@@ -7,15 +7,23 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import FunctionCtx
 
-from ..._internals.graph import Edge, backpropagate, next_node_number, walk
+from ..._internals.graph import (
+    Edge,
+    Node,
+    backpropagate,
+    function_of,
+    next_node_number,
+    saved_tensors,
+    walk,
+)
 from ..._replay.stand_ins import StandIns, stand_in
 from ..._state import Nest, flatten
 from ..eager import EagerSteps
 from ..purity import PythonWatch, Untraceable, check_unchanged
 from ..steady import dense_layout
 from ..trace import Call, Draw, Layout, Ref, Trace
+from .gates import BackwardValues, Gate, fed
 
 
 class Input(NamedTuple):
@@ -35,7 +43,7 @@ class Program:
     """`carried` are the state tensors that change, then the captured ones that are written to.
 
     `shared` are the state tensors that ride along, then the other captured ones. `seeds` are the
-    cotangents of surrogate losses.
+    cotangents of surrogate losses, and the gates of custom Functions.
     """
 
     calls: list[Call]
@@ -57,6 +65,7 @@ class Binding(NamedTuple):
     buffers: list[tuple[Tensor, bool]]  # and whether the version counter counts their update
     captured: list[Tensor]
     draws: list[Draw]
+    backward_values: BackwardValues
 
 
 def rehearse(
@@ -107,7 +116,8 @@ class _Rehearsal:
         self._refs = [self.trace.ref(tensor) for tensor in self._inputs]
         self._made: list[Tensor] = []  # cotangents and seeds
         self._grads: dict[Ref, Ref] = {}
-        self._seeds: list[Input] = []
+        self._seeds: dict[Node, Input] = {}
+        self._gates: dict[Node, Gate] = {}
         self._outputs: list[Output] = []
 
     def captured(self) -> dict[Ref, Tensor]:
@@ -134,38 +144,52 @@ class _Rehearsal:
             {ref: t for ref, t in self.captured().items() if t.requires_grad and t.is_leaf}
         )
         ends = {id(leaf): ref for ref, leaf in targets.items()}
-        roots, cotangents, seeds, python = [], [], {}, False
-        for index, result in enumerate(self._results):
-            if not result.requires_grad:
-                continue
-            with trace.paused():
-                root = result.view_as(result)
-                cotangents.append(dense_layout(result).empty().zero_())
-            roots.append(root)
-            nodes, _ = walk([root.grad_fn], 0, {None})
-            children = [child for node in nodes for child, _ in node.next_functions]
-            reached = {ends.get(id(getattr(child, "variable", None))) for child in children}
-            for node in nodes:
-                python |= isinstance(node, FunctionCtx)
-                if isinstance(seed := getattr(node, "seed", None), Tensor):
-                    if node not in seeds:
-                        with trace.paused():
-                            node.seed = torch.ones_like(seed)
-                        seeds[node] = self._input(node.seed)
-                    reached.add(seeds[node].ref)
-            reaches = frozenset(ref for ref in reached if ref is not None)
-            self._outputs[index] = Output(
-                self._outputs[index].ref, self._input(cotangents[-1]), reaches
-            )
-        self._seeds = list(seeds.values())
+        indices = [index for index, result in enumerate(self._results) if result.requires_grad]
+        with trace.paused():
+            roots = [self._results[index].view_as(self._results[index]) for index in indices]
+            cotangents = [dense_layout(root).empty().zero_() for root in roots]
+            graphs = [walk([root.grad_fn], 0, {None})[0] for root in roots]
+            seeds = self._plant_seeds(roots, graphs)
+            self._check_saved({node for nodes in graphs for node in nodes})
+        inputs = list(map(self._input, cotangents))
+        self._seeds = {node: self._input(seed) for node, seed in seeds.items()}
         # Only Python Functions run the user's code in backward, and watching is slow.
-        with watch.calls() if python else contextlib.nullcontext():
+        with watch.calls() if self._gates else contextlib.nullcontext():
             grads = backpropagate(roots, cotangents, list(targets.values()))
+        for index, cotangent, nodes in zip(indices, inputs, graphs):
+            leaves = (getattr(node, "variable", None) for node in fed(nodes[0], nodes, self._gates))
+            reaches = {ends[id(leaf)] for leaf in leaves if id(leaf) in ends}
+            reaches.update(self._seeds[node].ref for node in nodes if node in seeds)
+            self._outputs[index] = Output(self._outputs[index].ref, cotangent, frozenset(reaches))
         self._grads = {
             ref: trace.ref(grad) for ref, grad in zip(targets, grads) if grad is not None
         }
         if (len(trace.draws), len(trace.written)) != (draws, written):
             raise Untraceable("draws random numbers or updates a tensor in backward")
+
+    def _check_saved(self, nodes: set[Node]) -> None:
+        """Autograd would find there what the last step wrote, and a kernel each step's own."""
+        written = {
+            t.untyped_storage() for r, t in self.captured().items() if r in self.trace.written
+        }
+        for node in nodes if written else ():
+            saved = () if "BatchNorm" in node.name() else saved_tensors(node)
+            if any(tensor.untyped_storage() in written for tensor in saved):
+                raise Untraceable("updates in place a captured tensor that its backward reads")
+
+    def _plant_seeds(self, roots: list[Tensor], graphs: list[list[Node]]) -> dict[Node, Tensor]:
+        """A tensor for each node that may add a gradient of its own, to be one where it runs."""
+        seeds: dict[Node, Tensor] = {}
+        for root, nodes in zip(roots, graphs):
+            for node in nodes:
+                if node in seeds or (function := function_of(node)) is None:
+                    continue
+                if function.__module__ == "checkpointing._surrogate":
+                    seeds[node] = node.seed = torch.ones_like(node.seed)
+                else:
+                    self._gates[node] = Gate(node, root.device)
+                    seeds[node] = self._gates[node].seed
+        return seeds
 
     def _input(self, tensor: Tensor) -> Input:
         self._made.append(tensor)
@@ -178,6 +202,10 @@ class _Rehearsal:
             return Input(ref, Layout.of(trace.outside[ref]), self._grads.get(ref))
 
         captured = {ref: originals.get(id(t), t) for ref, t in self.captured().items()}
+        if any(tensor.is_neg() or tensor.is_conj() for tensor in captured.values()):
+            raise Untraceable(
+                "captures a lazily conjugated tensor (use resolve_conj on its source)"
+            )
         buffers = [ref for ref in captured if ref in trace.written]
         constants = [ref for ref in captured if ref not in trace.written]
         stays = [i for i in range(count) if outputs[i].ref == self._refs[i]]
@@ -192,7 +220,7 @@ class _Rehearsal:
             xs=[entry(ref) for ref in self._refs[count:]],
             shared=[entry(ref) for ref in (*(self._refs[i] for i in riding), *constants)],
             noise=[Input(draw.ref, draw.layout) for draw in trace.draws],
-            seeds=self._seeds + [cotangent for cotangent in unused if cotangent is not None],
+            seeds=[*self._seeds.values(), *(given for given in unused if given is not None)],
             following=[*(outputs[i] for i in moving), *map(Output, buffers)],
             ys=outputs[count:],
         )
@@ -203,6 +231,7 @@ class _Rehearsal:
             [(captured[ref], trace.written[ref]) for ref in buffers],
             [captured[ref] for ref in constants],
             trace.draws,
+            BackwardValues(self._gates),
         )
 
     def _check_writes(self, state: Nest, captured: dict[Ref, Tensor], stays: list[int]) -> None:

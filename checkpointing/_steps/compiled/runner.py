@@ -11,7 +11,7 @@ from ..._options import Settings
 from ..._state import Nest
 from ..eager import EagerSteps
 from ..purity import PythonWatch, Untraceable
-from .graphs import conform, stacked
+from .graphs import conform, resolved, stacked
 from .kernels import describe, kernels_for
 from .node import Run, RunNode
 from .program import rehearse
@@ -53,7 +53,9 @@ class Compiled:
         binding, tensors = self._binding, list(state.tensors)
         whole, rest = divmod(stop - start, self._unroll)
         sizes = [1] * rest + [self._unroll] * whole
-        run = Run(self._kernels, sizes, [draw.make for draw in binding.draws])
+        run = Run(
+            self._kernels, sizes, [draw.make for draw in binding.draws], binding.backward_values
+        )
         with torch.set_grad_enabled(keep), without_autocast():
             inputs = self._inputs(tensors, xs, stop - start)
             results = RunNode.apply(run, *inputs) if keep else run.forward(inputs)
@@ -70,9 +72,9 @@ class Compiled:
         # What is updated in place at the end goes in as a copy, which backward may still need.
         tensors = [state[i].clone() if i in binding.in_place else state[i] for i in binding.moving]
         tensors += [buffer.clone() for buffer, _ in binding.buffers]
-        inputs = [conform(tensor, entry.layout) for tensor, entry in zip(tensors, program.carried)]
+        inputs = [conform(resolved(t), entry.layout) for t, entry in zip(tensors, program.carried)]
         for x, entry in zip(xs, program.xs):
-            steps_first = self._in_order(x.movedim(self._axis.dim, 0))
+            steps_first = self._in_order(resolved(x).movedim(self._axis.dim, 0))
             inputs.append(conform(steps_first, stacked(entry.layout, count)))
         riders = [state[index] for index in binding.riding]
         for tensor, entry in zip((*riders, *binding.captured), program.shared):

@@ -1,0 +1,174 @@
+"""What a listing of operations would miss makes a loop run eagerly, and so rightly."""
+
+import functools
+
+import pytest
+import torch
+from torch import nn
+from torch.autograd import Function
+from torch.nn.functional import dropout
+
+import checkpointing
+from tests.oracle import assert_same, grads, leaf, plain_while, rotation, scan_matches, seeded
+from tests.steps.scenarios import compiled_matches, through
+
+pytestmark = [
+    pytest.mark.usefixtures("compiled_graphs"),
+    pytest.mark.filterwarnings("ignore:compile=True"),
+]
+MODES = pytest.mark.parametrize(
+    ("steps", "options"), [(14, {"compile": True}), (200, {})], ids=["compiled", "steady"]
+)
+
+
+READS = {
+    "torch.tensor": lambda h, x: h * torch.tensor([x[0, 0].cos(), x[0, 0].sin(), 1.0, 2.0]),
+    "new_tensor": lambda h, x: h * h.new_tensor([x[0, 0]]),
+    "list index": lambda h, x: h[:, [x[0].argmax(), x[1].argmax(), 0, 1]],
+    "tensor_split": lambda h, x: h + h.tensor_split(x[0].argmax()[None] + 1, dim=1)[0].sum(),
+}
+
+
+@pytest.mark.parametrize("name", READS)
+def test_values_read_below_the_dispatcher_are_not_frozen(name):
+    compiled_matches(functools.partial(through, READS[name]))
+
+
+def test_straight_through_by_assigning_data():
+    def rounded(h, x):
+        out = h + x
+        out.data = out.data.round()
+        return out
+
+    compiled_matches(functools.partial(through, rounded))
+
+
+@MODES
+def test_running_average_by_assigning_data(steps, options):
+    def scenario(scan):
+        w, h, mean = rotation(), leaf(4), torch.zeros(4)
+
+        def step(h, x):
+            mean.data = 0.999 * mean.data + 0.001 * h.data
+            return (h @ w + x).sin(), h
+
+        scan(step, h, torch.randn(steps, 4))
+        return mean.clone(), mean.is_inference()
+
+    scan_matches(scenario, **options)
+
+
+@MODES
+def test_assigning_grad(steps, options):
+    def scenario(scan):
+        w, h, p = rotation(), leaf(4), leaf(4)
+        p.grad = torch.zeros(4)
+
+        def step(h, x):
+            p.grad = p.grad + x
+            return (h @ w + x).sin(), h
+
+        scan(step, h, torch.randn(steps, 4))
+        return p.grad
+
+    scan_matches(scenario, **options)
+
+
+def test_backward_that_accumulates_a_gradient_itself():
+    def scenario(scan):
+        w, h = rotation(), leaf(4)
+        w.grad = torch.zeros(4, 4)
+
+        class Product(Function):
+            @staticmethod
+            def forward(ctx, h):
+                ctx.save_for_backward(h)
+                return h @ w
+
+            @staticmethod
+            def backward(ctx, g):
+                w.grad = w.grad + torch.outer(ctx.saved_tensors[0], g)
+                return w @ g
+
+        out, _ = scan(lambda h, x: (Product.apply(h) + x, h), h, torch.randn(14, 4))
+        return grads(out.sum(), w, h)
+
+    compiled_matches(scenario)
+
+
+def forked(h, x):
+    with torch.random.fork_rng(devices=[]):
+        return h + torch.randn(4)
+
+
+def same_mask_twice(h, x):
+    state = torch.get_rng_state()
+    h = dropout(h, 0.5)
+    torch.set_rng_state(state)
+    return h + dropout(x, 0.5)
+
+
+GENERATOR = torch.Generator()
+
+
+def reseeded(h, x):
+    return h + torch.randn(4, generator=GENERATOR.manual_seed(3))
+
+
+def fresh(h, x):
+    return h + torch.randn(4, generator=torch.Generator().manual_seed(3))
+
+
+@pytest.mark.parametrize("extra", [forked, same_mask_twice, reseeded, fresh])
+def test_body_that_sets_a_generator(extra):
+    compiled_matches(functools.partial(through, extra))
+
+
+def test_float32_lstm_module():
+    def scenario(scan):
+        lstm, h, xs = nn.LSTM(4, 4).float(), leaf(3, 4), torch.randn(14, 3, 4).float()
+        out, _ = scan(lambda h, x: (h := lstm((h + x)[None])[0][0], h), h.float(), xs)
+        return grads(out.sum(), *lstm.parameters())
+
+    compiled_matches(scenario, 1e-3)
+
+
+def test_condition_that_changes_a_value_and_changes_it_back():
+    def scenario(while_loop):
+        w, h, scale = rotation(), leaf(4), [1.0]
+
+        def condition(state):
+            scale[0] = 2.0 if 6 <= state[0] < 9 else 1.0
+            return state[0] < 14
+
+        body = lambda s: (s[0] + 1, (s[1] @ w * scale[0]).sin())
+        return grads(while_loop(condition, body, (torch.tensor(0), h))[1].sum(), w, h)
+
+    ours = functools.partial(checkpointing.while_loop, compile=True)
+    with pytest.raises(checkpointing.CheckpointError, match="cond_fn changed"):
+        assert_same(seeded(scenario, ours), seeded(scenario, plain_while))
+
+
+def test_saved_buffer_updated_through_data():
+    def scenario(scan):
+        w, h, gain = rotation(), leaf(4), torch.ones(4)
+
+        def step(h, x):
+            gain.data.mul_(0.9).add_(0.1 * x)
+            return (h @ w * gain).sin(), h
+
+        return grads(scan(step, h, torch.randn(14, 4))[0].sum(), w, h), gain
+
+    compiled_matches(scenario)
+
+
+@MODES
+def test_final_state_keeps_its_views(steps, options):
+    def scenario(scan):
+        w = rotation()
+        step = lambda s, x: ((h := (s[0] @ w + x).sin(), h[:2]), x)
+        out, _ = scan(step, (leaf(4), leaf(2)), torch.randn(steps, 4))
+        out[0].detach().zero_()
+        return out
+
+    scan_matches(scenario, **options)
