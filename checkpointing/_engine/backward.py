@@ -11,7 +11,7 @@ from torch.autograd.graph import GradientEdge
 from .._errors import CheckpointError
 from .._internals.graph import AccumulateGrad, Edge
 from .._replay.ambient import Snapshot
-from .._replay.fingerprint import Fingerprint, fingerprint
+from .._replay.fingerprint import Fingerprint, glance
 from .._replay.scope import Witness
 from .._replay.stand_ins import stand_in
 from .._schedules import Action, Advance, Free, Load, Progress, Record, Reverse, Store
@@ -159,7 +159,8 @@ class BackwardPass:
     def _record(self, stop: int) -> None:
         if self._segment is None:
             assert self._state is not None
-            self._before = fingerprint(self._state) if self._verifier else None
+            if self._verifier is not None:
+                self._before = self._verifier.beginning(self._state, stop - self._position)
             self._segment = self._open()
         start, witness = self._position, Witness()
         with self._tape.replaying(self._stand_ins, witness):
@@ -179,7 +180,7 @@ class BackwardPass:
         self._tape.ambient.load(self._live)
         self._live = None
         if self._verifier is not None:
-            self._verifier.state(fingerprint(segment.state), segment.start, segment.stop)
+            self._verifier.state(glance(segment.state), segment.start, segment.stop)
         if self._hooks:
             segment.give_hooks(
                 relocated(self._hooks, self._places, segment.state.structure.places())

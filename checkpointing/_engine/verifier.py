@@ -6,9 +6,12 @@ from torch import Tensor
 
 from .._replay.audit import Audit, mismatch
 from .._replay.evidence import Evidence, Tally
-from .._replay.fingerprint import Fingerprint, sketch_steps
+from .._replay.fingerprint import Fingerprint, fingerprint, sketch_steps
 from .._replay.scope import Witness
+from .._state import Nest
 from .tape import Tape
+
+_DWARFS_A_STATE = 16  # steps, beside whose activations two more copies of the state are little
 
 
 class Verifier:
@@ -22,6 +25,12 @@ class Verifier:
         self.audit = Audit(tape.ambient.coarsest_dtype)
         self.expected = evidence.final
         self._surrogates = Tally()
+
+    def beginning(self, state: Nest, steps: int) -> Fingerprint:
+        """What to keep of the state from which a recording of that many steps starts."""
+        settings = self._loop.settings
+        spare = settings.memory_budget is None and settings.offload in ("cpu", None)
+        return fingerprint(state, whole=spare and steps >= _DWARFS_A_STATE)
 
     def state(self, actual: Fingerprint, start: int, stop: int) -> None:
         assert self.expected is not None

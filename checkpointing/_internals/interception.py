@@ -1,6 +1,7 @@
 """Steps in between a body and PyTorch, on one thread and only while a loop needs to."""
 
 import contextlib
+import functools
 import re
 import threading
 import warnings
@@ -150,6 +151,12 @@ class DispatchMode(TorchDispatchMode):
 
 def operator_arguments(op: Any, args: Any, kwargs: Any) -> dict[str, tuple[Any, bool]]:
     """Each argument that `op` is given, by name, and whether `op` declares that it writes to it."""
-    declared = op._schema.arguments
-    given = {**{argument.name: value for argument, value in zip(declared, args)}, **kwargs}
-    return {a.name: (given[a.name], a.is_write) for a in declared if a.name in given}
+    declared = _declared(op)
+    return {
+        name: (value, declared[name]) for name, value in (*zip(declared, args), *kwargs.items())
+    }
+
+
+@functools.cache
+def _declared(op: Any) -> dict[str, bool]:
+    return {argument.name: argument.is_write for argument in op._schema.arguments}

@@ -62,8 +62,10 @@ class Audit:
             if then != now:
                 detail = f" (shape, type and requires_grad were {then} and are {now})"
                 raise mismatch(start, stop, name(), detail)
-            sketches = expected.sketches[index], actual.sketches[twin]
-            self.sketches(*sketches, now[1], start, stop, name)
+            if not (expected.whole and _equal(expected.numbers[index], actual.numbers[twin])):
+                self.sketches(
+                    expected.sketch(index), actual.sketch(twin), now[1], start, stop, name
+                )
 
     def sketches(
         self,
@@ -74,7 +76,7 @@ class Audit:
         stop: int,
         name: Callable[[], str],
     ) -> None:
-        if actual.is_meta or (actual.is_cpu and torch.equal(expected, actual)):
+        if actual.is_meta or _equal(expected, actual):
             return
         # An overflowed norm leaves the projections to be compared with each other.
         scale = torch.maximum(expected.abs(), actual.abs()).nan_to_num(0, 0, 0).amax()
@@ -96,6 +98,10 @@ class Audit:
         for error, (_, allowed, start, stop, name) in zip(errors, pending):
             if error > allowed:
                 raise mismatch(start, stop, name(), f" (relative difference {error:.2g})")
+
+
+def _equal(one: Tensor, other: Tensor) -> bool:
+    return one.is_cpu and other.is_cpu and torch.equal(one, other)
 
 
 def first_difference(one: Structure, other: Structure, root: str = "state") -> str | None:

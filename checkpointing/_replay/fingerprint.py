@@ -23,15 +23,27 @@ _CHUNK = 1 << 16  # elements of a sequence that are copied at a time
 class Fingerprint(NamedTuple):
     structure: Structure
     kinds: list[tuple[torch.Size, torch.dtype, bool]]
-    sketches: list[Tensor]
+    numbers: list[Tensor]
+    whole: bool  # whether those are the tensors' own, or their sketches
+
+    def sketch(self, index: int) -> Tensor:
+        return _sketch(self.numbers[index].reshape(1, -1)) if self.whole else self.numbers[index]
 
 
-def fingerprint(state: Nest) -> Fingerprint:
+def glance(state: Nest) -> Fingerprint:
+    """For a comparison that is made at once: it shares the state's memory."""
+    kinds = [(t.shape, t.dtype, t.requires_grad) for t in state.tensors]
     return Fingerprint(
-        state.structure,
-        [(t.shape, t.dtype, t.requires_grad) for t in state.tensors],
-        [_sketch(dense_part(t.detach()).reshape(1, -1)) for t in state.tensors],
+        state.structure, kinds, [dense_part(t.detach()) for t in state.tensors], True
     )
+
+
+def fingerprint(state: Nest, *, whole: bool = False) -> Fingerprint:
+    """A `whole` one is a copy, which on a CPU is several times quicker to take and to compare."""
+    seen = glance(state)
+    if whole and all(tensor.is_cpu for tensor in seen.numbers):
+        return seen._replace(numbers=[tensor.clone() for tensor in seen.numbers])
+    return seen._replace(numbers=list(map(seen.sketch, range(len(seen.kinds)))), whole=False)
 
 
 def sketch_steps(sequence: Tensor, dim: int) -> Tensor:

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -24,8 +23,7 @@ _LARGEST_LITERAL = 4096  # elements
 BATCH_NORMS = (aten.native_batch_norm, aten.cudnn_batch_norm, aten.miopen_batch_norm)
 
 
-@dataclass(frozen=True)
-class Ref:
+class Ref(NamedTuple):
     """A tensor of a trace."""
 
     number: int
@@ -110,11 +108,11 @@ class Trace(DispatchMode):
         named = operator_arguments(op, args, kwargs)
         _require_static(op, named)
         refs = map_nested(lambda a: self.ref(a) if isinstance(a, Tensor) else a, (args, kwargs))
+        updates_statistics = op.overloadpacket in BATCH_NORMS and named["training"][0]
         for name, (value, written) in named.items():
-            silently = op.overloadpacket in BATCH_NORMS and name.startswith("running_")
-            if written or (silently and named["training"][0]):
+            if written or (updates_statistics and name.startswith("running_")):
                 map_nested(self._back_up, value)
-            elif isinstance(value, torch.Generator):
+            elif name == "generator" and value is not None:
                 self._undo.callback(value.set_state, value.get_state())
         result = op(*args, **kwargs)
         results = list(result) if isinstance(result, (tuple, list)) else [result]
@@ -201,8 +199,13 @@ def _draw(op: Any, like: list[Layout], args: Any, kwargs: Any) -> Tensor:
     return result[-1] if isinstance(result, tuple) else result
 
 
+@functools.cache
+def _tags(op: Any) -> frozenset[str]:
+    return frozenset(tag.name for tag in op.tags)
+
+
 def _draws(op: Any, named: dict[str, tuple[Any, bool]]) -> bool:
-    if torch.Tag.nondeterministic_seeded not in op.tags:
+    if "nondeterministic_seeded" not in _tags(op):
         return False
     if "attention" in op.name():  # tagged for a dropout that is mostly off
         return bool(named.get("dropout_p", (0.0,))[0])
@@ -224,13 +227,13 @@ def _require_static(op: Any, named: dict[str, tuple[Any, bool]]) -> None:
         "miopen_rnn",
     ):  # their results depend on grad mode
         raise Untraceable("calls a fused recurrent layer (nn.LSTMCell and nn.GRUCell do compile)")
-    if torch.Tag.data_dependent_output in op.tags:
+    if "data_dependent_output" in _tags(op):
         raise Untraceable("reads a tensor's value (.item(), an if on a tensor, an index)")
     if op is aten.index.Tensor:
         dynamic = any(
             i is not None and i.dtype in (torch.bool, torch.uint8) for i in named["indices"][0]
         )
     else:
-        dynamic = torch.Tag.dynamic_output_shape in op.tags
+        dynamic = "dynamic_output_shape" in _tags(op)
     if dynamic:
         raise Untraceable(f"makes a tensor whose shape depends on values ({name})")

@@ -1,5 +1,6 @@
 """A replay finds the world as the first pass did, or verification says that it did not."""
 
+import contextlib
 import itertools
 import random
 
@@ -8,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 
+import checkpointing
 from checkpointing import CheckpointError, gradient_checkpointing, is_recomputing, scan
 from checkpointing import surrogate_loss as surrogate
 from tests.oracle import assert_same, grads, leaf, matches, plain_loop, rotation
@@ -251,3 +253,22 @@ def test_default_device_and_dtype_are_replayed(globally, order):
         torch.set_default_device(None)
         torch.set_default_dtype(dtype)
     assert seen == {(False, "meta", torch.bfloat16), (True, "meta", torch.bfloat16)}
+
+
+@pytest.mark.parametrize("block_size", [4, 16])  # sketches, and copies
+@pytest.mark.parametrize("drift", [0, 1e-13, 1e-6])
+def test_verification_of_an_inner_block_beside_a_nan(block_size, drift):
+    w = rotation()
+
+    def body(state):
+        step, h, broken = state
+        off = drift if step == 20 and checkpointing.is_recomputing() else 0
+        return step + 1, h @ w + off, broken + torch.nan
+
+    _, h, _ = checkpointing.gradient_checkpointing(
+        (0, leaf(4), torch.ones(5)), body, 48, block_size
+    )
+    refusal = pytest.raises(checkpointing.CheckpointError, match=r"different state\[1\]")
+    with refusal if drift > 1e-9 else contextlib.nullcontext():
+        h.sum().backward()
+        assert w.grad.isfinite().all()
