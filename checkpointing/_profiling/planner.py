@@ -105,7 +105,7 @@ def plan(profile: Profile, length: int, memory_budget: int | float | str) -> Pla
     )
     extra = trace.executions - length  # steps whose graph is not kept
     if profile._skim_seconds is not None and length >= WORTH_WATCHING:
-        added = extra * profile._skim_seconds
+        added = extra * profile._skim_seconds + (trace.loads + trace.stores) * overheads.cutting
     else:
         # The first pass measures every step, and cuts after each one that it does not keep.
         cuts = min(length, extra) + max(0, extra - length) / schedule.span
