@@ -15,7 +15,9 @@ from ._internals.objects import module_tables
 from ._state import SCALARS
 
 _CLOSED = (Tensor, type, types.ModuleType, types.CodeType, types.FrameType, logging.Logger)
-_LIBRARIES = frozenset({"torch", "numpy", "checkpointing", "_pytest", *sys.stdlib_module_names})
+_LIBRARIES = frozenset(
+    {"torch", "numpy", "tree", "checkpointing", "_pytest", *sys.stdlib_module_names}
+)
 _MODULE_PLUMBING = frozenset(vars(nn.Module())) - {"training"}
 
 

@@ -36,7 +36,8 @@ class Gradless:
         ]
         trace, count = Trace(), len(state.tensors)
         refs = [trace.ref(tensor) for tensor in inputs]
-        with trace.rehearsing(), torch.set_grad_enabled(grad):
+        # Without grad it runs as a skim will: a function mode turns off some modules' fast paths.
+        with trace.rehearsing(guarded=grad), torch.set_grad_enabled(grad):
             carry, ys = self._eager.call(
                 state.structure.build(inputs[:count]), inputs[count:], step
             )

@@ -24,7 +24,7 @@ from .._state import SCALARS
 _HARMLESS_MODULES = frozenset(
     {"builtins", "math", "cmath", "itertools", "collections", "operator", "re", "sys", "torch"}
     | {"numpy", "_operator", "_functools", "_collections", "_abc", "_weakref", "_contextvars"}
-    | {"_warnings", "_thread", "_sre"}
+    | {"_warnings", "_thread", "_sre", "tree"}
 )
 _EFFECTS = frozenset({"print", "input", "open", "exec", "breakpoint"})
 _READS = frozenset({"tolist", "numpy", "_to_dlpack"})
@@ -36,6 +36,7 @@ _LIBRARY_CALLS = {
     ("checkpointing._launch", "launch"): "runs a checkpointed loop or region",
 }
 
+Codes = dict[types.CodeType, dict[str, Any]]  # the user's, with their globals
 Contents = list[tuple[Any, list[Any]]]  # objects, each with what it holds
 
 
@@ -48,7 +49,8 @@ class PythonWatch:
 
     def __init__(self, roots: Iterable[Any], most_objects: int) -> None:
         self._roots, self._most = list(roots), most_objects
-        self._codes: dict[types.CodeType, dict[str, Any]] = {}  # the user's, with their globals
+        self._codes: Codes = {}
+        self.latest: Codes = {}  # those that ran in the last `calls`
         self._streams = host_streams()
         self.obstacle: str | None = None
         self.final = False  # whether the obstacle is certain to be there at later steps too
@@ -56,7 +58,8 @@ class PythonWatch:
     @contextlib.contextmanager
     def calls(self) -> Iterator[None]:
         """Notes the code that runs, and the first call that stands in the way of a trace."""
-        self.obstacle, outer, collects = None, sys.getprofile(), gc.isenabled()
+        self.obstacle, self.latest = None, {}
+        outer, collects = sys.getprofile(), gc.isenabled()
         # Held here, since CPython 3.11 may go on to call it after it has removed itself.
         on_event = self._on_event
         gc.disable()  # a collection runs finalisers and callbacks, which would pass for the body's
@@ -72,6 +75,10 @@ class PythonWatch:
     @property
     def code_count(self) -> int:
         return len(self._codes)
+
+    def mentions(self, *names: str) -> bool:
+        """Whether the user's code that has run has any of those names in it."""
+        return any(name in code.co_names for code in self._codes for name in names)
 
     def _on_event(self, frame: types.FrameType, event: str, argument: Any) -> None:
         module = frame.f_globals.get("__name__") or ""
@@ -96,7 +103,7 @@ class PythonWatch:
             return _LIBRARY_CALLS.get((module, code.co_name))
         if code.co_name == "<module>":  # an import, which happens once
             return None
-        self._codes[code] = frame.f_globals
+        self._codes[code] = self.latest[code] = frame.f_globals
         name = _assigned_outside(code)
         return None if name is None else f"assigns to the outer variable {name!r}"
 
@@ -106,14 +113,14 @@ class PythonWatch:
         hooks = [hook for hook in global_module_hooks() if not is_library(hook.__module__)]
         found: Contents = [(None, values) for values in named]
         found.append((_RANDOM, [hash(stream.mark()) for stream in self._streams]))
-        advances = any({"next", "__next__", "send"} & set(code.co_names) for code in self._codes)
+        advances = self.mentions("next", "__next__", "send")
         roots = itertools.chain(self._roots, hooks, *named)
         for item in reachable(roots, open_up=_contents):
             if len(found) > self._most:
                 raise Untraceable("can reach too many Python objects to check that none changes")
             if advances and hasattr(type(item), "__next__"):
                 raise Untraceable(f"may advance an iterator ({type(item).__name__})")
-            found.append(_opened(item))
+            found.append((item, held_by(item)))
         return found
 
 
@@ -121,11 +128,11 @@ _RANDOM = object()
 
 
 def contents_under(roots: Iterable[Any]) -> Contents:
-    return list(map(_opened, reachable(roots, open_up=_contents)))
+    return [(item, held_by(item)) for item in reachable(roots, open_up=_contents)]
 
 
-def _opened(item: Any) -> tuple[Any, list[Any]]:
-    return item, [*_contents(item), *_hidden_contents(item)]
+def held_by(item: Any) -> list[Any]:
+    return [*_contents(item), *_hidden_contents(item)]
 
 
 def check_unchanged(before: Contents, after: Contents) -> None:

@@ -13,6 +13,7 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from .._errors import CheckpointError
+from .._internals.graph import function_of, next_node_number, node_number, walk
 from .._state import Nest, Structure, flatten
 from .._tensors import is_plain, overlap, sharing_storage
 from .eager import EagerSteps
@@ -70,12 +71,14 @@ class SteadySteps:
     ) -> tuple[Any, list[Tensor]]:
         if self._searching:
             return self._search(carry, xs, start, stop)
-        if self._fast is None or stop <= self._ready or (keep and not self._fast.records):
+        if self._fast is None or (keep and not self._fast.records):
             return self.eager.run(carry, xs, start, stop)
+        if stop <= self._ready:
+            return self._warm_up(carry, xs, start, stop)
         if start < self._ready:
             axis, sizes = self.eager.axis, [self._ready - start, stop - self._ready]
             windows = [axis.divide(x, sizes) for x in xs]
-            carry, early = self.eager.run(carry, [x[0] for x in windows], start, self._ready)
+            carry, early = self._warm_up(carry, [x[0] for x in windows], start, self._ready)
             carry, late = self.run(carry, [x[1] for x in windows], self._ready, stop, keep=keep)
             return carry, [axis.unite(leaf) for leaf in zip(early, late)]
         if self._conditional and self._watch is not None:  # in the first pass, after `cond_fn`
@@ -107,6 +110,25 @@ class SteadySteps:
                 "compiled. Carry that value in the state as a tensor, or use compile=False."
             ) from None
 
+    def _warm_up(
+        self, carry: Any, xs: Sequence[Tensor], start: int, stop: int
+    ) -> tuple[Any, list[Tensor]]:
+        """Eager steps, on whose graph compiled ones may build.
+
+        Those are one node with an edge to all of the state, so autograd would run a Function here
+        on zeros even if the loss ignores its part.
+        """
+        first = next_node_number()
+        carry, ys = self.eager.run(carry, xs, start, stop)
+        if self._requested:
+            roots = {tensor.grad_fn for tensor in flatten(carry).tensors} - {None}
+            for node in walk(
+                [n for n in roots if first <= node_number(n) < next_node_number()], first, {None}
+            )[0]:
+                if function_of(node) is not None:
+                    node.register_hook(_nothing_from_nothing)
+        return carry, ys
+
     def _search(
         self, carry: Any, xs: Sequence[Tensor], start: int, stop: int
     ) -> tuple[Any, list[Tensor]]:
@@ -125,7 +147,7 @@ class SteadySteps:
                 known, before = watch.code_count, watch.snapshot() if start else None
                 kinds = _kinds(state)
                 with watch.calls():
-                    result = self.eager.run(carry, xs, start, stop)
+                    result = self._warm_up(carry, xs, start, stop)
                 if watch.obstacle is not None and (start or watch.final):
                     raise Untraceable(watch.obstacle)
                 if before is not None and known == watch.code_count:
@@ -139,7 +161,11 @@ class SteadySteps:
             self._searching, self._watch, self._python = False, None, None
             if self._requested:
                 warn_eager(f"the body {obstacle}")
-        return result or self.eager.run(carry, xs, start, stop)
+        return result or self._warm_up(carry, xs, start, stop)
+
+
+def _nothing_from_nothing(results: Sequence[Any], given: Sequence[Any]) -> tuple[None, ...] | None:
+    return (None,) * len(results) if all(grad is None for grad in given) else None
 
 
 def warn_eager(reason: str) -> None:

@@ -80,14 +80,14 @@ class Trace(DispatchMode):
         self._undo = contextlib.ExitStack()
 
     @contextlib.contextmanager
-    def rehearsing(self) -> Iterator[None]:
+    def rehearsing(self, *, guarded: bool = True) -> Iterator[None]:
         """Records, and afterwards puts back the random streams and what was written to."""
         torch.clear_autocast_cache()
         with self._undo, scope.entered(scope.Scope(stand_ins=scope.current().stand_ins)):
             self._undo.callback(torch.clear_autocast_cache)
             for stream in global_streams():
                 self._undo.callback(stream.load, stream.save())
-            with self, BlindSpots():
+            with self, BlindSpots() if guarded else contextlib.nullcontext():
                 yield
 
     def ref(self, tensor: Tensor) -> Ref:

@@ -9,7 +9,16 @@ from torch.autograd import Function
 from torch.nn.functional import dropout
 
 import checkpointing
-from tests.oracle import assert_same, grads, leaf, plain_while, rotation, scan_matches, seeded
+from tests.oracle import (
+    assert_same,
+    grads,
+    leaf,
+    plain_scan,
+    plain_while,
+    rotation,
+    scan_matches,
+    seeded,
+)
 from tests.steps.scenarios import compiled_matches, through
 
 pytestmark = [
@@ -172,3 +181,62 @@ def test_final_state_keeps_its_views(steps, options):
         return out
 
     scan_matches(scenario, **options)
+
+
+@pytest.mark.parametrize("penalty", [0.0, 0.01], ids=["stays_none", "value"])
+def test_function_that_does_not_materialize_gets_none(penalty):
+    class Neuron(Function):
+        @staticmethod
+        def forward(ctx, v, threshold):
+            ctx.set_materialize_grads(False)
+            ctx.save_for_backward(v)
+            return v.clone(), (v > threshold).to(v)
+
+        @staticmethod
+        def backward(ctx, of_v, of_spike):
+            if of_spike is None:
+                return of_v, None
+            total = of_spike + penalty * ctx.saved_tensors[0]
+            return total if of_v is None else total + of_v, -of_spike
+
+    def scenario(scan):
+        w, h, threshold = rotation(), leaf(4), leaf(4)
+        out, _ = scan(lambda h, x: Neuron.apply(h @ w + x, threshold), h, torch.randn(14, 4))
+        return grads(out.sum(), w, h, *([] if penalty else [threshold]))
+
+    compiled_matches(scenario)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
+@pytest.mark.parametrize("case", ["padding", "empty_row", "autocast"])
+def test_steady_steps_stay_off_the_transformer_fast_path(case):
+    def scenario(scan):
+        net = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True).float().eval()
+        if case == "padding":
+            net = nn.TransformerEncoder(net, 1, mask_check=False).eval()
+        mask = torch.tensor([[0, 0, 1], [case == "empty_row"] * 3]).bool()
+        mask = None if case == "autocast" else mask
+        h, xs = leaf(2, 3, 4).float(), torch.randn(200, 2, 3, 4).float()
+        with torch.autocast("cpu", torch.bfloat16, enabled=case == "autocast"):
+            _, ys = scan(lambda h, x: (h := net(h + x, src_key_padding_mask=mask), h), h, xs)
+        return ys.detach()
+
+    assert_same(seeded(scenario, checkpointing.scan), seeded(scenario, plain_scan), 1e-3)
+
+
+def test_backward_that_logs_to_a_list_in_its_closure():
+    def scenario(scan):
+        w, h, log = rotation(), leaf(4), []
+
+        class Probe(Function):
+            forward = staticmethod(lambda ctx, v: v.clone())
+
+            @staticmethod
+            def backward(ctx, g):
+                log.append(g.norm())
+                return g
+
+        out, _ = scan(lambda h, x: (Probe.apply(h @ w + x), h), h, torch.randn(14, 4))
+        return grads(out.sum(), w), log[-14:]  # before those, one from the rehearsal
+
+    compiled_matches(scenario)

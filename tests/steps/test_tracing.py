@@ -1,5 +1,6 @@
 """With `compile=True`, traced steps give what the plain loop gives."""
 
+import collections
 import dataclasses
 import functools
 import gc
@@ -242,3 +243,12 @@ def test_cache_is_bounded_and_keeps_no_tensor(monkeypatch):
     gc.collect()
     assert len(kernels._cache) == 2
     assert not [ref for ref in held if ref() is not None]
+
+
+def test_named_tuple_as_y(compiled_graphs):
+    Pair = collections.namedtuple("Pair", "before after")
+    xs = leaf(14, 3)
+    step = lambda total, x: (total + x, Pair(total, total + x))
+    _, ys = checkpointing.scan(step, torch.zeros(3), xs, compile=True)
+    assert_same(ys.after, xs.cumsum(0))
+    assert compiled_graphs

@@ -1,13 +1,16 @@
 """Keeps a custom Function's backward, which may be any Python code, faithful in a kernel."""
 
 from collections.abc import Collection, Sequence
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..._errors import CheckpointError
 from ..._internals.graph import Node, function_of
-from ..purity import Untraceable, check_unchanged, contents_under
+from ..._internals.objects import module_tables, version
+from ..._reach import named_globals, reachable
+from ..purity import Codes, Contents, Untraceable, check_unchanged, held_by
 
 Gradients = Sequence[Tensor | None]
 
@@ -45,20 +48,39 @@ def fed(root: Node, nodes: Collection[Node], gates: dict[Node, Gate]) -> set[Nod
     return seen
 
 
-class BackwardValues:
-    """The Python objects that those Functions can read in backward, as a kernel has them."""
+def backward_roots(nodes: Collection[Node]) -> list[Any]:
+    """The backward of each of those Functions, and what its forward has left for it."""
+    kept = [value for node in nodes for value in vars(node).values()]
+    return [*(function_of(node).backward for node in nodes), *kept]
 
-    def __init__(self, nodes: Collection[Node]) -> None:
-        self._roots = [function_of(node).backward for node in nodes]
-        self._roots += [v for n in nodes for v in vars(n).values() if not isinstance(v, Tensor)]
-        self._then = contents_under(self._roots)
+
+class BackwardValues:
+    """What Functions read in backward. A kernel has the values from when the loop ran."""
+
+    def __init__(self, roots: list[Any], codes: Codes) -> None:
+        self._roots, self._codes = roots, codes
+        self._names = {name for code in codes for name in code.co_names}
+        self._then = self._read()
 
     def check(self) -> None:
         try:
-            check_unchanged(self._then, contents_under(self._roots))
+            check_unchanged(self._then, self._read())
         except Untraceable:
             raise CheckpointError(
-                "a Python object that a custom Function's backward can read has changed since the "
-                "compiled loop ran. Make the value a tensor, change it after backward, or use "
-                "compile=False."
+                "a value that a custom Function's backward can read has changed since the compiled "
+                "loop ran. Change it after backward, or use compile=False."
             ) from None
+
+    def _read(self) -> Contents:
+        named = [value for pair in self._codes.items() for value in named_globals(*pair)]
+        items = reachable([*self._roots, *named], open_up=self._parts)
+        return [(None, named), *((item, self._parts(item)) for item in items)]
+
+    def _parts(self, item: Any) -> list[Any]:
+        """Of a module's attributes, only those that the code names."""
+        if isinstance(item, Tensor):
+            return [version(item)]
+        if isinstance(item, nn.Module) and "getattr" not in self._names:
+            tables = vars(item), *module_tables(item)
+            return [v for table in tables for name, v in table.items() if name in self._names]
+        return held_by(item)

@@ -13,6 +13,7 @@ from ..._internals.graph import (
     Node,
     backpropagate,
     function_of,
+    gradient_shapes,
     next_node_number,
     saved_tensors,
     walk,
@@ -20,10 +21,10 @@ from ..._internals.graph import (
 from ..._replay.stand_ins import StandIns, stand_in
 from ..._state import Nest, flatten
 from ..eager import EagerSteps
-from ..purity import PythonWatch, Untraceable, check_unchanged
+from ..purity import PythonWatch, Untraceable, check_unchanged, contents_under
 from ..steady import dense_layout
 from ..trace import Call, Draw, Layout, Ref, Trace
-from .gates import BackwardValues, Gate, fed
+from .gates import BackwardValues, Gate, backward_roots, fed
 
 
 class Input(NamedTuple):
@@ -153,9 +154,17 @@ class _Rehearsal:
             self._check_saved({node for nodes in graphs for node in nodes})
         inputs = list(map(self._input, cotangents))
         self._seeds = {node: self._input(seed) for node, seed in seeds.items()}
+        # A backward that is given None for one output may take a branch that is not traced here.
+        several = any(len(gradient_shapes(node)) > 1 for node in self._gates)
+        if several and watch.mentions("set_materialize_grads"):
+            raise Untraceable("calls a Function of several results that does not materialise grads")
+        python = backward_roots(self._gates)
+        before = contents_under(python)
         # Only Python Functions run the user's code in backward, and watching is slow.
         with watch.calls() if self._gates else contextlib.nullcontext():
             grads = backpropagate(roots, cotangents, list(targets.values()))
+        check_unchanged(before, contents_under(python))
+        self._backward_values = BackwardValues(python, watch.latest if python else {})
         for index, cotangent, nodes in zip(indices, inputs, graphs):
             leaves = (getattr(node, "variable", None) for node in fed(nodes[0], nodes, self._gates))
             reaches = {ends[id(leaf)] for leaf in leaves if id(leaf) in ends}
@@ -231,7 +240,7 @@ class _Rehearsal:
             [(captured[ref], trace.written[ref]) for ref in buffers],
             [captured[ref] for ref in constants],
             trace.draws,
-            BackwardValues(self._gates),
+            self._backward_values,
         )
 
     def _check_writes(self, state: Nest, captured: dict[Ref, Tensor], stays: list[int]) -> None:
