@@ -1,4 +1,4 @@
-"""A gradient taken in the body by a state tensor that the body also captures.
+"""A gradient taken in the body by a state tensor that the body also captures, or that has a hook.
 
 After a cut the state holds an alias, so the gradient misses the paths to the captured original.
 That is refused, unless they add nothing, as in a pull `(w - w0) ** 2` towards the initial state.
@@ -26,7 +26,7 @@ _CAPTURED_TOO = (
     "if the two are meant to be separate, or run the plain loop with block_size=0."
 )
 _HOOKED = (
-    "a gradient taken inside the body is by a state tensor from outside the loop that has a hook "
+    "a gradient taken inside the body is by a state tensor that has a hook from before this step "
     "or retains its gradient, and would bypass that. Put a clone of it in the state, or run the "
     "plain loop with block_size=0."
 )
@@ -42,16 +42,22 @@ class Twins:
         # By place in the state. Weak, or a leaf that a step makes would look captured.
         self._originals = {i: weakref.ref(t) for i, t in enumerate(given) if t.requires_grad}
         self._aliases: dict[Edge, weakref.ref[Tensor]] = {}
+        self._hooked_places: list[int] = []  # where a step has left a tensor with a hook
+        self._hooked: set[Edge] = set()
         self._start = 0
 
     def entered(self, segment: Segment) -> None:
         entries, self._start = segment.entries, segment.start
         self._aliases = {entries[i][:2]: ref for i, ref in self._originals.items() if i in entries}
+        self._hooked = {entries[i][:2] for i in self._hooked_places if i in entries}
 
     def left(self, segment: Segment) -> None:
         aliases, self._aliases, self._originals = self._aliases, {}, {}
+        hooked, self._hooked, self._hooked_places = self._hooked, set(), []
         for place, tensor in enumerate(segment.state.tensors):
             node = tensor.grad_fn
+            if tensor_hooks(tensor) or (node, tensor.output_nr) in hooked:
+                self._hooked_places.append(place)
             if (ref := aliases.get((node, tensor.output_nr))) is not None:
                 self._originals[place] = ref
             elif tensor.requires_grad and (node is None or node_number(node) < segment.first_node):
@@ -61,11 +67,14 @@ class Twins:
         self, roots: Sequence[Any], cotangents: Sequence[Tensor], by: Sequence[Any], keep: bool
     ) -> None:
         """Call before a gradient in the body. `keep` is its `create_graph`."""
-        if not self._aliases:
+        if not (self._aliases or self._hooked):
             return
+        edges = [edge_of(t) for t in by if isinstance(t, Tensor) and t.requires_grad]
+        if not self._hooked.isdisjoint(edges):
+            raise CheckpointError(_HOOKED)
         originals = {
             edge: original
-            for edge in (edge_of(t) for t in by if isinstance(t, Tensor) and t.requires_grad)
+            for edge in edges
             if edge in self._aliases
             and (original := self._aliases[edge]()) is not None
             and original.requires_grad

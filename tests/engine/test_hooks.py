@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 
+import checkpointing
 from tests.oracle import grads, leaf, matches, rotation, scan_matches
 
 
@@ -84,3 +85,14 @@ def test_module_and_accumulation_hooks(schedule):
         return grads(out.sum(), cell.bias), seen, sums
 
     matches(scenario, **schedule)
+
+
+@pytest.mark.parametrize("block_size", [1, 3])
+def test_inner_gradient_by_a_tensor_that_the_step_before_hooked_is_refused(block_size):
+    def body(h):
+        h = h - 0.1 * torch.autograd.grad(h.cos().sum(), h, create_graph=True)[0]
+        h.register_hook(torch.tanh)
+        return h
+
+    with pytest.raises(checkpointing.CheckpointError, match="has a hook from before"):
+        checkpointing.gradient_checkpointing(leaf(4), body, 6, block_size)

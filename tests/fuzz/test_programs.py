@@ -78,6 +78,8 @@ def excuses(program):
         if program.carries_a_capture:
             yield from ("also captures", "would bypass")
             yield "gave a different"  # the captured tensor has a stand-in, or meets another cut
+        if program.uses("hook"):
+            yield "would bypass"  # the hook stays behind a cut
         if "memory_budget" in program.options:
             yield "gave a different"  # it reaches back across a cut that only the replay has
     if program.uses("hook") and program.derivative == "second":
