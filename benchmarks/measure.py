@@ -1,5 +1,6 @@
 """How time and peak memory are taken."""
 
+import ctypes
 import dataclasses
 import gc
 import json
@@ -99,6 +100,8 @@ def _report_peak(method: str, name: str, device: str, steps: int | None, options
     run = job(method, name, workload, **options)
     if method in ("compiled", "equinox"):  # a shorter loop would leave kernels to be compiled
         run()
+        gc.collect()
+        ctypes.CDLL(None).malloc_trim(0)  # or the measured run would reuse the warm-up's heap
     else:
         short = dataclasses.replace(workload, xs=workload.xs[:_WARM_UP_STEPS])
         job(method, name, short, **options)()
