@@ -73,6 +73,8 @@ def excuses(program):
         yield from ("shares memory", "updated in place")
         if program.carries_a_capture:
             yield "gave a different"  # it writes to a captured tensor through the state
+        if program.carries_a_capture or program.uses("nested"):
+            yield "first pass did not use"  # and so gives that tensor a graph
     if program.uses("slope"):
         yield "reaches back"
         if program.carries_a_capture:
@@ -121,7 +123,7 @@ def check(program):
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             seeded(lambda plain: observe(program._replace(derivative="backward"), plain), True)
         return "a full backward of the plain loop raises"
-    sizes = [float(grad.abs().max()) for grad in expected["grads"] if grad is not None]
+    sizes = [float(grad.detach().abs().max()) for grad in expected["grads"] if grad is not None]
     assert actual.keys() == expected.keys()
     for name in expected:
         assert _close(actual[name], expected[name], 1e-9 * max([1, *sizes])), name
