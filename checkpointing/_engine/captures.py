@@ -38,7 +38,7 @@ REBOUND = (
 STRANGER = (
     "a replay used a tensor that requires grad and that the first pass did not use. Either a "
     "variable that the body reads was rebound before backward (bind it with a default argument or "
-    "functools.partial), a captured tensor was updated in place (update a clone), or the body "
+    "functools.partial), a captured tensor has been written to (write to a clone), or the body "
     "makes such a tensor and keeps it (detach what it keeps)."
 )
 _BYPASSED = (

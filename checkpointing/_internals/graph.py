@@ -108,5 +108,12 @@ def retains_graph() -> bool:
     return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
+def take_saved(ctx: Any) -> list[Tensor]:
+    """A Function's saved tensors, which it lets go of at once unless the graph is retained."""
+    saved = list(ctx.saved_tensors)
+    ctx.maybe_clear_saved_tensors()
+    return saved
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)

@@ -1,6 +1,7 @@
 """The private calls that the engine rests on. A new PyTorch that changes one fails here first."""
 
 import random
+import weakref
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from checkpointing._internals.graph import (
     node_number,
     retains_graph,
     saved_tensors,
+    take_saved,
     walk,
 )
 from checkpointing._internals.interception import (
@@ -107,6 +109,26 @@ def test_retains_graph():
     out.backward(retain_graph=True)
     out.backward()
     assert seen == [True, False]
+
+
+def test_take_saved():
+    class Saving(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(kept := torch.ones(1))
+            ctx.kept = weakref.ref(kept.untyped_storage())
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, grad):
+            assert take_saved(ctx) == [1]
+            alive.append(ctx.kept() is not None)
+            return grad
+
+    out, alive = Saving.apply(leaf(1)), []
+    out.backward(retain_graph=True)
+    out.backward()
+    assert alive == [True, False]
 
 
 def test_after_backward():

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from ..._internals.graph import is_wanted
+from ..._internals.graph import is_wanted, take_saved
 from ..._internals.objects import without_autocast
 from .gates import BackwardValues
 from .graphs import conform, resolved
@@ -58,7 +58,7 @@ class RunNode(Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        (kernels, sizes, _, backward_values), saved = ctx.run, list(ctx.saved_tensors)
+        (kernels, sizes, _, backward_values), saved = ctx.run, take_saved(ctx)
         backward_values.check()
         grads = tuple([None if grad is None else resolved(grad) for grad in grads])
         program = kernels.program
