@@ -23,6 +23,7 @@ Key = TypeVar("Key", bound=Hashable)
 
 MIB = 1 << 20
 _WARM_UP_STEPS = 3
+_NO_HUGE_PAGES = 41  # Linux's PR_SET_THP_DISABLE
 
 
 def build(name: str, device: str, steps: int | None = None) -> Workload:
@@ -95,13 +96,22 @@ def _synchronize(device: str) -> None:
         torch.accelerator.synchronize()
 
 
+def _plug_heap() -> None:
+    """Fills the holes that compiling leaves. Tensors put there would not show in resident size."""
+    gc.collect()
+    libc = ctypes.CDLL(None)
+    libc.prctl(_NO_HUGE_PAGES, 1, 0, 0, 0)  # or the kernel makes the unused plugs resident
+    for _ in range(20_000):
+        libc.malloc(15_000)  # just under the threshold for a mapping of its own
+    libc.malloc_trim(0)
+
+
 def _report_peak(method: str, name: str, device: str, steps: int | None, options: Any) -> None:
     workload = build(name, device, steps)
     run = job(method, name, workload, **options)
     if method in ("compiled", "equinox"):  # a shorter loop would leave kernels to be compiled
         run()
-        gc.collect()
-        ctypes.CDLL(None).malloc_trim(0)  # or the measured run would reuse the warm-up's heap
+        _plug_heap()
     else:
         short = dataclasses.replace(workload, xs=workload.xs[:_WARM_UP_STEPS])
         job(method, name, short, **options)()
