@@ -23,7 +23,6 @@ Key = TypeVar("Key", bound=Hashable)
 
 MIB = 1 << 20
 _WARM_UP_STEPS = 3
-_NO_HUGE_PAGES = 41  # Linux's PR_SET_THP_DISABLE
 
 
 def build(name: str, device: str, steps: int | None = None) -> Workload:
@@ -100,7 +99,6 @@ def _plug_heap() -> None:
     """Fills the holes that compiling leaves. Tensors put there would not show in resident size."""
     gc.collect()
     libc = ctypes.CDLL(None)
-    libc.prctl(_NO_HUGE_PAGES, 1, 0, 0, 0)  # or the kernel makes the unused plugs resident
     for _ in range(20_000):
         libc.malloc(15_000)  # just under the threshold for a mapping of its own
     libc.malloc_trim(0)

@@ -67,5 +67,8 @@ def inductor_kernel(module: Any, options: dict[str, Any]) -> Callable[..., Seque
         inputs: list[Any] = [
             torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device) for t in likes
         ]
-    with torch._guards.tracing(torch._guards.TracingContext(mode)):
+    # Dividing integers gives the default type, which torch 2.11 leaves out of its own cache's key.
+    config: Any = torch.compiler.config
+    tagged = config.patch(cache_key_tag=f"{config.cache_key_tag}{torch.get_default_dtype()}")
+    with tagged, torch._guards.tracing(torch._guards.TracingContext(mode)):
         return torch._inductor.compile(fresh, inputs, options)

@@ -11,7 +11,8 @@ import torch
 from torch import nn
 
 import checkpointing
-from checkpointing._steps.compiled import kernels
+from checkpointing._steps.compiled import kernels, runner
+from checkpointing._steps.purity import Untraceable
 from tests.oracle import (
     assert_same,
     grads,
@@ -252,3 +253,19 @@ def test_named_tuple_as_y(compiled_graphs):
     _, ys = checkpointing.scan(step, torch.zeros(3), xs, compile=True)
     assert_same(ys.after, xs.cumsum(0))
     assert compiled_graphs
+
+
+def test_a_step_with_many_weights_has_one_listing(monkeypatch):
+    listings = set()
+
+    def note(program, *_):
+        listings.add(repr(program))
+        raise Untraceable("is only being listed")
+
+    monkeypatch.setattr(runner, "kernels_for", note)
+    cell, head, xs = nn.LSTMCell(4, 4), nn.Linear(4, 4), torch.randn(5, 2, 4)
+    step = lambda s, x: (s := cell(x, s), nn.functional.mse_loss(head(s[0]), x))
+    for _ in range(30):  # the order of a set of nodes changes with their addresses
+        with pytest.warns(UserWarning, match="only being listed"):
+            checkpointing.scan(step, (xs[0], xs[1]), xs, compile=True)
+    assert len(listings) == 1

@@ -36,7 +36,8 @@ class Input(NamedTuple):
 class Output(NamedTuple):
     ref: Ref
     cotangent: Input | None = None
-    reaches: frozenset[Ref] = frozenset()  # the inputs and seeds that autograd gets to from here
+    # The inputs and seeds that autograd gets to from here. Sorted: the listing is a cache key.
+    reaches: tuple[Ref, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -169,7 +170,9 @@ class _Rehearsal:
             leaves = (getattr(node, "variable", None) for node in fed(nodes[0], nodes, self._gates))
             reaches = {ends[id(leaf)] for leaf in leaves if id(leaf) in ends}
             reaches.update(self._seeds[node].ref for node in nodes if node in seeds)
-            self._outputs[index] = Output(self._outputs[index].ref, cotangent, frozenset(reaches))
+            self._outputs[index] = Output(
+                self._outputs[index].ref, cotangent, tuple(sorted(reaches))
+            )
         self._grads = {
             ref: trace.ref(grad) for ref, grad in zip(targets, grads) if grad is not None
         }
