@@ -20,7 +20,7 @@ from .._engine.tape import Tape, stepping
 from .._internals.graph import Node, gradient_shapes, node_number
 from .._internals.objects import tensor_hooks
 from .._replay import scope
-from .._replay.fingerprint import fingerprint
+from .._replay.fingerprint import fingerprint, sketch_steps
 from .._replay.stand_ins import stand_in
 from .._schedules import Uniform
 from .._state import flatten
@@ -92,14 +92,28 @@ class Trial:
         cut = clock()
         fingerprint(segment.state)
         checked = clock()
+        self._keep_books(segment, ys)
+        booked = clock()
         backward, gradients = self._reverse(segment, ys)
         accumulate = self._accumulate(gradients)
         # Autograd has summed the gradients of all steps but one.
         backward = max(0.0, backward - accumulate * (count - 1)) / count
         ends = self._probe.ends[FIRST_STEPS - 1 :]
         first = statistics.median(after - before for before, after in itertools.pairwise(ends))
-        block = opened - began + 2 * (checked - cut)
+        block = opened - began + 2 * (checked - cut) + booked - checked
         return Times(first, (ran - opened) / count, backward, accumulate, cut - ran, block)
+
+    def _keep_books(self, segment: Segment, ys: list[Tensor]) -> None:
+        """What else backward does for a recording, beside loading, checking and running it."""
+        tape = self._tape
+        tape.checkpoints.store(segment.stop, segment.state, tape.ambient.save())
+        tape.checkpoints.free(segment.stop)
+        tape.ambient.load(tape.ambient.save(live=True))
+        for _ in ("advance", "record"):
+            with tape.replaying(self._stand_ins, scope.Witness()):
+                self._loop.windows(self._loop.xs, segment.start, segment.stop)
+        for y in ys:
+            sketch_steps(y, self._loop.axis.dim)
 
     def nodes(self) -> list[BackwardNode]:
         """The graph of the second timed step. The first shows what that step finds saved."""
