@@ -26,15 +26,17 @@ class BlindSpots(TorchFunctionMode):
             raise Untraceable(_READS.format("as a Python number, an index or the test of an if"))
         if name in _TAKE_LISTS and _lists_a_tensor(*args, *kwargs.values()):
             raise Untraceable(_READS.format("to make a tensor from a list: use torch.stack"))
-        if name in _INDEXING and _lists_a_tensor(
-            *(args[1] if type(args[1]) is tuple else args[1:2])
-        ):
+        if name in _INDEXING and _lists_a_tensor(*_indices(args[1])):
             raise Untraceable(_READS.format("in a list of indices: use torch.stack"))
         if name == "tensor_split" and _lists_a_tensor([*args[1:], *kwargs.values()]):
             raise Untraceable(_READS.format("tensor_split"))
         if name == "__set__" and (attribute := func.__self__.__name__) in ("data", "grad"):  # type: ignore[attr-defined]
             raise Untraceable(f"assigns to a tensor's .{attribute}")
         return func(*args, **kwargs)
+
+
+def _indices(key: Any) -> tuple[Any, ...]:
+    return key if type(key) is tuple else (key,)
 
 
 def _lists_a_tensor(*items: Any) -> bool:

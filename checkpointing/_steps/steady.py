@@ -121,10 +121,9 @@ class SteadySteps:
         first = next_node_number()
         carry, ys = self.eager.run(carry, xs, start, stop)
         if self._requested:
-            roots = {tensor.grad_fn for tensor in flatten(carry).tensors} - {None}
-            for node in walk(
-                [n for n in roots if first <= node_number(n) < next_node_number()], first, {None}
-            )[0]:
+            ends = {tensor.grad_fn for tensor in flatten(carry).tensors} - {None}
+            roots = [node for node in ends if first <= node_number(node) < next_node_number()]
+            for node in walk(roots, first, {None})[0]:
                 if function_of(node) is not None:
                     node.register_hook(_nothing_from_nothing)
         return carry, ys
