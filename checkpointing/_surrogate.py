@@ -1,7 +1,7 @@
 """Auxiliary losses that join the gradient where they arise, and are never carried to the end."""
 
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -12,6 +12,7 @@ from ._internals.graph import backpropagate
 from ._launch import outside_dynamo
 from ._options import require_callable
 from ._replay import scope
+from ._replay.add_loss import AddLoss, adds, join_scope
 from ._state import flatten
 
 State = TypeVar("State")
@@ -51,18 +52,6 @@ def surrogate_loss(
     return nest.with_tensors(tensors)
 
 
-class AddLoss(Function):
-    @staticmethod
-    def forward(ctx: Any, loss: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
-        _join_scope(ctx)
-        ctx.seed = torch.ones_like(loss)
-        return tuple(tensor.detach() for tensor in tensors)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        return ctx.seed.clone() if _adds(ctx, grads) else None, *grads
-
-
 class SurrogateLoss(Function):
     """The lazy surrogate loss: `SurrogateLoss.apply(loss_fn, *tensors)` returns the tensors.
 
@@ -78,7 +67,7 @@ class SurrogateLoss(Function):
         for index, tensor in enumerate(tensors):
             if not isinstance(tensor, Tensor):
                 raise TypeError(f"tensors[{index}] must be a tensor, not {type(tensor).__name__}")
-        _join_scope(ctx)
+        join_scope(ctx)
         ctx.loss_fn = loss_fn
         # A counter is copied, so that the body can go on to update it in place.
         ctx.save_for_backward(*(t if t.requires_grad or t.dim() else t.clone() for t in tensors))
@@ -88,7 +77,7 @@ class SurrogateLoss(Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        if not _adds(ctx, grads):
+        if not adds(ctx, grads):
             return None, *grads
         create_graph = torch.is_grad_enabled()
         places = [index for index, needed in enumerate(ctx.needs_input_grad[1:]) if needed]
@@ -110,17 +99,6 @@ class SurrogateLoss(Function):
 
 def _leaf(tensor: Tensor) -> Tensor:
     return tensor.detach().requires_grad_()
-
-
-def _join_scope(ctx: Any) -> None:
-    ctx.set_materialize_grads(False)
-    ctx.gates = scope.current().gates
-    if (witness := scope.current().witness) is not None:
-        witness.used = True
-
-
-def _adds(ctx: Any, grads: Sequence[Tensor | None]) -> bool:
-    return any(grad is not None for grad in grads) and not any(gate.shut for gate in ctx.gates)
 
 
 def _scalar(loss: Any) -> Tensor:

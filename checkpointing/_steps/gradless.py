@@ -13,7 +13,7 @@ from .trace import Ref, Trace, aten, map_nested
 
 
 class Gradless:
-    records = False
+    record = None
 
     def __init__(
         self, eager: EagerSteps, state: Nest, xs: Sequence[Tensor], step: int, _: PythonWatch
@@ -61,10 +61,9 @@ class Gradless:
                 names.update({ref: (len(listing), i) for i, ref in enumerate(made)})
         return listing, [names[ref] for ref in results]
 
-    def run(
-        self, state: Nest, xs: Sequence[Tensor], start: int, stop: int, *, keep: bool
+    def skim(
+        self, state: Nest, xs: Sequence[Tensor], start: int, stop: int
     ) -> tuple[list[Tensor], list[Tensor]]:
-        assert not keep
         inputs = [tensor.detach() for tensor in state.tensors]
         with self._mode():
             carry, ys = self._eager.run(

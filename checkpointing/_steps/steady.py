@@ -24,15 +24,20 @@ _MOST_WARM_UP = 16  # steps for `requires_grad` to spread through the state
 _STRIDE = 256
 
 
+# From a state and windows of `xs`, for a range of steps, to the state's tensors and the `ys`.
+Way = Callable[[Nest, Sequence[Tensor], int, int], tuple[list[Tensor], list[Tensor]]]
+
+
 class Fast(Protocol):
-    """Steady steps, from and to a state that is taken apart."""
+    """Faster ways to run steady steps."""
 
-    records: bool  # whether they can `keep`
+    @property
+    def skim(self) -> Way:
+        """Its results need no graph."""
 
-    def run(
-        self, state: Nest, xs: Sequence[Tensor], start: int, stop: int, *, keep: bool
-    ) -> tuple[list[Tensor], list[Tensor]]:
-        """Without `keep`, the results need no graph."""
+    @property
+    def record(self) -> Way | None:
+        """Under autograd. None if eager steps are as fast."""
 
 
 # Rehearses a step, given the state and a window of one step. Raises `Untraceable`.
@@ -71,7 +76,8 @@ class SteadySteps:
     ) -> tuple[Any, list[Tensor]]:
         if self._searching:
             return self._search(carry, xs, start, stop)
-        if self._fast is None or (keep and not self._fast.records):
+        way = None if self._fast is None else self._fast.record if keep else self._fast.skim
+        if way is None:
             return self.eager.run(carry, xs, start, stop)
         if stop <= self._ready:
             return self._warm_up(carry, xs, start, stop)
@@ -84,7 +90,7 @@ class SteadySteps:
         if self._conditional and self._watch is not None:  # in the first pass, after `cond_fn`
             self._check_condition(self._watch)
         state = flatten(carry)
-        tensors, ys = self._fast.run(state, xs, start, stop, keep=keep)
+        tensors, ys = way(state, xs, start, stop)
         if not keep:
             tensors = [
                 new if new is old else new.detach().requires_grad_(old.requires_grad)

@@ -198,13 +198,13 @@ def test_condition_that_later_changes_what_the_body_reads_is_refused():
 @pytest.fixture
 def skimmed(monkeypatch):
     """The runs of long eager loops that built no graph."""
-    runs, run = [], Gradless.run
+    runs, skim = [], Gradless.skim
 
-    def spy(self, *args, keep):
-        runs.extend([None] * (not keep))
-        return run(self, *args, keep=keep)
+    def spy(self, state, xs, start, stop):
+        runs.append((start, stop))
+        return skim(self, state, xs, start, stop)
 
-    monkeypatch.setattr(Gradless, "run", spy)
+    monkeypatch.setattr(Gradless, "skim", spy)
     return runs
 
 

@@ -18,6 +18,7 @@ from ..._internals.graph import (
     saved_tensors,
     walk,
 )
+from ..._replay.add_loss import AddLoss
 from ..._replay.stand_ins import StandIns, stand_in
 from ..._state import Nest, flatten
 from ..eager import EagerSteps
@@ -196,7 +197,7 @@ class _Rehearsal:
             for node in nodes:
                 if node in seeds or (function := function_of(node)) is None:
                     continue
-                if function.__module__ == "checkpointing._surrogate":
+                if function is AddLoss:
                     seeds[node] = node.seed = torch.ones_like(node.seed)
                 else:
                     self._gates[node] = Gate(node, root.device)

@@ -20,8 +20,6 @@ _MOST_BYTES = 8 << 20  # of a chunk's activations: beyond, a call's overhead no 
 
 
 class Compiled:
-    records = True
-
     def __init__(
         self,
         settings: Settings,
@@ -47,17 +45,27 @@ class Compiled:
             self._program, room, settings.compile == "cuda-graphs"
         )
 
-    def run(
-        self, state: Nest, xs: Sequence[Tensor], start: int, stop: int, *, keep: bool
+    def skim(
+        self, state: Nest, xs: Sequence[Tensor], start: int, stop: int
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        return self._run(state, xs, stop - start, keep=False)
+
+    def record(
+        self, state: Nest, xs: Sequence[Tensor], start: int, stop: int
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        return self._run(state, xs, stop - start, keep=True)
+
+    def _run(
+        self, state: Nest, xs: Sequence[Tensor], count: int, *, keep: bool
     ) -> tuple[list[Tensor], list[Tensor]]:
         binding, tensors = self._binding, list(state.tensors)
-        whole, rest = divmod(stop - start, self._unroll)
+        whole, rest = divmod(count, self._unroll)
         sizes = [1] * rest + [self._unroll] * whole
         run = Run(
             self._kernels, sizes, [draw.make for draw in binding.draws], binding.backward_values
         )
         with torch.set_grad_enabled(keep), without_autocast():
-            inputs = self._inputs(tensors, xs, stop - start)
+            inputs = self._inputs(tensors, xs, count)
             results = RunNode.apply(run, *inputs) if keep else run.forward(inputs)
             ys = results[len(self._program.carried) :]
             stacks = [self._in_order(y).movedim(0, self._axis.dim) for y in ys]
