@@ -40,6 +40,11 @@ def dense_part(tensor: Tensor) -> Tensor:
     return tensor if tensor.layout == torch.strided else tensor.values()
 
 
+def resolved(tensor: Tensor) -> Tensor:
+    """A kernel reads the memory, and ignores the flags of a lazy conjugate or negative."""
+    return tensor.resolve_conj().resolve_neg()
+
+
 def nbytes(tensors: Iterable[Tensor]) -> int:
     return sum(dense_part(t).numel() * t.element_size() for t in tensors)
 
@@ -50,6 +55,21 @@ def sharing_storage(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
     for tensor in filter(is_plain, tensors):
         groups.setdefault(tensor.untyped_storage(), []).append(tensor)
     return [group for group in groups.values() if len(group) > 1]
+
+
+def strides_of(tensor: Tensor) -> list[int]:
+    """Those that matter: not of dimensions of size one."""
+    return [stride for stride, size in zip(tensor.stride(), tensor.shape) if size > 1]
+
+
+def may_repeat_elements(tensor: Tensor) -> bool:
+    """Whether two indices of a plain tensor may name one element, as after `expand` or `unfold`."""
+    reach = 0
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape)):
+        if size > 1 and stride <= reach:
+            return True
+        reach += stride * (size - 1)
+    return False
 
 
 def overlap(one: Tensor, other: Tensor) -> bool:

@@ -3,7 +3,7 @@
 import contextlib
 import ctypes
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -28,6 +28,11 @@ def version(tensor: Tensor) -> int:
 def set_version(tensor: Tensor, count: int) -> None:
     if not tensor.is_inference():
         torch._C._autograd._unsafe_set_version_counter((tensor,), (count,))
+
+
+def alias(tensor: Tensor) -> Tensor:
+    """The same memory and strides, which autograd takes for a copy: it may be updated in place."""
+    return torch.ops.aten._unsafe_view.default(tensor, tensor.shape)
 
 
 def module_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
@@ -59,6 +64,16 @@ def global_module_hooks() -> list[Callable[..., Any]]:
 
 def without_autocast() -> contextlib.AbstractContextManager[Any]:
     return torch._C._DisableAutocast()
+
+
+@contextlib.contextmanager
+def without_saved_tensor_hooks() -> Iterator[None]:
+    """Lifts them. Hooks that do nothing, put on top, would be refused by `torch.func`."""
+    with contextlib.ExitStack() as stack:
+        while hooks := torch._C._autograd._top_saved_tensors_default_hooks(True):
+            torch._C._autograd._pop_saved_tensors_default_hooks()
+            stack.callback(torch._C._autograd._push_saved_tensors_default_hooks, *hooks)
+        yield
 
 
 def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .._internals.graph import next_node_number
 from .._state import Nest, flatten
+from .._storage import duplicate
 from .eager import EagerSteps
 from .purity import PythonWatch, Untraceable
 from .trace import Ref, Trace, aten, map_nested
@@ -71,4 +72,4 @@ class Gradless:
             )
         # What came through untouched goes back as the tensor that it was, the rest as normal ones.
         outputs = zip(flatten(carry).tensors, inputs, state.tensors)
-        return [given if new is old else new.detach().clone() for new, old, given in outputs], ys
+        return [given if new is old else duplicate(new.detach()) for new, old, given in outputs], ys

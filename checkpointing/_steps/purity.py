@@ -8,6 +8,7 @@ import gc
 import itertools
 import operator
 import sys
+import traceback
 import types
 import zlib
 from collections.abc import Iterable, Iterator
@@ -24,13 +25,14 @@ from .._state import SCALARS
 _HARMLESS_MODULES = frozenset(
     {"builtins", "math", "cmath", "itertools", "collections", "operator", "re", "sys", "torch"}
     | {"numpy", "_operator", "_functools", "_collections", "_abc", "_weakref", "_contextvars"}
-    | {"_warnings", "_thread", "_sre", "tree"}
+    | {"_warnings", "_thread", "_sre", "types", "tree"}
 )
 _EFFECTS = frozenset({"print", "input", "open", "exec", "breakpoint"})
 _READS = frozenset({"tolist", "numpy", "_to_dlpack"})
 _GRAPH_CALLS = frozenset({"register_hook", "register_prehook", "retain_grad"})
 _LIBRARY_CALLS = {
     ("torch._tensor", "register_hook"): "registers a hook",
+    ("torch.fx.traceback", "format_stack"): "runs in anomaly mode",
     ("torch.autograd", "backward"): "calls backward()",
     ("checkpointing._replay.scope", "is_recomputing"): "calls is_recomputing()",
     ("checkpointing._launch", "launch"): "runs a checkpointed loop or region",
@@ -42,6 +44,17 @@ Contents = list[tuple[Any, list[Any]]]  # objects, each with what it holds
 
 class Untraceable(Exception):
     """Why later steps may not be what this one was. Completes the sentence "the body ..."."""
+
+    def explain(self) -> str:
+        """With the user's line, where that was running."""
+        reason, place = f"the body {self}", ""
+        for frame, line in traceback.walk_tb(self.__traceback__):
+            module = frame.f_globals.get("__name__") or ""
+            if not is_library(module):
+                place = f", at {frame.f_code.co_filename}:{line}"
+            elif module == "torch.distributions.distribution":
+                reason = "a distribution checks its arguments (give it validate_args=False)"
+        return reason + place
 
 
 class PythonWatch:

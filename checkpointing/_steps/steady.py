@@ -1,26 +1,26 @@
 """Steps that run eagerly until they are known to repeat, and by a faster way from then on.
 
 A step is steady if it is pure Python, reads no tensor's value, and returns a state of the kind it
-was given: the same structure, Python values, shapes and `requires_grad`. Every later step then
-performs the same operations on the same captured tensors.
+was given: the same structure, Python values, shapes, strides and `requires_grad`. Every later step
+then performs the same operations on the same captured tensors.
 """
 
 import itertools
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from .._errors import CheckpointError
 from .._internals.graph import function_of, next_node_number, node_number, walk
 from .._state import Nest, Structure, flatten
-from .._tensors import is_plain, overlap, sharing_storage
+from .._tensors import is_plain, overlap, sharing_storage, strides_of
 from .eager import EagerSteps
 from .purity import PythonWatch, Untraceable, check_unchanged
-from .trace import Layout
 
-_MOST_WARM_UP = 16  # steps for `requires_grad` to spread through the state
+_MOST_WARM_UP = 16  # steps for `requires_grad` and strides to spread through the state
 _STRIDE = 256
 
 
@@ -165,7 +165,7 @@ class SteadySteps:
         except Untraceable as obstacle:
             self._searching, self._watch, self._python = False, None, None
             if self._requested:
-                warn_eager(f"the body {obstacle}")
+                _warn_eager(obstacle)
         return result or self._warm_up(carry, xs, start, stop)
 
 
@@ -173,14 +173,24 @@ def _nothing_from_nothing(results: Sequence[Any], given: Sequence[Any]) -> tuple
     return (None,) * len(results) if all(grad is None for grad in given) else None
 
 
-def warn_eager(reason: str) -> None:
+def _warn_eager(obstacle: Untraceable) -> None:
+    reason = obstacle.explain()
     warnings.warn(f"compile=True: this loop runs eagerly, because {reason}.", stacklevel=2)
 
 
-def _kinds(state: Nest) -> list[tuple[Layout, bool]]:
+class _Kind(NamedTuple):
+    fixed: tuple[torch.Size, torch.dtype, torch.device]
+    # These two take a few steps to spread through a state.
+    strides: list[int]
+    requires_grad: bool
+
+
+def _kinds(state: Nest) -> list[_Kind]:
     if not all(map(is_plain, state.tensors)):
         raise Untraceable("carries a sparse, nested or subclassed tensor")
-    return [(dense_layout(tensor), tensor.requires_grad) for tensor in state.tensors]
+    return [
+        _Kind((t.shape, t.dtype, t.device), strides_of(t), t.requires_grad) for t in state.tensors
+    ]
 
 
 def _require_apart(results: list[Tensor], given: list[Tensor]) -> None:
@@ -192,20 +202,7 @@ def _require_apart(results: list[Tensor], given: list[Tensor]) -> None:
                 raise Untraceable("returns state tensors that share memory")
 
 
-def dense_layout(tensor: Tensor) -> Layout:
-    """The layout of a copy of `tensor`."""
-    shape, stride, size = tuple(tensor.shape), [0] * tensor.dim(), 1
-    order = list(range(tensor.dim()))
-    if not tensor.is_contiguous() and 0 not in tensor.stride():
-        order.sort(key=lambda dim: -tensor.stride()[dim])
-    for dim in reversed(order):
-        stride[dim], size = size, size * max(1, shape[dim])
-    return Layout(shape, tuple(stride), tensor.dtype, tensor.device)
-
-
-def _repeats(
-    structure: Structure, kinds: list[tuple[Layout, bool]], after: Nest, step: int
-) -> bool:
+def _repeats(structure: Structure, kinds: list[_Kind], after: Nest, step: int) -> bool:
     """Whether a step returned the kind of state that it was given. Raises if none is likely to."""
     now = _kinds(after)
     if structure != after.structure:
@@ -214,10 +211,11 @@ def _repeats(
         change = f"changes a Python value or the structure at {path}"
     elif now != kinds:
         index = next(i for i, (one, other) in enumerate(zip(kinds, now)) if one != other)
-        change = f"changes the shape, type or requires_grad of {structure.path('state', index)}"
+        path = structure.path("state", index)
+        change = f"changes the shape, strides, type or requires_grad of {path}"
     else:
         return True
-    spreading = [layout for layout, _ in kinds] == [layout for layout, _ in now] and now != kinds
+    spreading = [kind.fixed for kind in kinds] == [kind.fixed for kind in now] and now != kinds
     if step >= (_MOST_WARM_UP if spreading else 2):
         raise Untraceable(f"{change} from step to step")
     return False

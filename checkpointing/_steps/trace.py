@@ -10,16 +10,17 @@ import torch
 from torch import Tensor
 
 from .._internals.interception import DispatchMode, operator_arguments
-from .._internals.objects import set_version, version
+from .._internals.objects import set_version, version, without_saved_tensor_hooks
 from .._replay import scope
 from .._replay.streams import global_streams
-from .._tensors import is_plain
+from .._tensors import is_plain, may_repeat_elements, strides_of
 from .blind_spots import BlindSpots
 from .purity import Untraceable
 
 aten = torch.ops.aten
 
 _LARGEST_LITERAL = 4096  # elements
+_FUSED_RNNS = ("mkldnn_rnn_layer", "_cudnn_rnn", "miopen_rnn")  # their results depend on grad mode
 BATCH_NORMS = (aten.native_batch_norm, aten.cudnn_batch_norm, aten.miopen_batch_norm)
 
 
@@ -38,6 +39,17 @@ class Layout(NamedTuple):
     @classmethod
     def of(cls, tensor: Tensor) -> "Layout":
         return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device)
+
+    @classmethod
+    def dense(cls, tensor: Tensor) -> "Layout":
+        """That of a copy, with one choice of strides for the dimensions of size one."""
+        shape, stride, size = tuple(tensor.shape), [0] * tensor.dim(), 1
+        order = list(range(tensor.dim()))
+        if not tensor.is_contiguous():
+            order.sort(key=torch.empty_like(tensor).stride().__getitem__, reverse=True)
+        for dim in reversed(order):
+            stride[dim], size = size, size * max(1, shape[dim])
+        return cls(shape, tuple(stride), tensor.dtype, tensor.device)
 
     def empty(self) -> Tensor:
         return torch.empty_strided(self.shape, self.stride, dtype=self.dtype, device=self.device)
@@ -84,6 +96,8 @@ class Trace(DispatchMode):
         """Records, and afterwards puts back the random streams and what was written to."""
         torch.clear_autocast_cache()
         with self._undo, scope.entered(scope.Scope(stand_ins=scope.current().stand_ins)):
+            # An enclosing `torch.utils.checkpoint` counts what is saved, and recomputes on a read.
+            self._undo.enter_context(without_saved_tensor_hooks())
             self._undo.callback(torch.clear_autocast_cache)
             for stream in global_streams():
                 self._undo.callback(stream.load, stream.save())
@@ -108,6 +122,8 @@ class Trace(DispatchMode):
         named = operator_arguments(op, args, kwargs)
         _require_static(op, named)
         refs = map_nested(lambda a: self.ref(a) if isinstance(a, Tensor) else a, (args, kwargs))
+        if "as_strided" in op.name():
+            self._pin_strides(args[0])
         updates_statistics = op.overloadpacket in BATCH_NORMS and named["training"][0]
         for name, (value, written) in named.items():
             if written or (updates_statistics and name.startswith("running_")):
@@ -117,7 +133,7 @@ class Trace(DispatchMode):
         result = op(*args, **kwargs)
         results = list(result) if isinstance(result, (tuple, list)) else [result]
         if any(item is not None and not isinstance(item, Tensor) for item in results):
-            raise Untraceable(f"reads a tensor's value ({op.overloadpacket.__name__})")
+            raise Untraceable(f"takes a Python value from a tensor ({op.overloadpacket.__name__})")
         made = [None if tensor is None else self._result(tensor, args) for tensor in results]
         call = Call(op, refs[0], refs[1], made)
         if _draws(op, named):
@@ -150,11 +166,20 @@ class Trace(DispatchMode):
         self.calls.append(Call(literal, arguments, {}, [self._result(tensor, ())]))
         return tensor
 
+    def _pin_strides(self, tensor: Tensor) -> None:
+        """Kernels lay their inputs out anew, and the compiler may forget a view's offset."""
+        storage = tensor.untyped_storage()
+        if storage not in self._made or storage.nbytes() != tensor.nbytes:
+            raise Untraceable("calls as_strided on a view or on a tensor that it did not make")
+        self.calls.append(Call(require_strides, (self.ref(tensor), strides_of(tensor)), {}, []))
+
     def _back_up(self, tensor: Tensor | None) -> None:
         if tensor is None or tensor.untyped_storage() in self._made:
             return
         for ref, other in self.outside.items():
             if other.untyped_storage() is tensor.untyped_storage() and ref not in self.written:
+                if may_repeat_elements(other):
+                    raise Untraceable("updates in place a tensor whose elements share memory")
                 self.written[ref] = False
                 self._undo.callback(self._restore, ref, other.clone(), version(other))
 
@@ -190,6 +215,11 @@ def literal(values: Any, shape: torch.Size, dtype: torch.dtype, device: torch.de
     return torch.tensor(values, dtype=dtype, device=device).reshape(shape)
 
 
+def require_strides(tensor: Tensor, strides: list[int]) -> None:
+    if strides_of(tensor) != strides:
+        raise Untraceable("as_strided would meet other strides in a kernel")
+
+
 def dropout(tensor: Tensor, mask: Tensor, rate: float) -> tuple[Tensor, Tensor]:
     return tensor * mask * (0.0 if rate == 1 else 1 / (1 - rate)), mask
 
@@ -221,12 +251,10 @@ def _require_static(op: Any, named: dict[str, tuple[Any, bool]]) -> None:
     name = op.overloadpacket.__name__
     if op.namespace not in ("aten", "prims"):
         raise Untraceable(f"calls the custom operator {op.name()}")
-    if name in (
-        "mkldnn_rnn_layer",
-        "_cudnn_rnn",
-        "miopen_rnn",
-    ):  # their results depend on grad mode
+    if name in _FUSED_RNNS:
         raise Untraceable("calls a fused recurrent layer (nn.LSTMCell and nn.GRUCell do compile)")
+    if name == "_linalg_check_errors":
+        raise Untraceable("calls a solver that checks its result (linalg.solve_ex does not)")
     if "data_dependent_output" in _tags(op):
         raise Untraceable("reads a tensor's value (.item(), an if on a tensor, an index)")
     if op is aten.index.Tensor:

@@ -4,6 +4,7 @@ Strides choose kernels, and decide whether `view` works and whether `reshape` al
 needs the first pass's. `clone` and `to` keep them only for dense tensors.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -27,10 +28,10 @@ class Layout(NamedTuple):
         shape, strides = tensor.shape, tensor.stride()
         span = 0
         if tensor.numel():
-            span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides))
-            compact, elements = _close_gaps(shape, strides)
-            if span > MAX_SPREAD * elements:
-                strides, span = compact, elements
+            elements = math.prod(size for size, stride in zip(shape, strides) if stride)
+            if _span(shape, strides) > MAX_SPREAD * elements:
+                strides = _narrow_gaps(shape, strides)
+            span = _span(shape, strides)
         return cls(shape, strides, span, tensor.dtype, tensor.device)
 
     @property
@@ -59,15 +60,21 @@ class Layout(NamedTuple):
         return copy
 
 
-def _close_gaps(shape: torch.Size, strides: tuple[int, ...]) -> tuple[tuple[int, ...], int]:
-    """Return dense strides in the same order, expanded dimensions kept, and their span."""
+def _narrow_gaps(shape: torch.Size, strides: tuple[int, ...]) -> tuple[int, ...]:
+    """Strides in the same order, each gap cut to one element: `reshape` must still copy."""
     compact = [0] * len(shape)
-    span = 1
+    seamless = step = 1  # the next stride that leaves no gap, as it was and as it will be
     for dim in sorted(reversed(range(len(shape))), key=strides.__getitem__):
-        if strides[dim]:
-            compact[dim] = span
-            span *= shape[dim]
-    return tuple(compact), span
+        if shape[dim] == 1:
+            compact[dim] = step
+        elif strides[dim]:
+            compact[dim] = step + (strides[dim] != seamless)
+            seamless, step = strides[dim] * shape[dim], compact[dim] * shape[dim]
+    return tuple(compact)
+
+
+def _span(shape: torch.Size, strides: tuple[int, ...]) -> int:
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides))
 
 
 def is_raw(tensor: Tensor) -> bool:

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.distributions import Normal
 
 import checkpointing
 from checkpointing._steps.compiled import kernels
@@ -82,6 +83,8 @@ OBSTACLES = {
     "python random": (lambda: lambda h: h + random.random(), "random numbers"),
     "numpy random": (lambda: lambda h: h + np.random.rand(), "random numbers"),
     "sampling": (lambda: lambda h: h + torch.bernoulli(h.sigmoid()), "random numbers that depend"),
+    "distribution": (lambda: lambda h: Normal(h, 1.0).rsample(), "validate_args=False"),
+    "solver": (lambda: lambda h: torch.linalg.solve(torch.eye(4), h), "solve_ex"),
     "attribute": (Counting, "changes a Python"),
     "global": (Logging, "changes a Python list"),
     "nonlocal": (counted, "outer variable 'count'"),
@@ -236,3 +239,17 @@ def test_long_loop_finds_a_weight_that_only_a_late_step_uses(switch):
         return grads(loop((torch.tensor(0), h), body, 200)[1].sum(), w, late, h)
 
     matches(scenario, block_size=16)
+
+
+def test_warning_points_at_the_line():
+    def body(h):
+        return h + h.sum().item()
+
+    (message,) = warnings_of(functools.partial(through, lambda: body, 12), compile=True)
+    assert message.endswith(f"at {__file__}:{body.__code__.co_firstlineno + 1}.")
+
+
+def test_anomaly_mode_is_named():
+    with torch.autograd.set_detect_anomaly(True):
+        (message,) = warnings_of(functools.partial(through, nn.Identity, 12), compile=True)
+    assert "anomaly mode" in message

@@ -10,7 +10,13 @@ from checkpointing._internals.compiler import (
     worth_saving,
 )
 from checkpointing._internals.interception import DispatchMode, operator_arguments
-from checkpointing._internals.objects import copy_all, global_module_hooks, without_autocast
+from checkpointing._internals.objects import (
+    alias,
+    copy_all,
+    global_module_hooks,
+    without_autocast,
+    without_saved_tensor_hooks,
+)
 from checkpointing._steps.compiled import rules
 from checkpointing._steps.trace import Layout, aten
 from tests.oracle import assert_same
@@ -46,6 +52,25 @@ def test_without_autocast():
     x = torch.ones(2, 2, dtype=torch.float32)
     with torch.autocast("cpu"), without_autocast():
         assert (x @ x).dtype == torch.float32
+
+
+def test_alias_keeps_the_strides_and_may_be_updated():
+    leaf = torch.ones(3, 4)[:, :2].requires_grad_()
+    twin = alias(leaf).mul_(2)
+    assert (twin.data_ptr(), twin.stride()) == (leaf.data_ptr(), leaf.stride())
+    assert torch.autograd.grad(twin.sum(), leaf)[0].eq(2).all()
+
+
+def test_without_saved_tensor_hooks():
+    seen, x = [], torch.ones(2, requires_grad=True)
+    hooks = lambda name: torch.autograd.graph.saved_tensors_hooks(lambda _: seen.append(name), id)
+    with hooks("outer"):
+        with hooks("inner"):
+            with without_saved_tensor_hooks():
+                x.sin()
+            x.sin()
+        x.sin()
+    assert seen == ["inner", "outer"]
 
 
 def test_copy_all():

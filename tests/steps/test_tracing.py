@@ -9,6 +9,7 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import checkpointing
 from checkpointing._steps.compiled import kernels, runner
@@ -24,6 +25,7 @@ from tests.oracle import (
     scan_matches,
     seeded,
 )
+from tests.steps.scenarios import compiled_matches, through
 
 pytestmark = pytest.mark.usefixtures("compiled_graphs", "no_fallback")
 
@@ -269,3 +271,29 @@ def test_a_step_with_many_weights_has_one_listing(monkeypatch):
         with pytest.warns(UserWarning, match="only being listed"):
             checkpointing.scan(step, (xs[0], xs[1]), xs, compile=True)
     assert len(listings) == 1
+
+
+def test_inside_torchs_checkpoint():
+    def scenario(scan):
+        w, h, xs = rotation(), leaf(3, 4), torch.randn(14, 3, 4)
+
+        def region(h):
+            return scan(lambda h, x: (h @ w + x * h.sin() / 9, x), h, xs)[0].sin().cos()
+
+        return grads(checkpoint(region, h, use_reentrant=False).sum(), w, h)
+
+    compiled_matches(scenario)
+
+
+TRANSFORMS = {
+    "vmap": lambda h, x: torch.vmap(torch.outer)(h, x).sum(1),
+    "vmap of grad": lambda h, x: torch.vmap(torch.func.grad(lambda r, s: (r @ s).sin()))(h, x),
+    "jacrev": lambda h, x: h @ torch.func.jacrev(lambda r: (r * r.roll(1)).sin())(h[0] + x[0]),
+    "random vmap": lambda h, x: torch.vmap(nn.Dropout(), randomness="different")(h + x),
+    "solve_ex": lambda h, x: torch.linalg.solve_ex(x @ x.T + torch.eye(3), h)[0],
+}
+
+
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_transforms_and_solvers(name):
+    compiled_matches(functools.partial(through, TRANSFORMS[name]))

@@ -37,10 +37,10 @@ def thin(device):
     """Slices too thin to store with their gaps, each with the strides that it is given."""
     big = torch.randn(4, 50, 60, device=device)
     return [
-        (big[:, 3, 5], (1,)),
-        (big[:, :2, :3].permute(2, 0, 1), (1, 6, 3)),
-        (big[:, :1, :3].expand(4, 1000, 3), (3, 0, 1)),
-        (big.to(torch.complex64).conj()[:, 0, :2], (2, 1)),
+        (big[:, 3, 5], (2,)),
+        (big[:, :2, :3].permute(2, 0, 1), (1, 9, 4)),
+        (big[:, :1, :3].expand(4, 1000, 3), (4, 0, 1)),
+        (big.to(torch.complex64).conj()[:, 0, :2], (3, 1)),
     ]
 
 

@@ -19,9 +19,10 @@ def test_an_expanded_tensor_stays_small():
     assert stored_bytes(torch.ones(3).expand(1000, 3)) == 12
 
 
-def test_a_thin_slice_is_stored_without_its_gaps():
+def test_a_thin_slice_is_stored_with_narrow_gaps():
     for tensor, strides in thin("cpu"):
         copy = duplicate(tensor)
         assert torch.equal(copy, tensor)
         assert copy.stride() == strides
-        assert copy.untyped_storage().nbytes() == stored_bytes(tensor) <= 96
+        assert copy.untyped_storage().nbytes() == stored_bytes(tensor) <= 136
+        assert not copy.is_contiguous()

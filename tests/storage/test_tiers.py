@@ -33,7 +33,7 @@ def test_values_and_strides_survive(tier, device, prefetch):
     assert_copies(held.get(), tensors)
 
 
-def test_thin_slices_come_back_compact(tier, device):
+def test_thin_slices_come_back_with_narrow_gaps(tier, device):
     tensors, strides = zip(*thin(device))
     copies = tier.put(tensors).get()
     assert all(map(torch.equal, copies, tensors))

@@ -36,11 +36,6 @@ def stacked(layout: Layout, count: int) -> Layout:
     return layout._replace(shape=(count, *layout.shape), stride=(numel, *layout.stride))
 
 
-def resolved(tensor: Tensor) -> Tensor:
-    """A kernel reads the memory, and ignores the flags of a lazy conjugate or negative."""
-    return tensor.resolve_conj().resolve_neg()
-
-
 def conform(tensor: Tensor, layout: Layout) -> Tensor:
     """`tensor` with the strides that a kernel was compiled for."""
     if tensor.stride() == layout.stride:

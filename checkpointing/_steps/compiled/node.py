@@ -9,8 +9,9 @@ from torch.autograd import Function
 
 from ..._internals.graph import is_wanted, take_saved
 from ..._internals.objects import without_autocast
+from ..._tensors import resolved
 from .gates import BackwardValues
-from .graphs import conform, resolved
+from .graphs import conform
 from .kernels import Kernels
 
 

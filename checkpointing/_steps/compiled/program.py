@@ -18,12 +18,13 @@ from ..._internals.graph import (
     saved_tensors,
     walk,
 )
+from ..._internals.objects import alias
 from ..._replay.add_loss import AddLoss
 from ..._replay.stand_ins import StandIns, stand_in
 from ..._state import Nest, flatten
+from ..._tensors import resolved
 from ..eager import EagerSteps
 from ..purity import PythonWatch, Untraceable, check_unchanged, contents_under
-from ..steady import dense_layout
 from ..trace import Call, Draw, Layout, Ref, Trace
 from .gates import BackwardValues, Gate, backward_roots, fed
 
@@ -111,10 +112,9 @@ class _Rehearsal:
         self._stand_ins = StandIns(stand_ins)
         self._count = len(state.tensors)
         given = [*state.tensors, *(eager.axis.split(x)[0] for x in xs)]
-        self._leaves = [
-            dense_layout(t).empty().copy_(t.detach()).requires_grad_(t.requires_grad) for t in given
-        ]
-        self._inputs = [leaf.clone() for leaf in self._leaves]  # which may be updated in place
+        # Not copies: strides decide whether `reshape` aliases, and where random numbers land.
+        self._leaves = [resolved(t.detach()).requires_grad_(t.requires_grad) for t in given]
+        self._inputs = list(map(alias, self._leaves))
         self.trace = Trace()
         self._refs = [self.trace.ref(tensor) for tensor in self._inputs]
         self._made: list[Tensor] = []  # cotangents and seeds
@@ -150,7 +150,7 @@ class _Rehearsal:
         indices = [index for index, result in enumerate(self._results) if result.requires_grad]
         with trace.paused():
             roots = [self._results[index].view_as(self._results[index]) for index in indices]
-            cotangents = [dense_layout(root).empty().zero_() for root in roots]
+            cotangents = [Layout.dense(root).empty().zero_() for root in roots]
             graphs = [walk([root.grad_fn], 0, {None})[0] for root in roots]
             seeds = self._plant_seeds(roots, graphs)
             self._check_saved({node for nodes in graphs for node in nodes})
@@ -212,7 +212,8 @@ class _Rehearsal:
         trace, count, outputs = self.trace, self._count, self._outputs
 
         def entry(ref: Ref) -> Input:
-            return Input(ref, Layout.of(trace.outside[ref]), self._grads.get(ref))
+            layout = Layout.dense if ref in self._refs else Layout.of
+            return Input(ref, layout(trace.outside[ref]), self._grads.get(ref))
 
         captured = {ref: originals.get(id(t), t) for ref, t in self.captured().items()}
         if any(tensor.is_neg() or tensor.is_conj() for tensor in captured.values()):

@@ -9,9 +9,10 @@ from ..._errors import CheckpointError
 from ..._internals.objects import without_autocast
 from ..._options import Settings
 from ..._state import Nest
+from ..._tensors import resolved
 from ..eager import EagerSteps
 from ..purity import PythonWatch, Untraceable
-from .graphs import conform, resolved, stacked
+from .graphs import conform, stacked
 from .kernels import describe, kernels_for
 from .node import Run, RunNode
 from .program import rehearse
