@@ -50,6 +50,13 @@ def worth_saving(joint: Any, primals: int, results: int) -> list[Any]:
     return [originals[node.name] for node in outputs[results:]]
 
 
+def is_lowered(op: Any) -> bool:
+    """Whether Inductor has code of its own for an operator, and need not call eager PyTorch."""
+    from torch._inductor.lowering import fallbacks, lowerings
+
+    return op in lowerings and op not in fallbacks
+
+
 def inductor_kernel(module: Any, options: dict[str, Any]) -> Callable[..., Sequence[Tensor]]:
     """Compiles an FX graph for inputs with the shapes and strides that it was traced with."""
     import copy

@@ -100,6 +100,20 @@ def test_a_product_is_worth_saving_and_what_follows_it_is_not():
     assert [tuple(node.meta["val"].shape) for node in saved] == [(4, 4)]
 
 
+@pytest.mark.parametrize(
+    ("fn", "dtype", "native"),
+    [
+        (lambda x: (x @ x).softmax(0).max(0)[0], torch.float32, True),
+        (lambda x: x * x, torch.complex64, False),
+        (lambda x: torch.linalg.solve_ex(x, x)[0], torch.float32, False),
+    ],
+)
+def test_only_unrolled_graphs_that_inductor_lowers_whole_are_called_from_cpp(fn, dtype, native):
+    graph = functional_graph(fn, [Layout.of(torch.empty(3, 3, dtype=dtype))], False, {})
+    assert rules.options_for(graph, unrolled=True)["cpp_wrapper"] is native
+    assert not rules.options_for(graph, unrolled=False)["cpp_wrapper"]
+
+
 @pytest.mark.parametrize("shape", [(1, 5), (3, 1), (4, 40), (0, 3)], ids=str)
 def test_roll_rule(shape):
     x, roll = torch.randn(shape), rules.RULES[aten.roll.default]

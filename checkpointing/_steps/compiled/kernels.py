@@ -19,7 +19,7 @@ from ..trace import Layout, Ref
 from .cuda_graphs import Kernel, replayed
 from .graphs import Step, Unrolled, differentiable
 from .program import Program
-from .rules import OPTIONS, refine
+from .rules import options_for, refine
 
 T = TypeVar("T")
 Flags = tuple[bool, ...]
@@ -79,7 +79,7 @@ class Chunk:
         self.forward = self._compile(self.graphs.halves.forward)
 
     def _compile(self, graph: fx.GraphModule) -> Kernel:
-        kernel = inductor_kernel(refine(graph), OPTIONS)
+        kernel = inductor_kernel(refine(graph), options_for(graph, unrolled=self._count > 1))
         return replayed(kernel) if self._cuda_graphs else kernel
 
     def backward(self, present: Flags, wanted: Flags) -> Backward:

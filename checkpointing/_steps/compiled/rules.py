@@ -7,17 +7,34 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from ..._internals.compiler import is_lowered
 from ..trace import aten
 
 _TINY_PRODUCT = 1 << 14  # multiplications: below, the call into BLAS costs more than it saves
 _HALO = 16  # elements, so that rolls by a few share one copy and it stays aligned
 _TANH_SERIES = (21844 / 6081075, -1382 / 155925, 62 / 2835, -17 / 315, 2 / 15, -1 / 3)
 
-OPTIONS = {
+_OPTIONS = {
     "size_asserts": False,  # the runner has checked the inputs
     "comprehensive_padding": False,  # one chunk's results are the next one's inputs
     "cpp.min_chunk_size": 8192,  # elements for each thread: fewer do not pay for the barrier
 }
+
+
+def options_for(module: fx.GraphModule, *, unrolled: bool) -> dict[str, Any]:
+    """Steps small enough to unroll call BLAS from C++: Python would cost as much as a product.
+
+    Not on an accelerator, where that needs the vendor's toolkit. Nor with complex numbers or other
+    operators that Inductor leaves to PyTorch, as it logs a warning for each.
+    """
+    return {**_OPTIONS, "cpp_wrapper": unrolled and all(map(_is_native, module.graph.nodes))}
+
+
+def _is_native(node: fx.Node) -> bool:
+    value = node.meta.get("val")
+    if isinstance(value, Tensor) and (value.is_complex() or not value.is_cpu):
+        return False
+    return not hasattr(node.target, "overloadpacket") or is_lowered(node.target)
 
 
 def _mm(left: Tensor, right: Tensor) -> Any:
