@@ -1,5 +1,6 @@
 """Tracing to FX graphs, partitioning them, and Inductor. Each is imported when it is used."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,6 +10,10 @@ from torch import Tensor
 
 def batch_norm_that_declares_its_updates(*args: Any) -> tuple[Tensor, ...]:
     return torch.ops.aten._native_batch_norm_legit.default(*args)
+
+
+def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")
 
 
 def functional_graph(
@@ -76,6 +81,28 @@ def inductor_kernel(module: Any, options: dict[str, Any]) -> Callable[..., Seque
         ]
     # Dividing integers gives the default type, which torch 2.11 leaves out of its own cache's key.
     config: Any = torch.compiler.config
-    tagged = config.patch(cache_key_tag=f"{config.cache_key_tag}{torch.get_default_dtype()}")
-    with tagged, torch._guards.tracing(torch._guards.TracingContext(mode)):
+    tag = f"{config.cache_key_tag} in order {torch.get_default_dtype()}"
+    context = torch._guards.tracing(torch._guards.TracingContext(mode))
+    with config.patch(cache_key_tag=tag), context, _writes_kept_in_order():
         return torch._inductor.compile(fresh, inputs, options)
+
+
+def _writes_kept_in_order() -> contextlib.AbstractContextManager[Any]:
+    """Reshaping a CPU loop to fuse it, Inductor forgets which in-place writes it must wait for.
+
+    The loop may then read a tensor before a scatter into it. torch 2.14.1 passes
+    `test_a_scatter_comes_before_its_readers` without this.
+    """
+    from unittest import mock
+
+    from torch._inductor.dependencies import MemoryDep
+    from torch._inductor.scheduler import SchedulerNode
+
+    def reshape(node: Any, *args: Any, **kwargs: Any) -> None:
+        waits: Any = [dep for dep in node.read_writes.reads if not isinstance(dep, MemoryDep)]
+        node._compute_attrs(*args, **kwargs)
+        node.set_read_writes(node.read_writes.rename(node.mutation_renames))
+        for dep in waits:
+            node.add_fake_dep(dep)
+
+    return mock.patch.object(SchedulerNode, "recompute_size_and_body", reshape)

@@ -7,6 +7,7 @@ from torch import nn
 from checkpointing._internals.compiler import (
     batch_norm_that_declares_its_updates,
     functional_graph,
+    inductor_kernel,
     worth_saving,
 )
 from checkpointing._internals.interception import DispatchMode, operator_arguments
@@ -98,6 +99,16 @@ def test_a_product_is_worth_saving_and_what_follows_it_is_not():
     layouts = [Layout.of(torch.empty(shape)) for shape in ((4, 9), (9, 4), ())]
     saved = worth_saving(functional_graph(joint, layouts, False, {}), 2, 1)
     assert [tuple(node.meta["val"].shape) for node in saved] == [(4, 4)]
+
+
+def test_a_scatter_comes_before_its_readers():
+    def fn(a, b, index):
+        scattered = torch.zeros_like(a).index_put((index,), a, accumulate=True)
+        return [(other := (a * b).sin()), other + scattered]
+
+    inputs = torch.randn(3, 4, 4), torch.randn(4), torch.tensor([1, 2, 0])
+    graph = functional_graph(fn, [Layout.of(t) for t in inputs], False, {})
+    assert_same(list(inductor_kernel(graph, {})(*inputs)), fn(*inputs))
 
 
 @pytest.mark.parametrize(

@@ -71,6 +71,7 @@ class Halves:
                 arguments = (list(like.shape), constants[node])
                 options = {"dtype": like.dtype, "device": like.device}
                 copies[node] = graph.call_function(aten.full.default, arguments, options)
+                copies[node].meta = {"val": like}
             elif node in needed and node not in copies:
                 copies[node] = graph.node_copy(node, copies.__getitem__)
         graph.output([copies[node] for node in outputs])

@@ -5,7 +5,6 @@ import concurrent.futures
 import functools
 import os
 import threading
-import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -16,6 +15,7 @@ from ..._internals.compiler import inductor_kernel
 from ..._replay.streams import global_streams
 from ..purity import Untraceable
 from ..trace import Layout, Ref
+from .audit import Audited, warn_unfused
 from .cuda_graphs import Kernel, replayed
 from .graphs import Step, Unrolled, differentiable
 from .program import Program
@@ -80,7 +80,7 @@ class Chunk:
 
     def _compile(self, graph: fx.GraphModule) -> Kernel:
         kernel = inductor_kernel(refine(graph), options_for(graph, unrolled=self._count > 1))
-        return replayed(kernel) if self._cuda_graphs else kernel
+        return Audited(replayed(kernel) if self._cuda_graphs else kernel, graph)
 
     def backward(self, present: Flags, wanted: Flags) -> Backward:
         """For the outputs that have a cotangent, and the inputs whose gradient has a use."""
@@ -101,8 +101,7 @@ class Chunk:
             try:
                 kernel = self._compile(graph)
             except Exception as error:
-                reason = f"backward runs unfused, as Inductor failed ({describe(error)})"
-                warnings.warn(f"compile=True: {reason}.", stacklevel=2)
+                warn_unfused(f"Inductor failed on its backward ({describe(error)})")
         return Backward(kernel, [(outputs[at], self.graphs.tangents[at]) for at in given], grads)
 
 
