@@ -9,8 +9,8 @@ from torch import Tensor, fx
 
 from ..._internals.compiler import is_lowered
 from ..trace import aten
+from .products import mkl_is_generic, reroute, tiny_product
 
-_TINY_PRODUCT = 1 << 14  # multiplications: below, the call into BLAS costs more than it saves
 _HALO = 16  # elements, so that rolls by a few share one copy and it stays aligned
 _TANH_SERIES = (21844 / 6081075, -1382 / 155925, 62 / 2835, -17 / 315, 2 / 15, -1 / 3)
 
@@ -37,15 +37,6 @@ def _is_native(node: fx.Node) -> bool:
     return not hasattr(node.target, "overloadpacket") or is_lowered(node.target)
 
 
-def _mm(left: Tensor, right: Tensor) -> Any:
-    if not (left.is_cpu and left.is_floating_point()):
-        return NotImplemented
-    if left.numel() * right.shape[1] > _TINY_PRODUCT:
-        return NotImplemented
-    wide = torch.promote_types(left.dtype, torch.float32)
-    return (left.to(wide)[:, :, None] * right.contiguous().to(wide)).sum(1).to(left.dtype)
-
-
 def _roll(tensor: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Tensor:
     """Along the last dimension, a window on a copy with a halo: a modulo is not vectorised."""
     if tensor.numel() <= 1:
@@ -65,7 +56,7 @@ def _roll(tensor: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Te
     return tensor
 
 
-RULES: dict[Any, Callable[..., Any]] = {aten.mm.default: _mm, aten.roll.default: _roll}
+RULES: dict[Any, Callable[..., Any]] = {aten.mm.default: tiny_product, aten.roll.default: _roll}
 
 
 def tanh(x: Tensor) -> Tensor:
@@ -81,8 +72,13 @@ def tanh(x: Tensor) -> Tensor:
 
 def refine(module: fx.GraphModule) -> fx.GraphModule:
     """Rewrites that come after the cut into forward and backward, which they would mislead."""
-    for node in module.graph.find_nodes(op="call_function", target=aten.tanh.default):
-        if node.meta["val"].is_cpu and node.meta["val"].dtype == torch.float32:
+    for node in module.graph.nodes:
+        value = node.meta.get("val")
+        if not (isinstance(value, Tensor) and value.is_cpu and value.dtype == torch.float32):
+            continue
+        if node.target is aten.tanh.default:
             node.target = tanh
+        elif node.target in (aten.mm.default, aten.addmm.default) and mkl_is_generic():
+            reroute(node)
     module.recompile()
     return module
