@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._functorch import eager_transforms, vmap
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 
@@ -71,25 +72,45 @@ _interceptors: list[None] = []
 _intercepting = threading.Lock()
 
 
+def _rewriting(wrap: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def rewrite_and_wrap(*args: Any) -> Tensor:
+        if not torch.compiler.is_compiling() and _arguments.rewrite is not None:
+            args = _arguments.rewrite(args)
+        return wrap(*args)
+
+    return rewrite_and_wrap
+
+
 def _apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
     if _arguments.rewrite is not None:
         args = _arguments.rewrite(args)
     return _NATIVE_APPLY.__get__(None, cls)(*args, **kwargs)
 
 
+# The ways into autograd that bypass function modes: an owner, a name, what is there, and ours.
+_BYPASSES = [
+    (_APPLY_OWNER, "apply", _NATIVE_APPLY, classmethod(_apply)),
+    *(
+        (module, name, getattr(module, name), _rewriting(getattr(module, name)))
+        for module, name in ((vmap, "_add_batch_dim"), (eager_transforms, "_wrap_for_grad"))
+    ),
+]
+
+
 @contextlib.contextmanager
 def rewriting_function_arguments(
     rewrite: Callable[[tuple[Any, ...]], tuple[Any, ...]],
 ) -> Iterator[None]:
-    """Passes the arguments of every `Function.apply` on this thread through `rewrite`.
+    """Passes the arguments of this thread's Functions and `torch.func` transforms to `rewrite`.
 
     From torch 2.14 it misses an `apply` that was looked up earlier, as in `op = Op.apply`. This
-    can go once `Function.apply` consults function modes.
+    can go once they consult function modes.
     """
     outer, _arguments.rewrite = _arguments.rewrite, rewrite
     with _intercepting:
         _interceptors.append(None)
-        _APPLY_OWNER.apply = classmethod(_apply)
+        for owner, name, _, ours in _BYPASSES:
+            setattr(owner, name, ours)
     try:
         yield
     finally:
@@ -97,7 +118,8 @@ def rewriting_function_arguments(
         with _intercepting:
             _interceptors.pop()
             if not _interceptors:
-                _APPLY_OWNER.apply = _NATIVE_APPLY
+                for owner, name, original, _ in _BYPASSES:
+                    setattr(owner, name, original)
 
 
 GradientWatcher = Callable[[Sequence[Any], Sequence[Tensor], Sequence[Any], bool], None]

@@ -83,6 +83,37 @@ def test_saved_apply_on_a_hooked_weight(viewed, compile):
             matches(scenario, block_size=7, compile=compile)
 
 
+def energy(w, h):
+    return (w * h).sin().sum()
+
+
+TRANSFORMS = {
+    "vmap": torch.vmap(torch.mul),
+    "grad": torch.func.grad(energy),
+    "grad by another": torch.func.grad(energy, argnums=1),
+    "vmap of grad": torch.vmap(torch.func.grad(energy)),
+    "vjp": lambda w, h: torch.func.vjp(torch.sin, w)[1](h)[0],
+    "jacrev": torch.func.jacrev(energy),
+}
+
+
+@pytest.mark.parametrize("name", TRANSFORMS)
+@pytest.mark.parametrize("compile", [False, True])
+@pytest.mark.usefixtures("compiled_graphs")
+@pytest.mark.filterwarnings("error:compile=True")
+def test_captured_tensors_given_to_a_transform(name, compile):
+    transformed = TRANSFORMS[name]
+
+    def scenario(loop):
+        w, h, seen = leaf(3, 4), leaf(3, 4), []
+        context = w.cos()
+        w.register_hook(seen.append)
+        body = lambda h: h + 0.1 * torch.sin(transformed(w, h) + transformed(context, h))
+        return grads(loop(h, body, 12).sum(), w, h), seen
+
+    matches(scenario, block_size=7, compile=compile)
+
+
 def test_captured_tensors_in_a_named_tuple():
     def scenario(loop):
         w = leaf(4)
