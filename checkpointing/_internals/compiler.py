@@ -1,6 +1,5 @@
 """Tracing to FX graphs, partitioning them, and Inductor. Each is imported when it is used."""
 
-import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -70,6 +69,8 @@ def inductor_kernel(module: Any, options: dict[str, Any]) -> Callable[..., Seque
     from torch._subclasses.fake_tensor import FakeTensorMode
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+    from . import inductor_patches
+
     likes = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
     fresh = torch.fx.GraphModule(module, copy.deepcopy(module.graph))
     for node in fresh.graph.nodes:
@@ -81,28 +82,7 @@ def inductor_kernel(module: Any, options: dict[str, Any]) -> Callable[..., Seque
         ]
     # Dividing integers gives the default type, which torch 2.11 leaves out of its own cache's key.
     config: Any = torch.compiler.config
-    tag = f"{config.cache_key_tag} in order {torch.get_default_dtype()}"
+    tag = f"{config.cache_key_tag} {inductor_patches.REVISION} {torch.get_default_dtype()}"
     context = torch._guards.tracing(torch._guards.TracingContext(mode))
-    with config.patch(cache_key_tag=tag), context, _writes_kept_in_order():
+    with config.patch(cache_key_tag=tag), context, inductor_patches.applied():
         return torch._inductor.compile(fresh, inputs, options)
-
-
-def _writes_kept_in_order() -> contextlib.AbstractContextManager[Any]:
-    """Reshaping a CPU loop to fuse it, Inductor forgets which in-place writes it must wait for.
-
-    The loop may then read a tensor before a scatter into it. torch 2.14.1 passes
-    `test_a_scatter_comes_before_its_readers` without this.
-    """
-    from unittest import mock
-
-    from torch._inductor.dependencies import MemoryDep
-    from torch._inductor.scheduler import SchedulerNode
-
-    def reshape(node: Any, *args: Any, **kwargs: Any) -> None:
-        waits: Any = [dep for dep in node.read_writes.reads if not isinstance(dep, MemoryDep)]
-        node._compute_attrs(*args, **kwargs)
-        node.set_read_writes(node.read_writes.rename(node.mutation_renames))
-        for dep in waits:
-            node.add_fake_dep(dep)
-
-    return mock.patch.object(SchedulerNode, "recompute_size_and_body", reshape)

@@ -72,6 +72,20 @@ def test_missing_compiler_runs_eagerly_with_one_warning(tmp_path):
     assert "compiler" in done.stderr
 
 
+def test_an_index_out_of_bounds_raises_in_a_kernel_large_enough_for_threads():
+    program = (
+        "import torch, checkpointing\n"
+        "torch.set_num_threads(2)\n"
+        "table, xs = torch.ones(9, 1024, requires_grad=True), torch.randint(9, (7, 1024))\n"
+        "xs[-1, -1] = 9\n"
+        "step = lambda h, x: ((h + table[x]).sin(), None)\n"
+        "checkpointing.scan(step, torch.zeros(1024, 1024), xs, compile=True)"
+    )
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.returncode == 1, done.stderr
+    assert "index out of bounds" in done.stderr
+
+
 def test_equal_results_do_not_share_memory():
     def scenario(scan):
         w = leaf(4)

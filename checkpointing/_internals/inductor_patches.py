@@ -1,0 +1,56 @@
+"""Corrections to Inductor's CPU code, in force only while our own kernels compile."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+from torch._inductor import config
+from torch._inductor.codegen.cpp import CppKernel, OuterLoopFusedKernel
+from torch._inductor.dependencies import MemoryDep
+from torch._inductor.scheduler import SchedulerNode
+
+REVISION = 2  # part of the key of Inductor's cache on disk: raise it when a correction changes
+
+_write_loops: Any = CppKernel.codegen_loops_impl
+
+
+@contextlib.contextmanager
+def applied() -> Iterator[None]:
+    with (
+        mock.patch.object(SchedulerNode, "recompute_size_and_body", _reshape_and_still_wait),
+        mock.patch.object(CppKernel, "codegen_loops_impl", _check_indices_on_one_thread),
+    ):
+        yield
+
+
+def _reshape_and_still_wait(node: Any, *args: Any, **kwargs: Any) -> None:
+    """Reshaping a loop to fuse it, Inductor forgets which in-place writes it must wait for.
+
+    The loop may then read a tensor before a scatter into it. torch 2.14.1 passes
+    `test_a_scatter_comes_before_its_readers` without this.
+    """
+    waits: Any = [dep for dep in node.read_writes.reads if not isinstance(dep, MemoryDep)]
+    node._compute_attrs(*args, **kwargs)
+    node.set_read_writes(node.read_writes.rename(node.mutation_renames))
+    for dep in waits:
+        node.add_fake_dep(dep)
+
+
+def _check_indices_on_one_thread(kernel: Any, nest: Any, code: Any, threads: Any) -> None:
+    """An index out of bounds throws, which inside an OpenMP region ends the process."""
+    with contextlib.ExitStack() as stack:
+        if _checks_indices(nest):
+            threads.close()
+            stack.enter_context(config.patch({"cpp.threads": 1, "cpp.dynamic_threads": False}))
+        _write_loops(kernel, nest, code, threads)
+
+
+def _checks_indices(nest: Any) -> bool:
+    if isinstance(nest.kernel, OuterLoopFusedKernel):
+        return any(map(_checks_indices, nest.kernel.inner))
+    return any(
+        kernel.assert_function in lines.getvalue()
+        for kernel in nest.kernel.kernels
+        for lines in (kernel.loads, kernel.compute)
+    )
