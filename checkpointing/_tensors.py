@@ -5,6 +5,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
+from ._internals.objects import is_lazy_zero
+
 SMALL = 1 << 16  # bytes: up to here a copy costs less than finding out whether it is needed
 
 
@@ -41,8 +43,8 @@ def dense_part(tensor: Tensor) -> Tensor:
 
 
 def resolved(tensor: Tensor) -> Tensor:
-    """A kernel reads the memory, and ignores the flags of a lazy conjugate or negative."""
-    return tensor.resolve_conj().resolve_neg()
+    """A kernel reads the memory, and ignores the flags of a lazy conjugate, negative or zero."""
+    return tensor.clone() if is_lazy_zero(tensor) else tensor.resolve_conj().resolve_neg()
 
 
 def nbytes(tensors: Iterable[Tensor]) -> int:

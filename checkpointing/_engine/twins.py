@@ -69,7 +69,7 @@ class Twins:
         """Call before a gradient in the body. `keep` is its `create_graph`."""
         if not (self._aliases or self._hooked):
             return
-        edges = [edge_of(t) for t in by if isinstance(t, Tensor) and t.requires_grad]
+        edges = [edge_of(t) for t in by if isinstance(t, Tensor) and t.grad_fn is not None]
         if not self._hooked.isdisjoint(edges):
             raise CheckpointError(_HOOKED)
         originals = {

@@ -35,6 +35,17 @@ def alias(tensor: Tensor) -> Tensor:
     return torch.ops.aten._unsafe_view.default(tensor, tensor.shape)
 
 
+def is_lazy_zero(tensor: Tensor) -> bool:
+    """Whether it stands for zeros and has no memory, like the gradient of `sgn`."""
+    return tensor._is_zerotensor()
+
+
+def is_batched(tensor: Tensor) -> bool:
+    """Whether it stands for several tensors, as in a backward with `is_grads_batched`."""
+    transforms = torch._C._functorch
+    return transforms.is_legacy_batchedtensor(tensor) or transforms.is_batchedtensor(tensor)
+
+
 def module_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
     """The live tables of a module's own parameters, buffers and children."""
     return module._parameters, module._buffers, module._modules

@@ -16,23 +16,35 @@ _READS = "reads a tensor's value ({})"
 
 
 class BlindSpots(TorchFunctionMode):
-    """Refuses those calls before they have an effect."""
+    """Refuses those calls before they have an effect, and lists the reasons in `raised`."""
+
+    def __init__(self, raised: list[str]) -> None:
+        super().__init__()
+        self._raised = raised
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
-        if name in _CONVERSIONS:
-            raise Untraceable(_READS.format("as a Python number, an index or the test of an if"))
-        if name in _TAKE_LISTS and _lists_a_tensor(*args, *kwargs.values()):
-            raise Untraceable(_READS.format("to make a tensor from a list: use torch.stack"))
-        if name in _INDEXING and _lists_a_tensor(*_indices(args[1])):
-            raise Untraceable(_READS.format("in a list of indices: use torch.stack"))
-        if name == "tensor_split" and _lists_a_tensor([*args[1:], *kwargs.values()]):
-            raise Untraceable(_READS.format("tensor_split"))
-        if name == "__set__" and (attribute := func.__self__.__name__) in ("data", "grad"):  # type: ignore[attr-defined]
-            raise Untraceable(f"assigns to a tensor's .{attribute}")
+        kwargs = kwargs or {}
+        if (obstacle := _obstacle(func, args, kwargs)) is not None:
+            self._raised.append(obstacle)
+            raise Untraceable(obstacle)
         return func(*args, **kwargs)
+
+
+def _obstacle(func: Any, args: Any, kwargs: Any) -> str | None:
+    name = getattr(func, "__name__", "")
+    if name in _CONVERSIONS:
+        return _READS.format("as a Python number, an index or the test of an if")
+    if name in _TAKE_LISTS and _lists_a_tensor(*args, *kwargs.values()):
+        return _READS.format("to make a tensor from a list: use torch.stack")
+    if name in _INDEXING and _lists_a_tensor(*_indices(args[1])):
+        return _READS.format("in a list of indices: use torch.stack")
+    if name == "tensor_split" and _lists_a_tensor([*args[1:], *kwargs.values()]):
+        return _READS.format("tensor_split")
+    if name == "__set__" and (attribute := func.__self__.__name__) in ("data", "grad"):
+        return f"assigns to a tensor's .{attribute}"
+    return None
 
 
 def _indices(key: Any) -> tuple[Any, ...]:

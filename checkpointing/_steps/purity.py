@@ -42,8 +42,11 @@ Codes = dict[types.CodeType, dict[str, Any]]  # the user's, with their globals
 Contents = list[tuple[Any, list[Any]]]  # objects, each with what it holds
 
 
-class Untraceable(Exception):
-    """Why later steps may not be what this one was. Completes the sentence "the body ..."."""
+class Untraceable(BaseException):
+    """Why later steps may not be what this one was. Completes the sentence "the body ...".
+
+    It is raised through the body, whose `except Exception` must not take it for a failure.
+    """
 
     def explain(self) -> str:
         """With the user's line, where that was running."""
@@ -120,14 +123,18 @@ class PythonWatch:
         name = _assigned_outside(code)
         return None if name is None else f"assigns to the outer variable {name!r}"
 
+    def roots(self) -> list[Any]:
+        """The body, global hooks, and the globals that the code which has run names."""
+        hooks = [hook for hook in global_module_hooks() if not is_library(hook.__module__)]
+        named = (named_globals(code, scope) for code, scope in self._codes.items())
+        return [*self._roots, *hooks, *itertools.chain(*named)]
+
     def snapshot(self) -> Contents:
         """Every object within reach, with what it holds."""
-        named = [named_globals(code, scope) for code, scope in self._codes.items()]
-        hooks = [hook for hook in global_module_hooks() if not is_library(hook.__module__)]
-        found: Contents = [(None, values) for values in named]
+        roots = self.roots()
+        found: Contents = [(None, roots)]
         found.append((_RANDOM, [hash(stream.mark()) for stream in self._streams]))
         advances = self.mentions("next", "__next__", "send")
-        roots = itertools.chain(self._roots, hooks, *named)
         for item in reachable(roots, open_up=_contents):
             if len(found) > self._most:
                 raise Untraceable("can reach too many Python objects to check that none changes")

@@ -19,6 +19,7 @@ from .._state import Nest, Structure, flatten
 from .._tensors import is_plain, overlap, sharing_storage, strides_of
 from .eager import EagerSteps
 from .purity import PythonWatch, Untraceable, check_unchanged
+from .rollback import rolled_back_on_failure
 
 _MOST_WARM_UP = 16  # steps for `requires_grad` and strides to spread through the state
 _STRIDE = 256
@@ -146,7 +147,8 @@ class SteadySteps:
         try:
             if self._python is not None:
                 check_unchanged(self._python, watch.snapshot())
-                self._fast = self._prepare(self.eager, state, xs, start, watch)
+                with rolled_back_on_failure(watch.roots()):
+                    self._fast = self._prepare(self.eager, state, xs, start, watch)
                 self._searching, self._ready = False, stop
             else:
                 known, before = watch.code_count, watch.snapshot() if start else None

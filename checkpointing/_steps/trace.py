@@ -90,6 +90,7 @@ class Trace(DispatchMode):
         self._outside_storages: set[torch.UntypedStorage] = set()
         self._count = 0
         self._undo = contextlib.ExitStack()
+        self._raised: list[str] = []  # into the body, which may have caught it
 
     @contextlib.contextmanager
     def rehearsing(self, *, guarded: bool = True) -> Iterator[None]:
@@ -101,8 +102,10 @@ class Trace(DispatchMode):
             self._undo.callback(torch.clear_autocast_cache)
             for stream in global_streams():
                 self._undo.callback(stream.load, stream.save())
-            with self, BlindSpots() if guarded else contextlib.nullcontext():
+            with self, BlindSpots(self._raised) if guarded else contextlib.nullcontext():
                 yield
+        if self._raised:
+            raise Untraceable(self._raised[0])
 
     def ref(self, tensor: Tensor) -> Ref:
         held, ref = self._refs.get(id(tensor), (None, None))
@@ -116,7 +119,16 @@ class Trace(DispatchMode):
         return ref
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        try:
+            return self._record(op, args, kwargs or {})
+        except Untraceable as obstacle:
+            self._raised.append(str(obstacle))
+            raise
+        except Exception:
+            self._raised.append(f"catches an error from {op.overloadpacket.__name__}")
+            raise
+
+    def _record(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if op is aten.lift_fresh.default:
             return self._literal(args[0])
         named = operator_arguments(op, args, kwargs)
@@ -217,7 +229,7 @@ def literal(values: Any, shape: torch.Size, dtype: torch.dtype, device: torch.de
 
 def require_strides(tensor: Tensor, strides: list[int]) -> None:
     if strides_of(tensor) != strides:
-        raise Untraceable("as_strided would meet other strides in a kernel")
+        raise Untraceable("calls as_strided on a tensor that has other strides in a kernel")
 
 
 def dropout(tensor: Tensor, mask: Tensor, rate: float) -> tuple[Tensor, Tensor]:
@@ -255,6 +267,8 @@ def _require_static(op: Any, named: dict[str, tuple[Any, bool]]) -> None:
         raise Untraceable("calls a fused recurrent layer (nn.LSTMCell and nn.GRUCell do compile)")
     if name == "_linalg_check_errors":
         raise Untraceable("calls a solver that checks its result (linalg.solve_ex does not)")
+    if name == "is_same_size":
+        raise Untraceable("uses forward mode (jvp, jacfwd, hessian), or calls is_same_size")
     if "data_dependent_output" in _tags(op):
         raise Untraceable("reads a tensor's value (.item(), an if on a tensor, an index)")
     if op is aten.index.Tensor:

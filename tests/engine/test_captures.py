@@ -114,6 +114,15 @@ def test_captured_tensors_given_to_a_transform(name, compile):
     matches(scenario, block_size=7, compile=compile)
 
 
+def test_hessian_by_the_state(schedule):
+    def scenario(loop):
+        w, h = leaf(4), leaf(4)
+        body = lambda h: h + 0.1 * torch.func.hessian(energy, argnums=1)(w, h).sum(0)
+        return grads(loop(h, body, 10).sum(), w, h)
+
+    matches(scenario, **schedule)
+
+
 def test_captured_tensors_in_a_named_tuple():
     def scenario(loop):
         w = leaf(4)

@@ -83,7 +83,7 @@ OBSTACLES = {
     "python random": (lambda: lambda h: h + random.random(), "random numbers"),
     "numpy random": (lambda: lambda h: h + np.random.rand(), "random numbers"),
     "sampling": (lambda: lambda h: h + torch.bernoulli(h.sigmoid()), "random numbers that depend"),
-    "distribution": (lambda: lambda h: Normal(h, 1.0).rsample(), "validate_args=False"),
+    "distribution": (lambda: lambda h: Normal(h, 1.0, True).rsample(), "validate_args=False"),
     "solver": (lambda: lambda h: torch.linalg.solve(torch.eye(4), h), "solve_ex"),
     "attribute": (Counting, "changes a Python"),
     "global": (Logging, "changes a Python list"),

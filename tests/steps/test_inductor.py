@@ -1,5 +1,6 @@
 """Real kernels, on few bodies, since each takes seconds to compile."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 
+import checkpointing
 from tests.oracle import grads, leaf, matches, scan_matches
 from tests.steps.scenarios import compiled_matches
 
@@ -84,6 +86,37 @@ def test_an_index_out_of_bounds_raises_in_a_kernel_large_enough_for_threads():
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.returncode == 1, done.stderr
     assert "index out of bounds" in done.stderr
+
+
+@pytest.mark.parametrize("name", ["index_select", "index_add", "index_copy"])
+def test_a_negative_index_is_refused_where_eager_refuses_it(name):
+    def step(h, x):
+        h = h + h.index_select(0, x[:1]).sin()
+        h = h.index_add(0, x[1:2], h[:1].cos())
+        return h.index_copy(0, x[2:], h[1:2].sin()), h
+
+    def scenario(scan):
+        return scan(step, leaf(3, 2), xs)
+
+    xs = torch.randint(3, (14, 3))
+    compiled_matches(scenario)
+    xs[-1, ["index_select", "index_add", "index_copy"].index(name)] = -1
+    with pytest.raises((RuntimeError, IndexError), match="out of bounds"):
+        scenario(functools.partial(checkpointing.scan, compile=True))
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [torch.sgn, lambda h: nn.functional.embedding(torch.tensor([0, 2]), h, sparse=True)],
+    ids=["lazy zero", "sparse"],
+)
+def test_cotangents_that_are_not_plain_memory(loss):
+    def scenario(scan):
+        w = leaf(3, 4)
+        out, _ = scan(lambda h, x: (h + w + x, x), torch.zeros(3, 4), torch.randn(14, 3, 4))
+        return torch.autograd.grad(loss(out).sum(), w)[0].to_dense()
+
+    compiled_matches(scenario)
 
 
 def test_equal_results_do_not_share_memory():

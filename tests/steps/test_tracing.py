@@ -297,3 +297,38 @@ TRANSFORMS = {
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_transforms_and_solvers(name):
     compiled_matches(functools.partial(through, TRANSFORMS[name]))
+
+
+def test_a_small_captured_tensor_may_be_updated_before_backward():
+    def scenario(scan):
+        w, mean, total = leaf(4), torch.zeros(4), 0
+        step = lambda h, x: (h := h + 0.1 * (h * w - mean + x).sin(), h)
+        for _ in range(2):
+            out, _ = scan(step, torch.ones(4), torch.randn(14, 4))
+            mean.lerp_(out.detach(), 0.1)
+            total = total + out.sum()
+        return grads(total, w), mean
+
+    compiled_matches(scenario)
+
+
+LAYERS = {
+    "linear": lambda: nn.Linear(4, 4),
+    "norm": lambda: nn.BatchNorm1d(4),
+    "layer norm": lambda: nn.LayerNorm(4),
+    "convolution": lambda: nn.Conv1d(3, 3, 3, padding=1),
+    "gated": lambda: nn.GRUCell(4, 4),
+    "attention": lambda: nn.TransformerEncoderLayer(4, 2, 8, dropout=0),
+    "slices": lambda: lambda h: torch.cat([h[:, 1:], h[:, :1].exp()], 1).roll(1, 0) * h[0].sum(),
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_batched_cotangents(name):
+    def scenario(scan):
+        layer, w, h, xs = LAYERS[name](), rotation(), leaf(3, 4), leaf(14, 3, 4)
+        out, ys = scan(lambda h, x: (h := h @ w + 0.1 * layer(h + x).sin(), h.sum()), h, xs)
+        cotangents = torch.randn(5, 3, 4), torch.randn(5, 14)
+        return torch.autograd.grad((out, ys), (w, h, xs), cotangents, is_grads_batched=True)
+
+    compiled_matches(scenario)

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,8 @@ from .program import Input, Program
 from .rules import RULES
 
 Env = dict[fx.Node, Any]
+
+_UNSIGNED = (aten.index_select, aten.index_add, aten.index_add_, aten.index_copy, aten.index_copy_)
 
 
 def cotangents_of(program: Program) -> list[Input]:
@@ -43,6 +45,19 @@ def conform(tensor: Tensor, layout: Layout) -> Tensor:
     order = sorted(range(len(layout.shape)), key=lambda dim: -layout.stride[dim])
     back = sorted(range(len(order)), key=order.__getitem__)
     return tensor.permute(order).contiguous().permute(back)
+
+
+def batchable(graph: fx.GraphModule) -> Callable[..., Sequence[Tensor]]:
+    """`graph`, unfused, for inputs under `vmap`, whose strides are not those of the trace."""
+    return lambda *inputs: _Reshaping(graph).run(*inputs)
+
+
+class _Reshaping(fx.Interpreter):
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if target in (aten.alias.default, aten.detach.default):
+            return args[0]
+        views = aten.view.default, aten._unsafe_view.default
+        return (torch.reshape if target in views else target)(*args, **kwargs)
 
 
 class Step:
@@ -106,6 +121,10 @@ def _call(op: Any, args: Any, kwargs: Any) -> Any:
     if getattr(op, "overloadpacket", None) in BATCH_NORMS and args[3] is not None and args[5]:
         results = batch_norm_that_declares_its_updates(*args)
         return (*results, args[0].new_empty(0, dtype=torch.uint8))  # and cuDNN's reserve
+    # These refuse a negative index, which their kernels would count from the end.
+    if getattr(op, "overloadpacket", None) in _UNSIGNED and args[0].dim():
+        tensor, dim, index, *rest = args
+        args = (tensor, dim, index.masked_fill(index < 0, tensor.shape[dim]), *rest)
     return op(*args, **kwargs)
 
 

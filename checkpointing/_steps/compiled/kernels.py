@@ -17,7 +17,7 @@ from ..purity import Untraceable
 from ..trace import Layout, Ref
 from .audit import Audited, warn_unfused
 from .cuda_graphs import Kernel, replayed
-from .graphs import Step, Unrolled, differentiable
+from .graphs import Step, Unrolled, batchable, differentiable
 from .program import Program
 from .rules import options_for, refine
 
@@ -65,6 +65,7 @@ def describe(error: Exception) -> str:
 
 class Backward(NamedTuple):
     kernel: Kernel
+    batched: Kernel  # for cotangents under `vmap`
     tangents: list[tuple[int, Layout]]  # which cotangents it takes, by the index of the output
     grads: list[int]  # which gradients it returns, by the index of the input
 
@@ -102,7 +103,8 @@ class Chunk:
                 kernel = self._compile(graph)
             except Exception as error:
                 warn_unfused(f"Inductor failed on its backward ({describe(error)})")
-        return Backward(kernel, [(outputs[at], self.graphs.tangents[at]) for at in given], grads)
+        tangents = [(outputs[at], self.graphs.tangents[at]) for at in given]
+        return Backward(kernel, batchable(graph), tangents, grads)
 
 
 def _reach(program: Program, present: Flags, count: int) -> tuple[set[Ref], list[bool]]:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd import Function
 
 from ..._internals.graph import is_wanted, take_saved
-from ..._internals.objects import without_autocast
+from ..._internals.objects import is_batched, without_autocast
 from ..._tensors import resolved
 from .gates import BackwardValues
 from .graphs import conform
@@ -61,7 +61,9 @@ class RunNode(Function):
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         (kernels, sizes, _, backward_values), saved = ctx.run, take_saved(ctx)
         backward_values.check()
-        grads = tuple([None if grad is None else resolved(grad) for grad in grads])
+        batched = any(grad is not None and is_batched(grad) for grad in grads)
+        if not batched:
+            grads = tuple([None if grad is None else resolved(grad.to_dense()) for grad in grads])
         program = kernels.program
         first, last = len(program.carried), len(program.carried) + len(program.xs)
         wanted = (True,) * first + tuple(is_wanted(node) for node, _ in ctx.next_functions[first:])
@@ -73,7 +75,8 @@ class RunNode(Function):
                 chunk = kernels.chunks[size]
                 cotangents = carried + [None if y is None else y[number] for y in ys]
                 present = tuple([cotangent is not None for cotangent in cotangents])
-                kernel, tangents, indices = kernels.backward(size, present, wanted)
+                fused, unfused, tangents, indices = kernels.backward(size, present, wanted)
+                kernel = unfused if batched else fused
                 given = [conform(cotangents[index], layout) for index, layout in tangents]
                 kept = len(saved) - len(chunk.sources)
                 results = kernel(*saved[kept:], *given) if indices else ()

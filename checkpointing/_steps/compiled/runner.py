@@ -9,7 +9,8 @@ from ..._errors import CheckpointError
 from ..._internals.objects import without_autocast
 from ..._options import Settings
 from ..._state import Nest
-from ..._tensors import resolved
+from ..._storage import duplicate
+from ..._tensors import SMALL, resolved
 from ..eager import EagerSteps
 from ..purity import PythonWatch, Untraceable
 from .graphs import conform, stacked
@@ -32,8 +33,6 @@ class Compiled:
     ) -> None:
         try:
             self._program, self._binding = rehearse(eager, state, xs, step, watch)
-        except Untraceable:
-            raise
         except Exception as error:  # the real step is yet to run, and raises it again if it must
             raise Untraceable(f"could not be traced ({describe(error)})") from error
         room = _MOST_BYTES
@@ -66,7 +65,7 @@ class Compiled:
             self._kernels, sizes, [draw.make for draw in binding.draws], binding.backward_values
         )
         with torch.set_grad_enabled(keep), without_autocast():
-            inputs = self._inputs(tensors, xs, count)
+            inputs = self._inputs(tensors, xs, count, keep)
             results = RunNode.apply(run, *inputs) if keep else run.forward(inputs)
             ys = results[len(self._program.carried) :]
             stacks = [self._in_order(y).movedim(0, self._axis.dim) for y in ys]
@@ -76,7 +75,9 @@ class Compiled:
             (buffer if counted else buffer.data).copy_(values)
         return tensors, stacks
 
-    def _inputs(self, state: list[Tensor], xs: Sequence[Tensor], count: int) -> list[Tensor]:
+    def _inputs(
+        self, state: list[Tensor], xs: Sequence[Tensor], count: int, keep: bool
+    ) -> list[Tensor]:
         binding, program = self._binding, self._program
         # What is updated in place at the end goes in as a copy, which backward may still need.
         tensors = [state[i].clone() if i in binding.in_place else state[i] for i in binding.moving]
@@ -92,7 +93,10 @@ class Compiled:
                     f"a captured tensor of shape {entry.layout.shape} has been given another shape "
                     "or type since the loop ran. Call backward before that."
                 )
-            inputs.append(conform(tensor if entry.grad else tensor.detach(), entry.layout))
+            given = resolved(tensor if entry.grad else tensor.detach())
+            # A kernel's backward may read what eager steps would not save, and the user may update.
+            copied = keep and not given.requires_grad and given.nbytes <= SMALL
+            inputs.append(conform(duplicate(given) if copied else given, entry.layout))
         return inputs
 
     def _in_order(self, steps_first: Tensor) -> Tensor:
