@@ -159,7 +159,9 @@ class Captures:
                 raise CheckpointError(
                     f"a tensor of shape {tuple(tensor.shape)} that the body captures was updated "
                     "in place after the loop used it, so its steps cannot be replayed. Call "
-                    "backward before the update (an optimiser step, say), or carry it in the state."
+                    "backward before the update (an optimiser step, say), or carry it in the "
+                    "state. If the body updates it, as Embedding(max_norm=...) does, do that once "
+                    "before the loop instead."
                 )
 
 

@@ -9,7 +9,7 @@ from .._internals.graph import next_node_number
 from .._state import Nest, flatten
 from .._storage import duplicate
 from .eager import EagerSteps
-from .purity import PythonWatch, Untraceable
+from .purity import PythonWatch, Untraceable, check_unchanged
 from .trace import Ref, Trace, aten, map_nested
 
 
@@ -17,15 +17,17 @@ class Gradless:
     record = None
 
     def __init__(
-        self, eager: EagerSteps, state: Nest, xs: Sequence[Tensor], step: int, _: PythonWatch
+        self, eager: EagerSteps, state: Nest, xs: Sequence[Tensor], step: int, watch: PythonWatch
     ) -> None:
         """Rehearses a step with grad and without. The two must perform the same operations."""
         self._eager, xs = eager, [eager.axis.split(x)[0] for x in xs]
+        before = watch.snapshot()
         try:
             with_grad, first_node = self._rehearse(state, xs, step, True), next_node_number()
             same = with_grad == self._rehearse(state, xs, step, False)
         except Exception as error:  # the real step is yet to run, and raises it again if it must
             raise Untraceable("needs grad, or reads a tensor's value") from error
+        check_unchanged(before, watch.snapshot())
         if not same:
             raise Untraceable("computes something else without grad")
         # Inference mode is quicker still, but a body cannot turn grad back on inside it.

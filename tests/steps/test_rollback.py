@@ -48,6 +48,21 @@ def test_a_handler_that_the_plain_loop_never_enters(read, caught, steps, options
     matches(scenario, **options)
 
 
+def test_a_side_effect_that_only_a_step_without_grad_has():
+    def scenario(loop):
+        w, h, failures = leaf(4), leaf(4), []
+
+        def body(h):
+            h = h + 0.05 * (h * w).sin()
+            if not h.requires_grad:
+                failures.append(None)
+            return h
+
+        return grads(loop(h, body, 200).sum(), w, h), len(failures)
+
+    matches(scenario, block_size=16)
+
+
 def test_a_handler_that_only_the_rehearsed_step_enters():
     def scenario(scan):
         table, xs = leaf(5, 4), torch.randint(5, (14, 1))
