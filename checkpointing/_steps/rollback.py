@@ -39,7 +39,7 @@ def _parts(item: Any) -> list[Any]:
     if not _is_opened(item):
         return []
     if isinstance(item, nn.Module):
-        return [vars(item)]
+        return [vars(item), *vars(item).values()]
     attributes = type(item).__dictoffset__ and not isinstance(item, (type, types.ModuleType))
     return [vars(item), *parts(item)] if attributes else parts(item)
 
