@@ -88,8 +88,8 @@ def test_an_index_out_of_bounds_raises_in_a_kernel_large_enough_for_threads():
     assert "index out of bounds" in done.stderr
 
 
-@pytest.mark.parametrize("name", ["index_select", "index_add", "index_copy"])
-def test_a_negative_index_is_refused_where_eager_refuses_it(name):
+@pytest.mark.parametrize("column", range(3), ids=["index_select", "index_add", "index_copy"])
+def test_a_negative_index_is_refused_where_eager_refuses_it(column):
     def step(h, x):
         h = h + h.index_select(0, x[:1]).sin()
         h = h.index_add(0, x[1:2], h[:1].cos())
@@ -100,7 +100,7 @@ def test_a_negative_index_is_refused_where_eager_refuses_it(name):
 
     xs = torch.randint(3, (14, 3))
     compiled_matches(scenario)
-    xs[-1, ["index_select", "index_add", "index_copy"].index(name)] = -1
+    xs[-1, column] = -1
     with pytest.raises((RuntimeError, IndexError), match="out of bounds"):
         scenario(functools.partial(checkpointing.scan, compile=True))
 

@@ -117,12 +117,13 @@ class Step:
 
 
 def _call(op: Any, args: Any, kwargs: Any) -> Any:
+    family = getattr(op, "overloadpacket", None)
     # Batch norm's usual operators do not declare that they update the running statistics.
-    if getattr(op, "overloadpacket", None) in BATCH_NORMS and args[3] is not None and args[5]:
+    if family in BATCH_NORMS and args[3] is not None and args[5]:
         results = batch_norm_that_declares_its_updates(*args)
         return (*results, args[0].new_empty(0, dtype=torch.uint8))  # and cuDNN's reserve
     # These refuse a negative index, which their kernels would count from the end.
-    if getattr(op, "overloadpacket", None) in _UNSIGNED and args[0].dim():
+    if family in _UNSIGNED and args[0].dim():
         tensor, dim, index, *rest = args
         args = (tensor, dim, index.masked_fill(index < 0, tensor.shape[dim]), *rest)
     return op(*args, **kwargs)
