@@ -1,11 +1,11 @@
 """Backpropagate through long loops in little memory, with the plain loop's gradients."""
 
+from ._api.functions import GradientCheckpointBlock, GradientCheckpointWrapper
+from ._api.loops import checkpoint, gradient_checkpointing, scan, while_loop
+from ._api.profiling import plan, profile
+from ._api.surrogate import SurrogateLoss, surrogate_loss
 from ._errors import CheckpointError
-from ._functions import GradientCheckpointBlock, GradientCheckpointWrapper
-from ._loops import checkpoint, gradient_checkpointing, scan, while_loop
-from ._profiling import plan, profile
 from ._replay.scope import is_recomputing
-from ._surrogate import SurrogateLoss, surrogate_loss
 
 __all__ = [
     "CheckpointError",

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from ._internals.objects import is_lazy_zero
+from ._torch.objects import is_lazy_zero
 
 SMALL = 1 << 16  # bytes: up to here a copy costs less than finding out whether it is needed
 

@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from checkpointing._steps.compiled import kernels
+from checkpointing._compile.compiled import kernels
 
 
 @pytest.fixture

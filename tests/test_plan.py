@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from checkpointing import CheckpointError, plan, profile, scan
-from checkpointing._profiling.report import Overheads
+from checkpointing._memory.report import Overheads
 
 W = torch.eye(32, dtype=torch.float64).roll(1, 0).requires_grad_()
 INIT = torch.ones(64, 32, dtype=torch.float64)
@@ -84,7 +84,7 @@ def test_drawing_shows_every_step_and_this_plan(found):
 
 def test_drawing_without_matplotlib_names_the_extra(found, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
-    monkeypatch.delitem(sys.modules, "checkpointing._profiling.drawing", raising=False)
+    monkeypatch.delitem(sys.modules, "checkpointing._memory.drawing", raising=False)
     with pytest.raises(ModuleNotFoundError, match=r"\[plot\]"):
         plan(found, 10, "1GB").draw()
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from checkpointing import CheckpointError, is_recomputing, profile
-from checkpointing._profiling import profiler, trial
+from checkpointing._memory import profiler, trial
 
 ROWS, WIDTH = 16, 8
 UNIT = ROWS * WIDTH * 8  # the bytes of `zeros()`

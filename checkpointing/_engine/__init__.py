@@ -1,19 +1,16 @@
-"""Runs a loop as one autograd node, by a schedule that it is handed.
+"""Runs a loop as one autograd node, by the schedule that it is given.
 
-Invariants, cited by number in this package:
+`run.run` is the way in. It runs a `ForwardPass`, whose `ForwardResult` it attaches to the graph as
+a `LoopNode`. That node's backward runs a `BackwardPass`.
 
-1. The first pass runs each step once, with grad on, so the body sees what the plain loop shows it.
+These invariants are cited by number in this package:
+
+1. The forward pass runs each step once, and unless the steps are static it runs them with grad
+   enabled, so the body sees what it would see in the plain loop.
 2. Every tensor that can receive a gradient is an input of the node, and gets one sum from it.
-3. The graph of a segment is cut from its past. Backward across a cut raises.
-4. A replay leaves random streams, buffers and module attributes as it found them.
-5. State 0 lasts as long as the node may run again. All other stored states are used once.
+3. A segment's graph is not connected to the steps before it. A backward that would have to cross
+   that boundary raises an error.
+4. A replay leaves random generators, buffers and module attributes as it found them.
+5. The initial state stays stored for as long as the node may run again. Every other stored state
+   serves one backward pass.
 """
-
-from .budget import Budget
-from .first_pass import FirstPass
-from .loop import Loop
-from .meter import Costs
-from .node import LoopNode
-from .run import run
-
-__all__ = ["Budget", "Costs", "FirstPass", "Loop", "LoopNode", "run"]

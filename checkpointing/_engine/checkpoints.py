@@ -1,4 +1,4 @@
-"""The stored states of one loop."""
+"""What the forward pass of one loop has kept: stored states, and perhaps its last recording."""
 
 import weakref
 from collections.abc import Iterator
@@ -8,20 +8,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._internals.objects import version
-from .._replay.ambient import Snapshot
-from .._state import Nest, Structure
+from .._replay.state import Snapshot
 from .._storage import Held, Tier, duplicate, open_tier
 from .._tensors import SMALL, is_plain
+from .._torch.objects import version
+from .._tree import Nest, Structure
+from .segment import Recording
 
 
 @dataclass
 class _Checkpoint:
     structure: Structure
     requires_grad: list[bool]
-    kept: list[Tensor | None]  # None for those that are `held`
+    kept: list[Tensor | None]  # This is None for the tensors that are `held` by the tier.
     held: Held | None
-    ambient: Snapshot
+    snapshot: Snapshot
 
 
 class _Copy(NamedTuple):
@@ -31,10 +32,17 @@ class _Copy(NamedTuple):
 
 
 class Checkpoints:
+    """Copies of the state at some positions, each with a snapshot of the replay state.
+
+    A tensor is either handed to the storage `tier`, or copied where it is. `tail` is the graph of
+    the last steps, if the forward pass kept it; the first backward takes it.
+    """
+
     def __init__(self, tier: Tier) -> None:
         self.tier = tier
+        self.tail: Recording | None = None
         self._at: dict[int, _Checkpoint] = {}
-        # A tensor that rides along unchanged is copied once, however often the state is stored.
+        # A loop-invariant tensor is copied once, however often the state is stored.
         self._copies: dict[tuple[Any, ...], _Copy] = {}
 
     def __iter__(self) -> Iterator[int]:
@@ -43,13 +51,13 @@ class Checkpoints:
     def __len__(self) -> int:
         return len(self._at)
 
-    def store(self, position: int, state: Nest, ambient: Snapshot) -> None:
+    def store(self, position: int, state: Nest, snapshot: Snapshot) -> None:
         tensors = [tensor.detach() for tensor in state.tensors]
         kept = [None if self.tier.offloads(t) else self._copy(t) for t in tensors]
         leaving = [tensor for tensor, copy in zip(tensors, kept) if copy is None]
         held = self.tier.put(leaving) if leaving else None
         flags = [tensor.requires_grad for tensor in state.tensors]
-        self._at[position] = _Checkpoint(state.structure, flags, kept, held, ambient)
+        self._at[position] = _Checkpoint(state.structure, flags, kept, held, snapshot)
         self._remember(tensors, kept)
 
     def load(self, position: int) -> tuple[Nest, Snapshot]:
@@ -60,7 +68,7 @@ class Checkpoints:
         for tensor, flag in zip(tensors, stored.requires_grad):
             if flag:
                 tensor.requires_grad_()
-        return Nest(tensors, stored.structure, {}), stored.ambient
+        return Nest(tensors, stored.structure, {}), stored.snapshot
 
     def prefetch(self, position: int) -> None:
         if (stored := self._at.get(position)) is not None and stored.held is not None:
@@ -72,6 +80,7 @@ class Checkpoints:
     def close(self, *, keep_start: bool) -> None:
         """Frees everything and leaves no file. State 0, if kept, waits in memory (invariant 5)."""
         start = self._at.get(0) if keep_start else None
+        self.tail = None
         self._at.clear()
         self._copies.clear()
         memory = open_tier("cpu")
@@ -90,7 +99,7 @@ class Checkpoints:
             and (copy := known.tensor()) is not None
             and known.storage() is tensor.untyped_storage()
             and known.version == version(tensor)
-            # Batch norm updates its statistics without counting.
+            # Batch norm updates its statistics without raising their version.
             and (tensor.nbytes > SMALL or (tensor.is_cpu and torch.equal(tensor, copy)))
         ):
             return copy

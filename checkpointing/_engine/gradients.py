@@ -1,54 +1,38 @@
-"""Sorts the node's flat gradients by what they belong to, and back."""
+"""Sorts the flat gradients of the loop's node by what they belong to, and back."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 from torch import Tensor
 
-from .._internals.graph import Edge
-from .tape import Tape
+from .._torch.graph import Edge
+from .result import NodeInputs, NodeOutputs
 
 
 class Cotangents(NamedTuple):
-    """The gradients of the results that have one, by their index."""
+    """The gradients that arrive for the final state and for the `ys`, keyed by tensor index."""
 
     state: dict[int, Tensor]
     ys: dict[int, Tensor]
 
     @classmethod
-    def of(cls, tape: Tape, grads: Sequence[Tensor | None]) -> "Cotangents":
+    def of(cls, outputs: NodeOutputs, grads: Sequence[Tensor | None]) -> "Cotangents":
         rest = iter(grads)
         state, ys = (
             {index: grad for index, grad in zip(indices, rest) if grad is not None}
-            for indices in (tape.state_outputs, tape.y_outputs)
+            for indices in (outputs.state, outputs.ys)
         )
         return cls(state, ys)
 
 
-def relocated(items: dict[int, Any], old: list[int], new: list[int]) -> dict[int, Any]:
-    """Gradients or lists by state tensor, for the same state with tensors at the `new` places.
-
-    A captured tensor that is at two places is one tensor, unless a cut made one of them an alias.
-    """
-    if old == new:
-        return items
-    twins = dict(zip(old, new))
-    moved: dict[int, Any] = {}
-    for index, item in items.items():
-        if (twin := twins.get(index)) is not None:
-            moved[twin] = moved[twin] + item if twin in moved else item
-    return moved
-
-
 class Wanted:
-    """The inputs whose gradients the running backward has a use for."""
+    """The inputs whose gradients the running backward needs. `flags` has one flag per input."""
 
-    def __init__(self, tape: Tape, flags: Sequence[bool]) -> None:
-        self._inputs = list(tape.handles), tape.x_inputs, list(tape.captures.tensors)
-        rest = iter(flags)
-        self.state = {index for index, flag in zip(self._inputs[0], rest) if flag}
-        self.xs = {index for index, flag in zip(self._inputs[1], rest) if flag}
-        self.captured = [edge for edge, flag in zip(self._inputs[2], rest) if flag]
+    def __init__(self, inputs: NodeInputs, flags: Iterable[bool]) -> None:
+        self._inputs, rest = inputs, iter(flags)
+        self.state = {index for index, flag in zip(inputs.handles, rest) if flag}
+        self.xs = {index for index, flag in zip(inputs.xs, rest) if flag}
+        self.captured = [edge for edge, flag in zip(inputs.captured, rest) if flag]
 
     def arrange(
         self,
@@ -56,6 +40,10 @@ class Wanted:
         xs: Mapping[int, Tensor | None],
         captured: Mapping[Edge, Tensor | None],
     ) -> list[Tensor | None]:
-        """In the order of the node's inputs."""
-        in_state, in_xs, in_captured = self._inputs
-        return [*map(state.get, in_state), *map(xs.get, in_xs), *map(captured.get, in_captured)]
+        """Lists the gradients in the order of the node's inputs."""
+        inputs = self._inputs
+        return [
+            *map(state.get, inputs.handles),
+            *map(xs.get, inputs.xs),
+            *map(captured.get, inputs.captured),
+        ]

@@ -1,8 +1,9 @@
 """Backward with `create_graph=True`, in bounded memory.
 
-The loop is replayed as a chain of blocks, and the reverse sweep as a chain of their
-vector-Jacobian products. Each link of either chain is a `_Region`, which keeps only its inputs and
-whose own backward is again a region, so the same code serves every order.
+The loop is replayed as a chain of links, each of about the square root of the steps. Its backward
+pass is then a chain of the links' vector-Jacobian products. Every element of either chain is a
+`_Region`: an autograd node that keeps only its inputs, and whose own backward is again a region. So
+the same code serves every order of derivative.
 """
 
 import functools
@@ -17,23 +18,21 @@ from torch import Tensor
 from torch.autograd import Function
 
 from .._errors import CheckpointError
-from .._internals.graph import backpropagate, next_node_number, walk
-from .._replay.ambient import Snapshot
-from .._replay.audit import Audit
+from .._replay.compare import Comparison
 from .._replay.fingerprint import Fingerprint, fingerprint
-from .._replay.scope import Gate, Witness
-from .._replay.stand_ins import stand_in
+from .._replay.proxies import detached_proxy
+from .._replay.scope import SurrogateLog, SurrogateSwitch
+from .._replay.state import Snapshot
 from .._schedules import Uniform
-from .._state import Nest, Structure, flatten
-from .captures import Strangers
-from .cut import edge_of
-from .given import graft
-from .gradients import Cotangents, Wanted, relocated
-from .hooks import spare_hooks
-from .segment import Roots
+from .._torch.graph import backpropagate, edge_of, new_nodes, next_node_number
+from .._tree import Nest, Structure, flatten, relocated
+from .gradients import Cotangents, Wanted
+from .guards import Steps
+from .guards.initial import graft
+from .result import ForwardResult
 from .sums import Sum
-from .tape import Tape
-from .verifier import Verifier
+from .targets import UnexpectedCaptures
+from .unused_inputs import spare_hooks
 
 Values = Sequence[Tensor | None]
 Map = Callable[[Values], Values]
@@ -45,128 +44,131 @@ _HOOKS = (
 
 
 def differentiable_backward(
-    tape: Tape, cotangents: Cotangents, wanted: Wanted, token: Tensor
+    result: ForwardResult, cotangents: Cotangents, wanted: Wanted, token: Tensor
 ) -> list[Tensor | None]:
-    if tape.loop.settings.memory_budget is not None:
+    """Like `BackwardPass.run`, but the gradients have a graph. `token` is the node's own."""
+    loop, captured = result.loop, result.inputs.captured
+    if loop.settings.memory_budget is not None:
         warnings.warn(
             "memory_budget does not bound a backward with create_graph=True, which holds about "
             "4*sqrt(T) states and the graph of sqrt(T) steps.",
             stacklevel=2,
         )
-    chain = _Chain(tape)
-    state_grads: dict[int, Tensor] = relocated(cotangents.state, tape.final_places, chain.places)
+    chain = _Chain(result)
+    state_grads = relocated(cotangents.state, result.outputs.places, chain.places)
     x_grads: dict[int, list[Tensor | None]] = {index: [] for index in wanted.xs}
     sums = {edge: Sum() for edge in wanted.captured}
-    for block, inputs in reversed(chain.links):
-        grads = [state_grads.get(index) for index in range(block.state_outputs)]
+    for link, inputs in reversed(chain.links):
+        grads = [state_grads.get(index) for index in range(link.state_outputs)]
         grads += [
-            tape.loop.axis.window(cotangents.ys[index], block.start, block.stop)
+            loop.axis.window(cotangents.ys[index], link.start, link.stop)
             if index in cotangents.ys
             else None
-            for index in range(block.y_outputs)
+            for index in range(link.y_outputs)
         ]
-        count = len(inputs) - len(tape.loop.xs) - len(tape.captures.tensors)
-        needed = [block.start > 0 or index in wanted.state for index in range(count)]
-        needed += [index in wanted.xs for index in range(len(tape.loop.xs))]
-        needed += [edge in sums for edge in tape.captures.tensors]
+        count = len(inputs) - len(loop.xs) - len(captured)
+        needed = [link.start > 0 or index in wanted.state for index in range(count)]
+        needed += [index in wanted.xs for index in range(len(loop.xs))]
+        needed += [edge in sums for edge in captured]
         used = [grad is not None for grad in grads]
-        product = functools.partial(_pull_back, functools.partial(block, used=used), needed, None)
-        results = iter(_Region.apply(product, block, *inputs, *grads))
+        product = functools.partial(_pull_back, functools.partial(link, used=used), needed, None)
+        results = iter(_Region.apply(product, link, *inputs, *grads))
         state_grads = {i: grad for i, grad in zip(range(count), results) if grad is not None}
-        for index, grad in zip(range(len(tape.loop.xs)), results):
+        for index, grad in zip(range(len(loop.xs)), results):
             x_grads.get(index, []).insert(0, grad)
-        for edge, grad in zip(tape.captures.tensors, results):
+        for edge, grad in zip(captured, results):
             sums.get(edge, Sum()).add(grad)
     arranged = wanted.arrange(
         state_grads,
         {index: chain.unite(index, windows) for index, windows in x_grads.items()},
         {edge: total.result() for edge, total in sums.items()},
     )
-    if tape.has_surrogate:
+    if result.has_surrogate:
         # The plain loop adds a surrogate loss once in each backward that passes it. Regions never
-        # add it, so the next backward has to come by the loop's node, which does.
+        # add it, so the next backward is led through the loop's node, which does.
         return [_Tie.apply(g, token) if g is not None and g.requires_grad else g for g in arranged]
     return arranged
 
 
-class _Block:
-    """Some steps, as a function from (state, xs, captured) to (state, ys)."""
+class _ChainLink:
+    """The block over a fixed range of steps, as a pure function of flat tensors.
+
+    It maps the state, the windows of `xs` and the captured tensors to the state and the `ys`.
+    """
 
     def __init__(
-        self, tape: Tape, structure: Structure, ambient: Snapshot, start: int, stop: int, gate: Gate
+        self,
+        result: ForwardResult,
+        structure: Structure,
+        snapshot: Snapshot,
+        steps: range,
+        switch: SurrogateSwitch,
     ) -> None:
-        self.tape, self.start, self.stop, self.gate = tape, start, stop, gate
-        self._structure, self._ambient = structure, ambient
-        self.after: tuple[Structure, Snapshot, Witness] | None = None
+        self.result, self.start, self.stop, self.switch = result, steps.start, steps.stop, switch
+        self._structure, self._snapshot = structure, snapshot
+        # What the first call ended with, from which the next link starts.
+        self.end: tuple[Structure, Snapshot, SurrogateLog] | None = None
         self.state_outputs = self.y_outputs = 0
         self.has_hooks = False
-        self.strangers = Strangers(tape.captures)
+        self.unexpected = UnexpectedCaptures(result)
 
     def __call__(self, inputs: Values, used: Sequence[bool] = ()) -> Values:
-        """Looks for strangers under the `used` outputs. The first pass may not have seen others."""
-        tape, witness = self.tape, Witness()
-        tape.captures.check_unchanged()
+        """Also checks that the outputs flagged in `used` depend on nothing but `inputs`."""
+        loop, replay, log = self.result.loop, self.result.replay, SurrogateLog()
+        for guard in self.result.guards:
+            guard.before_backward()
+        captured = self.result.inputs.captured.values()
         tensors = [tensor for tensor in inputs if tensor is not None]
-        last = len(tensors) - len(tape.captures.tensors)
-        first = last - len(tape.loop.xs)
-        stand_ins = dict(zip(map(id, tape.captures.tensors.values()), tensors[last:]))
-        live, first_node = tape.ambient.save(live=True), next_node_number()
-        try:
-            tape.ambient.load(self._ambient)
-            with tape.replaying(stand_ins, witness, (self.gate,)) as mode:
-                # Copies, since the body may update its state in place.
+        last = len(tensors) - len(captured)
+        first = last - len(loop.xs)
+        proxies, first_node = dict(zip(map(id, captured), tensors[last:])), next_node_number()
+        with replay.state.fork():
+            replay.state.load(self._snapshot)
+            with replay.modes(proxies, log, (self.switch,)) as mode:
+                # The body gets copies, since it may update its state in place.
                 carry = self._structure.build([tensor.clone() for tensor in tensors[:first]])
                 xs = tensors[first:last]
-                carry, ys = tape.replay(tape.loop.steps.eager.run, carry, xs, self.start, self.stop)
+                carry, ys = replay.run(loop.block.run_eagerly, carry, xs, self.start, self.stop)
             state = flatten(carry)
-            if self.after is None:
-                self.after = state.structure, tape.ambient.save(), witness
-        finally:
-            tape.ambient.load(live)
+            if self.end is None:
+                self.end = state.structure, replay.state.save(), log
         self.has_hooks |= mode.saw_hook
         self.state_outputs, self.y_outputs = len(state.tensors), len(ys)
         outputs = [*mode.swap(state.tensors), *ys]
-        roots = Roots([edge_of(t) for t in itertools.compress(outputs, used) if t.requires_grad])
+        roots = [edge_of(t) for t in itertools.compress(outputs, used) if t.requires_grad]
         known = {edge_of(tensor) for tensor in tensors if tensor.requires_grad}
-        self.strangers.note(set(walk([roots], first_node, {None})[1]) - known)
+        self.unexpected.note(set(new_nodes(roots, first_node, {None})[1]) - known)
         return outputs
 
 
 class _Chain:
-    """The loop again, with the state at the start of each block a differentiable tensor."""
+    """Runs the loop again, so that the state at the start of each link is differentiable."""
 
-    def __init__(self, tape: Tape) -> None:
-        self._axis, schedule = tape.loop.axis, tape.schedule
-        size = math.isqrt(tape.length - 1) + 1
-        size = schedule.block_size if isinstance(schedule, Uniform) else size
-        starts = range(0, tape.length, size)
-        sizes = [min(size, tape.length - start) for start in starts]
-        self._windows = [self._axis.divide(x, sizes) for x in tape.loop.xs]
-        self.links: list[tuple[_Block, list[Tensor]]] = []
-        verifier = Verifier(tape, tape.evidence) if tape.evidence else None
-        (tensors, structure, _), ambient = tape.checkpoints.load(0)
-        tensors = [
-            graft(tape.handles[i], t) if i in tape.handles else t for i, t in enumerate(tensors)
-        ]
-        gate = Gate()
-        for number, start in enumerate(starts):
-            block = _Block(tape, structure, ambient, start, start + sizes[number], gate)
-            inputs = [
-                *tensors,
-                *(x[number] for x in self._windows),
-                *tape.captures.tensors.values(),
-            ]
-            self.links.append((block, inputs))
-            outputs = _Region.apply(block, block, *inputs)
-            assert block.after is not None
-            tensors, (structure, ambient, witness) = outputs[: block.state_outputs], block.after
+    def __init__(self, result: ForwardResult) -> None:
+        self._axis, schedule, length = result.loop.axis, result.schedule, result.length
+        size = schedule.block_size if isinstance(schedule, Uniform) else math.isqrt(length - 1) + 1
+        ranges = [range(start, min(start + size, length)) for start in range(0, length, size)]
+        self._windows = [self._axis.divide(x, list(map(len, ranges))) for x in result.loop.xs]
+        self.links: list[tuple[_ChainLink, list[Tensor]]] = []  # Each comes with its inputs.
+        verifier, handles, switch = result.verifier(), result.inputs.handles, SurrogateSwitch()
+        (tensors, structure, _), snapshot = result.checkpoints.load(0)
+        tensors = [graft(handles[i], t) if i in handles else t for i, t in enumerate(tensors)]
+        for number, steps in enumerate(ranges):
+            link = _ChainLink(result, structure, snapshot, steps, switch)
+            xs = [windows[number] for windows in self._windows]
+            inputs = [*tensors, *xs, *result.inputs.captured.values()]
+            self.links.append((link, inputs))
+            outputs = _Region.apply(link, link, *inputs)
+            assert link.end is not None
+            tensors, (structure, snapshot, log) = outputs[: link.state_outputs], link.end
             if verifier is not None:
-                verifier.outputs(outputs[block.state_outputs :], witness, start, block.stop)
+                ys = outputs[link.state_outputs :]
+                verifier.check_outputs(Steps(link.start, log.take(), ys), link.stop)
         self.places = structure.places()
         if verifier is not None:
-            verifier.state(fingerprint(Nest(list(tensors), structure, {})), 0, tape.length)
-            # Static steps do not report their surrogate losses, which cannot have changed.
-            verifier.finish(surrogates=not tape.loop.steps.static)
+            verifier.check_end(fingerprint(Nest(list(tensors), structure, {})), 0, length)
+            # Compiled steps did not log their surrogate losses, so there is no total to compare.
+            verifier.finish(surrogates=not (result.loop.block.static and result.has_surrogate))
 
     def unite(self, index: int, grads: Values) -> Tensor | None:
         if all(grad is None for grad in grads):
@@ -178,9 +180,17 @@ class _Chain:
 
 
 def _pull_back(
-    fn: Map, needed: Sequence[bool], gate: Gate | None, values: Values, *, create_graph: bool = True
+    fn: Map,
+    needed: Sequence[bool],
+    switch: SurrogateSwitch | None,
+    values: Values,
+    *,
+    create_graph: bool = True,
 ) -> Values:
-    """The vector-Jacobian product of `fn`, from its inputs followed by its cotangents."""
+    """The vector-Jacobian product of `fn`. `values` are its inputs, followed by its cotangents.
+
+    Surrogate losses under `switch` add nothing to it.
+    """
     inputs, cotangents = values[: len(needed)], values[len(needed) :]
     pairs = [
         (output, cotangent)
@@ -192,78 +202,80 @@ def _pull_back(
         for index, tensor in enumerate(inputs)
         if needed[index] and tensor is not None and tensor.requires_grad
     }
-    gate = gate or Gate()
-    gate.shut = True
+    switch = switch or SurrogateSwitch()
+    switch.muted = True
     try:
         roots, grads = zip(*pairs) if pairs else ((), ())
         del pairs
         found = backpropagate(roots, grads, list(targets.values()), create_graph=create_graph)
     finally:
-        gate.shut = False
+        switch.muted = False
     by_index = dict(zip(targets, found))
     return [by_index.get(index) for index in range(len(inputs))]
 
 
 def _leaves(values: Values) -> Values:
-    return [None if tensor is None else stand_in(tensor) for tensor in values]
+    return [None if tensor is None else detached_proxy(tensor) for tensor in values]
 
 
-def _print(values: Values) -> Fingerprint:
+def _fingerprint(values: Values) -> Fingerprint:
     return fingerprint(flatten(list(values), share=False))
 
 
 class _Region(Function):
-    """`fn(values)`, recomputed in backward. `fn` runs the steps of `block`."""
+    """Computes `fn(values)`, and recomputes it in backward. `fn` runs the steps of `link`."""
 
     @staticmethod
-    def forward(ctx: Any, fn: Map, block: _Block, *values: Tensor | None) -> Values:
-        ctx.fn, ctx.block = fn, block
+    def forward(ctx: Any, fn: Map, link: _ChainLink, *values: Tensor | None) -> Values:
+        ctx.fn, ctx.link = fn, link
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*values)
         with torch.enable_grad():
             results = fn(_leaves(values))
-        ctx.expected = _print(results) if block.tape.evidence else None
+        ctx.expected = _fingerprint(results) if link.result.reference else None
         outputs = [None if tensor is None else tensor.detach() for tensor in results]
         ctx.mark_non_differentiable(
             *(out for out, t in zip(outputs, results) if t is not None and not t.requires_grad)
         )
         del results
-        block.strangers.check_gone()
+        link.unexpected.check_gone()
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        block: _Block = ctx.block
+        link: _ChainLink = ctx.link
         inputs = ctx.saved_tensors
         results: Values = [None] * len(inputs)
         if any(grad is not None for grad in grads):
-            if block.has_hooks:
+            if link.has_hooks:
                 raise CheckpointError(_HOOKS)
-            checked = functools.partial(_checked, ctx.fn, ctx.expected, block)
-            product = functools.partial(_pull_back, checked, ctx.needs_input_grad[2:], block.gate)
-            with block.tape.ambient.trainable_as_before():
+            checked = functools.partial(_checked, ctx.fn, ctx.expected, link)
+            product = functools.partial(_pull_back, checked, ctx.needs_input_grad[2:], link.switch)
+            with link.result.replay.state.trainable_as_before():
                 if torch.is_grad_enabled():
-                    results = _Region.apply(product, block, *inputs, *grads)
+                    results = _Region.apply(product, link, *inputs, *grads)
                 else:
                     with torch.enable_grad():
                         # The cotangents stay as they are: a batched one cannot be detached.
                         results = product((*_leaves(inputs), *grads), create_graph=False)
-                    block.strangers.check_gone()
+                    link.unexpected.check_gone()
         unused = [t for t, g in zip(inputs, results) if g is None and t is not None]
         spare_hooks(unused, ())
         return None, None, *results
 
 
-def _checked(fn: Map, expected: Fingerprint | None, block: _Block, values: Values) -> Values:
+def _checked(fn: Map, expected: Fingerprint | None, link: _ChainLink, values: Values) -> Values:
     results = fn(values)
     if expected is not None:
-        audit = Audit(block.tape.ambient.coarsest_dtype)
-        audit.states(expected, _print(results), block.start, block.stop, "result")
-        audit.finish()
+        comparison = Comparison(link.result.replay.state.autocast_dtype)
+        comparison.states(expected, _fingerprint(results), link.start, link.stop, "result")
+        comparison.finish()
     return results
 
 
 class _Tie(Function):
+    """Makes `tensor` depend on `token`, so that a backward through it reaches the loop's node."""
+
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, token: Tensor) -> Tensor:
         return tensor.detach()

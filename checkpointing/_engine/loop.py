@@ -1,31 +1,57 @@
-"""A loop as the engine is given it."""
+"""The description of a loop that the engine is given."""
 
 import contextlib
+import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
-from .._options import Settings
-from .._steps import Axis, Steps
+from .axis import Axis
+from .block import Block
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The user's options, after they have been checked. `scan` documents each of them."""
+
+    block_size: int | None = None
+    checkpoints: int | None = None
+    memory_budget: int | None = None
+    offload: str | os.PathLike[str] | None = "cpu"
+    preserve: tuple[Any, ...] = ()
+    verify: bool = True
+    static: bool = False
+    compile: bool | str = False
+    progress: bool = False
 
 
 @dataclass(frozen=True)
 class Loop:
-    body: Callable[..., Any]  # the user's function, to look for what it can reach
-    steps: Steps
+    """Everything about a loop except its initial state and its schedule."""
+
+    body: Callable[..., Any]  # The user's function. It is searched for what it can reach.
+    block: Block
     xs: list[Tensor]
-    axis: Axis  # with a condition, `axis.length` is the most steps
     settings: Settings
     condition: Callable[[Any], bool] | None = None
 
-    def windows(self, xs: list[Tensor], start: int, stop: int) -> list[Tensor]:
-        return [self.axis.window(x, start, stop) for x in xs]
+    @property
+    def axis(self) -> Axis:
+        return self.block.axis
+
+    @property
+    def known_length(self) -> int | None:
+        """The number of steps, or None if a condition decides it."""
+        return None if self.condition else self.axis.length
+
+    def x_windows(self, start: int, stop: int) -> list[Tensor]:
+        return [self.axis.window(x, start, stop) for x in self.xs]
 
     @contextlib.contextmanager
     def progress(self, name: str, total: int | None) -> Iterator[Callable[[int], object]]:
-        """Yields a function that takes the number of steps just done."""
+        """Shows a progress bar, if asked to. Yields a function to call with the steps just done."""
         if not self.settings.progress:
             yield lambda steps: None
             return

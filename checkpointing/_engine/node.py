@@ -1,4 +1,4 @@
-"""The one autograd node that stands for a whole loop."""
+"""The one autograd node that represents a whole loop."""
 
 import contextlib
 from collections.abc import Sequence
@@ -9,86 +9,100 @@ from torch import Tensor
 from torch.autograd import Function
 
 from .._errors import CheckpointError
-from .._internals.graph import is_wanted, retains_graph
+from .._torch.graph import is_wanted, retains_graph
 from .backward import BackwardPass
-from .cut import anchor
+from .boundary import anchor
 from .gradients import Cotangents, Wanted
 from .higher_order import differentiable_backward
-from .hooks import spare_hooks
-from .tape import Tape
+from .result import ForwardResult
+from .unused_inputs import spare_hooks
+
+_REBOUND = (
+    "the body no longer reaches a tensor of shape {shape} that required grad in the forward pass: "
+    "a variable that it reads was rebound before backward. Bind it with a default argument or "
+    "functools.partial."
+)
 
 
 class LoopNode(Function):
-    """Made after the first pass, when the inputs are known. `forward` only hands out results."""
+    """Connects a loop's results to its inputs.
+
+    The inputs include the tensors that the body captures, which are known only after the forward
+    pass. So the node is made last, and its `forward` only hands out finished values.
+    """
 
     @classmethod
-    def attach(cls, tape: Tape, results: list[Tensor]) -> Sequence[Tensor]:
-        inputs = [*tape.handles.values(), *(tape.loop.xs[index] for index in tape.x_inputs)]
-        inputs += tape.captures.tensors.values()
-        # Subclasses give `apply` a signature of their own.
-        _, *outputs = super().apply(tape, results, *(inputs or [anchor()]))
+    def attach(cls, result: ForwardResult, values: list[Tensor]) -> Sequence[Tensor]:
+        # This skips `cls.apply`, to which the public subclasses give signatures of their own.
+        _, *outputs = super().apply(result, values, *(result.inputs.tensors() or [anchor()]))
         return outputs
 
     @staticmethod
-    def forward(ctx: Any, tape: Tape, results: list[Tensor], *_: Tensor) -> tuple[Tensor, ...]:
-        ctx.tape = tape
+    def forward(
+        ctx: Any, result: ForwardResult, values: list[Tensor], *_: Tensor
+    ) -> tuple[Tensor, ...]:
+        ctx.result = result
         ctx.set_materialize_grads(False)
-        token = torch.zeros((), device="cpu")  # lets a second derivative find this node
+        # A second derivative can come back to this node through the token; see `higher_order`.
+        token = torch.zeros((), device="cpu")
         ctx.save_for_backward(token)
-        return token, *(result.detach() for result in results)
+        return token, *(value.detach() for value in values)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        tape: Tape | None = ctx.tape
-        if tape is None:
+        result: ForwardResult | None = ctx.result
+        if result is None:
             raise CheckpointError(
                 "Trying to backward through the graph a second time: the first backward freed the "
                 "loop's stored states. Give it retain_graph=True."
             )
         nodes = [node for node, _ in ctx.next_functions]
-        live = tape.ambient.save(live=True)
+        flags, replay_state = list(map(is_wanted, nodes)), result.replay.state
+        live = replay_state.save(live=True)
         try:
-            with tape.ambient.trainable_as_before():
-                results = _differentiate(ctx, tape, grads, [is_wanted(node) for node in nodes])
+            with replay_state.trainable_as_before():
+                input_grads = _differentiate(ctx, result, grads, flags)
         except BaseException:
-            tape.ambient.load(live)
-            tape.tail = None
-            with contextlib.suppress(CheckpointError):  # the file of state 0 may be the fault
-                tape.checkpoints.close(keep_start=True)
+            replay_state.load(live)
+            # The initial state's own file may be what failed, and that error is raised already.
+            with contextlib.suppress(CheckpointError):
+                result.checkpoints.close(keep_start=True)
             raise
-        inputs = [ref() for ref, _ in tape.given] + [tape.loop.xs[i] for i in tape.x_inputs]
-        inputs += tape.captures.tensors.values()
-        unused = [index for index, grad in enumerate(results) if grad is None]
-        spare_hooks([inputs[i] for i in unused], [nodes[i] for i in unused if is_wanted(nodes[i])])
-        tape.tail = None
-        tape.checkpoints.close(keep_start=retains_graph())
+        inputs = result.inputs.originals()
+        unused = [index for index, grad in enumerate(input_grads) if grad is None]
+        spare_hooks([inputs[i] for i in unused], [nodes[i] for i in unused if flags[i]])
+        result.checkpoints.close(keep_start=retains_graph())
         if not retains_graph():
-            ctx.tape = None
-        return None, None, *(results or [None])
+            ctx.result = None
+        return None, None, *(input_grads or [None])
 
 
 def _differentiate(
-    ctx: Any, tape: Tape, grads: Sequence[Tensor | None], flags: Sequence[bool]
+    ctx: Any, result: ForwardResult, grads: Sequence[Tensor | None], flags: Sequence[bool]
 ) -> list[Tensor | None]:
     token, *grads = grads
-    cotangents = Cotangents.of(tape, grads if token is None else _or_zeros(grads, ctx.kinds))
-    wanted, create_graph = Wanted(tape, flags), torch.is_grad_enabled()
+    if token is not None:  # This backward must add the surrogate losses, even without cotangents.
+        grads = _or_zeros(grads, ctx.cotangent_specs)
+    cotangents, wanted = Cotangents.of(result.outputs, grads), Wanted(result.inputs, flags)
     if not (cotangents.state or cotangents.ys):
         return wanted.arrange({}, {}, {})
-    tape.check_replayable()
-    if create_graph:
-        ctx.kinds = [g if g is None else (g.shape, g.dtype, g.device) for g in grads]
-        results = differentiable_backward(tape, cotangents, wanted, *ctx.saved_tensors)
+    result.check_replayable()
+    if torch.is_grad_enabled():  # The caller gave `create_graph=True`.
+        ctx.cotangent_specs = [g if g is None else (g.shape, g.dtype, g.device) for g in grads]
+        input_grads = differentiable_backward(result, cotangents, wanted, *ctx.saved_tensors)
     else:
-        with torch.inference_mode(False), torch.no_grad():  # a replay needs its graph
-            results = BackwardPass(tape, cotangents, wanted).run()
-    captured = zip(reversed(tape.captures.tensors.values()), results[::-1], flags[::-1])
-    tape.check_unused([tensor for tensor, grad, flag in captured if flag and grad is None])
-    return results
+        with torch.inference_mode(False), torch.no_grad():  # A replay has to build a graph.
+            input_grads = BackwardPass(result, cotangents, wanted).run()
+    # If a variable was rebound to a detached alias, the values verify but its gradient is missing.
+    captured = zip(list(result.inputs.captured.values())[::-1], input_grads[::-1], flags[::-1])
+    unused = [tensor for tensor, grad, flag in captured if flag and grad is None]
+    for tensor in result.replay.state.out_of_reach(result.loop.body, unused):
+        raise CheckpointError(_REBOUND.format(shape=tuple(tensor.shape)))
+    return input_grads
 
 
-def _or_zeros(grads: Sequence[Tensor | None], kinds: Sequence[Any]) -> list[Tensor | None]:
+def _or_zeros(grads: Sequence[Tensor | None], specs: Sequence[Any]) -> list[Tensor | None]:
     return [
-        torch.zeros(kind[0], dtype=kind[1], device=kind[2]) if grad is None and kind else grad
-        for grad, kind in zip(grads, kinds)
+        torch.zeros(spec[0], dtype=spec[1], device=spec[2]) if grad is None and spec else grad
+        for grad, spec in zip(grads, specs)
     ]

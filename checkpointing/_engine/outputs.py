@@ -5,11 +5,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._steps import Axis
 from .._tensors import blank_like
+from .axis import Axis
 
 
 class Outputs:
+    """Copies each window of `ys` into its place, so that the windows need not be kept."""
+
     def __init__(self, axis: Axis) -> None:
         self.ys: list[Tensor] = []
         self.differentiable: set[int] = set()
@@ -23,7 +25,7 @@ class Outputs:
                 window = window.detach()
             if index == len(self.ys):
                 self.ys.append(blank_like(window, axis.dim, axis.length or 0))
-            elif window.dtype != self.ys[index].dtype:  # as `torch.stack` promotes
+            elif window.dtype != self.ys[index].dtype:  # `torch.stack` promotes in the same way.
                 wider = torch.promote_types(window.dtype, self.ys[index].dtype)
                 self.ys[index] = self.ys[index].to(wider)
             axis.window(self.ys[index], start, stop).copy_(window)

@@ -1,215 +1,196 @@
-"""A run of consecutive steps with a graph of its own."""
+"""Consecutive steps that share one autograd graph."""
 
-import itertools
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from .._internals.graph import (
+from .._torch.graph import (
     Edge,
     Node,
     backpropagate,
+    edge_of,
+    gradient_edge,
     is_wanted,
+    new_nodes,
     next_node_number,
     node_number,
-    walk,
 )
-from .._internals.objects import tensor_hooks, version
-from .._state import Nest, flatten
-from .._tensors import overlap, sharing_storage
-from .cut import Cut, Past, Phase, edge_of, gradient_edge
-from .hooks import Hook
-from .lineage import Lineage, lineage_of
+from .._tree import Nest, flatten
+from .block import BlockCall
+from .boundary import Boundary, History, Phase
 
-Run = Callable[[Any, Sequence[Tensor], int, int], tuple[Any, list[Tensor]]]
-
-WRITTEN_ALIAS = (
-    "the body updates in place a state tensor that shares memory with another, and a stored state "
-    "cannot keep that tie. Carry only the base tensor and take the views in the body, or update "
-    "out of place."
-)
+# Groups of state tensors that share an entry node, each with the tensors that it was computed from.
+Lineage = list[tuple[list[int], list[int]]]
 
 
 class Window(NamedTuple):
-    """Where the gradient for some steps of one leaf of `xs` or `ys` passes."""
+    """The edge through which the gradient passes for some steps of one leaf of `xs` or `ys`."""
 
-    index: int  # type: ignore[assignment]
+    leaf: int
     start: int
     stop: int
     edge: GradientEdge
 
 
-class Roots(NamedTuple):
-    """Edges, as a node to start a walk from."""
+class Graph(NamedTuple):
+    """The nodes that some steps have made, and their edges to tensors from outside the segment."""
 
-    next_functions: Sequence[Edge]
+    nodes: Sequence[Node] = ()
+    state_exits: Sequence[Edge] = ()  # The state depends on these.
+    y_exits: Sequence[Edge] = ()  # A `y` depends on these.
 
 
 class Segment:
+    """Holds the working state, and the graph that leads to it from the step `start`.
+
+    A block does the computing. The segment knows where gradients enter and leave that graph.
+    `recorded` is the range of steps that the schedule wants to keep the graph of. It is empty for a
+    segment that only advances, and whose graph is dropped.
+    """
+
     def __init__(
-        self, state: Nest, start: int, past: Past | None = None, lineage: Lineage | None = None
+        self,
+        state: Nest,
+        start: int,
+        recorded: range = range(0),
+        history: History | None = None,
+        lineage: Lineage | None = None,
     ) -> None:
-        # Autocast would hand this segment a weight's cast from the graph of another.
+        # Otherwise autocast would give this segment a weight's cast from another segment's graph.
         torch.clear_autocast_cache()
-        self.start = self.stop = start
+        self.start, self.stop, self.recorded = start, start, recorded
+        self.entry_structure = state.structure
+        self.entries: dict[int, GradientEdge] = {}  # Keyed by the index of the state tensor.
         self.x_windows: list[Window] = []
         self.y_windows: list[Window] = []
-        self.entries: dict[int, GradientEdge] = {}  # by the index of the state tensor
-        self.given = state.structure
-        self._cut, self._past = Cut(), past
+        self.opened_at = next_node_number()
+        self._boundary, self._history = Boundary(), history
         self._seen: set[Node] = {None}
-        self._surveyed = 0
-        self._hooks: dict[int, dict[int, Hook]] = {}  # the live tables of the entries that have any
-        self._probes: list[Node] = []  # the earliest under the state, which most later ones lead to
-        self._opened_at = next_node_number()
+        self._surveyed_ys = 0
+        self._earliest_nodes: list[Node] = []
         tensors = self._enter_state(state.tensors, lineage)
         self._state: Nest | None = state._replace(tensors=tensors)
         self.carry = state.with_tensors(tensors)
-        self._sharing = [(ts, list(map(version, ts))) for ts in sharing_storage(tensors)]
         self.first_node = next_node_number()
-
-    def _enter_state(self, given: list[Tensor], lineage: Lineage | None) -> list[Tensor]:
-        # The caller's own tensors must not take on the history of a graph that will be dropped.
-        tensors = [t if t.requires_grad or self.start else t.detach() for t in given]
-        for indices, above in lineage or [(_requiring_grad(given), [])]:
-            ancestors = [tensors[index] for index in above]
-            for index, tensor, edge in self._enter(given, indices, self._past, ancestors):
-                tensors[index], self.entries[index] = tensor, edge
-        return tensors
-
-    def _enter(
-        self,
-        given: Sequence[Tensor],
-        indices: list[int],
-        past: Past | None,
-        ancestors: Sequence[Tensor] = (),
-    ) -> list[tuple[int, Tensor, GradientEdge]]:
-        if not indices:
-            return []
-        entered = self._cut.enter([given[index] for index in indices], past, ancestors)
-        edge = gradient_edge(entered[0])
-        self._seen.add(edge.node)
-        return [(i, entered[nr], edge._replace(output_nr=nr)) for nr, i in enumerate(indices)]
-
-    def run(self, run: Run, xs: list[Tensor], stop: int) -> list[Tensor]:
-        """Goes on to `stop`, given the windows of `xs`. Returns the windows of `ys`."""
-        past = self._past and self._past.of_xs
-        for index, x, edge in self._enter(xs, _requiring_grad(xs), past):
-            xs[index] = x
-            self.x_windows.append(Window(index, self.stop, stop, edge))
-        before, self._state, self._cut.phase = self._state, None, Phase.RUNNING
-        try:
-            self.carry, ys = run(self.carry, xs, self.stop, stop)
-        finally:
-            self._cut.phase = Phase.SHUT
-        for index, y in enumerate(ys):
-            if y.requires_grad:
-                self.y_windows.append(Window(index, self.stop, stop, gradient_edge(y)))
-        if before is not None:
-            self._note_hooks(before.tensors)
-        self.stop = stop
-        return ys
-
-    def _note_hooks(self, tensors: Sequence[Tensor]) -> None:
-        for tensor in tensors:
-            if table := tensor_hooks(tensor):
-                for index, edge in self.entries.items():
-                    if edge[:2] == edge_of(tensor):
-                        self._hooks[index] = table
-
-    def take_hooks(self) -> dict[int, list[Hook]]:
-        """Removes the hooks that the body has put on the state that it was given.
-
-        They belong to the segment before, which may add to those tensors' gradients (as `y`s).
-        """
-        taken = {index: list(table.values()) for index, table in self._hooks.items()}
-        for table in self._hooks.values():
-            table.clear()
-        return taken
-
-    def give_hooks(self, hooks: Mapping[int, Sequence[Hook]]) -> None:
-        """Puts the next segment's hooks on the state, unless it is a captured tensor by now."""
-        for index, tensor in enumerate(self.state.tensors):
-            if tensor.grad_fn is not None and node_number(tensor.grad_fn) >= self._opened_at:
-                for hook in hooks.get(index, ()):
-                    tensor.register_hook(hook)
-
-    def is_reached(self) -> bool:
-        """Whether the running backward comes here by itself, from a tensor that has escaped."""
-        edges = [*self.entries.values(), *(window.edge for window in self.x_windows[:1])]
-        return any(map(is_wanted, [*self._probes, *(edge.node for edge in edges)]))
 
     @property
     def state(self) -> Nest:
+        """The carry, flattened."""
         if self._state is None:
             self._state = flatten(self.carry)
         return self._state
 
-    def leave(self) -> Nest:
+    def extend(self, call: BlockCall, xs: list[Tensor], stop: int) -> list[Tensor]:
+        """Runs the steps up to `stop` on those windows of `xs`. Returns the windows of `ys`."""
+        history = self._history and self._history.of_xs
+        for index, x, edge in self._enter(xs, _requiring_grad(xs), history):
+            xs[index] = x
+            self.x_windows.append(Window(index, self.stop, stop, edge))
+        self._state, self._boundary.phase = None, Phase.RUNNING
+        try:
+            self.carry, ys = call(self.carry, xs, self.stop, stop)
+        finally:
+            self._boundary.phase = Phase.CLOSED
+        for index, y in enumerate(ys):
+            if y.requires_grad:
+                self.y_windows.append(Window(index, self.stop, stop, gradient_edge(y)))
+        self.stop = stop
+        return ys
+
+    def detached_state(self) -> Nest:
         """The state without its graph. Each tensor still says whether it requires grad."""
         tensors = [
             t.detach().requires_grad_() if t.requires_grad else t for t in self.state.tensors
         ]
         return self.state._replace(tensors=tensors)
 
-    def written_aliases(self) -> list[Tensor]:
-        """The state tensors that share memory through which an in-place update has gone."""
-        return [
-            tensor
-            for group, before in self._sharing
-            if [version(tensor) for tensor in group] != before
-            and any(overlap(*pair) for pair in itertools.combinations(group, 2))
-            for tensor in group
-        ]
-
-    def survey(self, outside: Collection[Node]) -> tuple[list[Node], list[Edge], list[Edge]]:
-        """The nodes that are new since the last survey, and their edges to the world outside:
-        those under the state, and the others. `outside` are nodes known not to be the body's.
-        """
+    def survey(self, foreign: Collection[Node]) -> Graph:
+        """The part of the graph that is new since the last survey."""
         roots = [edge_of(tensor) for tensor in self.state.tensors if tensor.requires_grad]
-        nodes, under_state = self.explore(roots, outside)
-        self._probes = self._probes or nodes
-        windows, self._surveyed = self.y_windows[self._surveyed :], len(self.y_windows)
-        more, others = self.explore([window.edge[:2] for window in windows], outside)
-        return nodes + more, under_state, others
+        nodes, state_exits = self.walk(roots, foreign)
+        self._earliest_nodes = self._earliest_nodes or nodes
+        windows, self._surveyed_ys = self.y_windows[self._surveyed_ys :], len(self.y_windows)
+        y_nodes, y_exits = self.walk([window.edge[:2] for window in windows], foreign)
+        return Graph(nodes + y_nodes, state_exits, y_exits)
 
-    def explore(
-        self, roots: Sequence[Edge], outside: Collection[Node]
+    def walk(
+        self, roots: Sequence[Edge], foreign: Collection[Node]
     ) -> tuple[list[Node], list[Edge]]:
-        # Another thread's node can have a number in this segment's range.
+        """This segment's unseen nodes under `roots`, and the edges that leave the segment.
+
+        `foreign` are nodes from another thread. Threads number their nodes separately, so such a
+        node can have a number in this segment's range.
+        """
         now = next_node_number()
-        foreign = {node for node in outside if self.first_node <= node_number(node) < now}
+        foreign = {node for node in foreign if self.first_node <= node_number(node) < now}
         self._seen |= foreign
-        nodes, exits = walk([Roots(roots)], self.first_node, self._seen)
+        nodes, exits = new_nodes(roots, self.first_node, self._seen)
         if foreign:
-            exits += [edge for node in nodes for edge in node.next_functions if edge[0] in foreign]
-        return nodes[1:], exits
+            edges = (*roots, *(edge for node in nodes for edge in node.next_functions))
+            exits += [edge for edge in edges if edge[0] in foreign]
+        return nodes, exits
 
-    def lineage(self) -> Lineage | None:
-        return lineage_of(self.state.tensors, self._opened_at)
+    def is_reached(self) -> bool:
+        """Whether the running backward comes here by itself, from a tensor that has escaped."""
+        edges = [*self.entries.values(), *(window.edge for window in self.x_windows[:1])]
+        return any(map(is_wanted, [*self._earliest_nodes, *(edge.node for edge in edges)]))
 
-    def seal(self, stand_ins: Mapping[int, Tensor]) -> dict[int, GradientEdge]:
-        """Ends the recording and lets go of its state. Returns where cotangents enter."""
-        tensors = [stand_ins.get(id(tensor), tensor) for tensor in self.state.tensors]
-        self._note_hooks(tensors)
-        self.carry, self._state, self._sharing = None, None, []
+    def seal(self, proxies: Mapping[int, Tensor]) -> "Recording":
+        """Releases the state, and keeps only the graph."""
+        tensors, structure, _ = self.state
+        tensors = [proxies.get(id(tensor), tensor) for tensor in tensors]
+        self.carry, self._state = None, None
         self._seen = {None, *(edge.node for edge in self.entries.values())}
         self._seen.update(window.edge.node for window in self.x_windows)
         torch.clear_autocast_cache()
-        return {i: gradient_edge(t) for i, t in enumerate(tensors) if t.requires_grad}
+        ends = {i: gradient_edge(t) for i, t in enumerate(tensors) if t.requires_grad}
+        return Recording(self, ends, structure.places())
 
     def reverse(
         self, roots: Sequence[tuple[GradientEdge, Tensor]], targets: Sequence[GradientEdge]
     ) -> Sequence[Tensor | None]:
+        """Backpropagates from `roots`, each with its cotangent, and frees the graph."""
         self._seen.clear()
-        self._cut.phase = Phase.REVERSING
+        self._boundary.phase = Phase.REVERSING
         try:
             return backpropagate([edge for edge, _ in roots], [grad for _, grad in roots], targets)
         finally:
-            self._cut.phase = Phase.SHUT
+            self._boundary.phase = Phase.CLOSED
+
+    def _enter_state(self, state: list[Tensor], lineage: Lineage | None) -> list[Tensor]:
+        # An in-place update must not attach the caller's own tensor to a graph that is dropped.
+        tensors = [t if t.requires_grad or self.start else t.detach() for t in state]
+        for indices, parent_indices in lineage or [(_requiring_grad(state), [])]:
+            parents = [tensors[index] for index in parent_indices]
+            for index, tensor, edge in self._enter(state, indices, self._history, parents):
+                tensors[index], self.entries[index] = tensor, edge
+        return tensors
+
+    def _enter(
+        self,
+        tensors: Sequence[Tensor],
+        indices: list[int],
+        history: History | None,
+        parents: Sequence[Tensor] = (),
+    ) -> list[tuple[int, Tensor, GradientEdge]]:
+        """Takes the tensors at `indices` across the boundary, through one entry node."""
+        if not indices:
+            return []
+        entered = self._boundary.enter([tensors[index] for index in indices], history, parents)
+        edge = gradient_edge(entered[0])
+        self._seen.add(edge.node)
+        return [(i, entered[nr], edge._replace(output_nr=nr)) for nr, i in enumerate(indices)]
+
+
+class Recording(NamedTuple):
+    """A sealed segment that waits for its backward."""
+
+    segment: Segment
+    ends: dict[int, GradientEdge]  # Where cotangents enter, by the index of the state tensor.
+    places: list[int]  # `Structure.places` of the state that it ends with.
 
 
 def _requiring_grad(tensors: Sequence[Tensor]) -> list[int]:

@@ -5,12 +5,16 @@ from torch import Tensor
 
 
 class Sum:
-    """Stays None without terms and sparse with sparse terms. Half precision is summed in single."""
+    """A running sum of gradients.
+
+    It is None until it has a term, and sparse while all terms are. Terms in half precision are
+    added in single precision.
+    """
 
     def __init__(self) -> None:
         self._total: Tensor | None = None
         self._dtype: torch.dtype | None = None
-        self._owned = False  # the first term may be a tensor that others still use
+        self._owned = False  # The first term may be a tensor that others still use.
 
     def add(self, term: Tensor | None) -> None:
         total = self._total

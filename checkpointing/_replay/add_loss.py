@@ -1,4 +1,4 @@
-"""The autograd node that adds a surrogate loss, which steps have to know when they meet it."""
+"""The autograd node that adds the gradient of a surrogate loss."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,24 +11,28 @@ from . import scope
 
 
 class AddLoss(Function):
+    """Passes `tensors` through, and in backward sends a cotangent of one into `loss`."""
+
     @staticmethod
     def forward(ctx: Any, loss: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
         join_scope(ctx)
-        ctx.seed = torch.ones_like(loss)
+        ctx.cotangent = torch.ones_like(loss)
         return tuple(tensor.detach() for tensor in tensors)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        return ctx.seed.clone() if adds(ctx, grads) else None, *grads
+        return ctx.cotangent.clone() if adds(ctx, grads) else None, *grads
 
 
 def join_scope(ctx: Any) -> None:
+    """Tells the running loop of a surrogate loss, and lets the loop mute it later."""
     ctx.set_materialize_grads(False)
-    ctx.gates = scope.current().gates
-    if (witness := scope.current().witness) is not None:
-        witness.used = True
+    ctx.switches = scope.current().switches
+    if (surrogate_log := scope.current().surrogate_log) is not None:
+        surrogate_log.used = True
 
 
 def adds(ctx: Any, grads: Sequence[Tensor | None]) -> bool:
     """Whether a backward that is given `grads` adds the loss."""
-    return any(grad is not None for grad in grads) and not any(gate.shut for gate in ctx.gates)
+    muted = any(switch.muted for switch in ctx.switches)
+    return not muted and any(grad is not None for grad in grads)

@@ -1,4 +1,4 @@
-"""Two numbers that stand for a tensor: a fixed random projection, and the norm.
+"""Sketches of tensors. A sketch is two numbers: a fixed random projection, and the norm.
 
 Projections of two tensors differ by about the norm of their difference, so the pair estimates a
 relative error without the tensors being kept.
@@ -12,38 +12,40 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._internals.objects import without_autocast
-from .._state import Nest, Structure
 from .._tensors import dense_part
+from .._torch.objects import without_autocast
+from .._tree import Nest, Structure
 
 _WIDTH = 2048
-_CHUNK = 1 << 16  # elements of a sequence that are copied at a time
+_CHUNK = 1 << 16  # This many elements of a sequence are copied at a time.
 
 
 class Fingerprint(NamedTuple):
+    """Enough of a state to tell whether a replay has produced the same one."""
+
     structure: Structure
-    kinds: list[tuple[torch.Size, torch.dtype, bool]]
+    metadata: list[tuple[torch.Size, torch.dtype, bool]]
     numbers: list[Tensor]
-    whole: bool  # whether those are the tensors' own, or their sketches
+    whole: bool  # Whether `numbers` are the tensors' own values rather than their sketches.
 
     def sketch(self, index: int) -> Tensor:
         return _sketch(self.numbers[index].reshape(1, -1)) if self.whole else self.numbers[index]
 
 
-def glance(state: Nest) -> Fingerprint:
-    """For a comparison that is made at once: it shares the state's memory."""
-    kinds = [(t.shape, t.dtype, t.requires_grad) for t in state.tensors]
+def view_of(state: Nest) -> Fingerprint:
+    """A fingerprint that shares the state's memory, so it must be compared at once."""
+    metadata = [(t.shape, t.dtype, t.requires_grad) for t in state.tensors]
     return Fingerprint(
-        state.structure, kinds, [dense_part(t.detach()) for t in state.tensors], True
+        state.structure, metadata, [dense_part(t.detach()) for t in state.tensors], True
     )
 
 
 def fingerprint(state: Nest, *, whole: bool = False) -> Fingerprint:
-    """A `whole` one is a copy, which on a CPU is several times quicker to take and to compare."""
-    seen = glance(state)
+    """With `whole`, it is a copy of the state: on a CPU that is quicker to take and to compare."""
+    seen = view_of(state)
     if whole and all(tensor.is_cpu for tensor in seen.numbers):
         return seen._replace(numbers=[tensor.clone() for tensor in seen.numbers])
-    return seen._replace(numbers=list(map(seen.sketch, range(len(seen.kinds)))), whole=False)
+    return seen._replace(numbers=list(map(seen.sketch, range(len(seen.metadata)))), whole=False)
 
 
 def sketch_steps(sequence: Tensor, dim: int) -> Tensor:
@@ -70,7 +72,7 @@ def _sketch(rows: Tensor) -> Tensor:
     if 0 < rows.shape[1] <= 2:
         return finite(rows)
     norms = torch.linalg.vector_norm(rows, dim=1)
-    if not (rows.is_cpu and math.isfinite(norms.sum())):  # reading an accelerator would stall it
+    if not (rows.is_cpu and math.isfinite(norms.sum())):  # Reading an accelerator would stall it.
         rows = finite(rows)
         norms = torch.linalg.vector_norm(rows, dim=1)
     with without_autocast():
@@ -78,7 +80,7 @@ def _sketch(rows: Tensor) -> Tensor:
 
 
 def finite(tensor: Tensor) -> Tensor:
-    """A NaN or an infinite mask that both passes have must not hide the numbers beside it."""
+    """Replaces NaN and infinity, which would hide all the other numbers in a sum."""
     return tensor.nan_to_num(0.7, 1.3, -1.9)
 
 
@@ -91,7 +93,8 @@ def _project(rows: Tensor) -> Tensor:
     folded = _project(rows[:, :whole].unflatten(1, (-1, _WIDTH)))
     if whole < width:
         folded = torch.cat([folded, _project(rows[:, whole:])[:, None]], 1)
-    return _project(folded.flip(1))  # flipped, or a transposed square would project alike
+    # Without the flip, a square matrix and its transpose would have the same projection.
+    return _project(folded.flip(1))
 
 
 @functools.cache

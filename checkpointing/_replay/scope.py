@@ -2,33 +2,60 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator, Mapping
+import types
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 from torch import Tensor
 
+F = TypeVar("F", bound=Callable[..., Any])
+
+# The code of our own functions that a compiled body must not call, with the reason to give.
+UNTRACEABLE: dict[types.CodeType, str] = {}
+
+
+def untraceable(reason: str) -> Callable[[F], F]:
+    """Marks a function as a graph break for `compile=True`. `reason` completes "the body ..."."""
+
+    def mark(function: F) -> F:
+        UNTRACEABLE[function.__code__] = reason
+        return function
+
+    return mark
+
 
 @dataclass
-class Witness:
-    """Collects the surrogate losses of one pass, which reach neither the state nor the outputs."""
+class SurrogateLog:
+    """Collects the surrogate losses of the running steps, for verification.
+
+    They need a log of their own because they appear in neither the state nor the `ys`.
+    """
 
     used: bool = False
     losses: list[Tensor] = field(default_factory=list)
 
+    def take(self) -> list[Tensor]:
+        """Returns the losses so far, and forgets them."""
+        losses, self.losses = self.losses, []
+        return losses
+
 
 @dataclass
-class Gate:
-    """While shut, surrogate losses add no gradient."""
+class SurrogateSwitch:
+    """While it is muted, the surrogate losses that were made under it add no gradient."""
 
-    shut: bool = False
+    muted: bool = False
 
 
 @dataclass(frozen=True)
 class Scope:
+    """What the innermost running loop of this thread tells the code in its body."""
+
     recomputing: bool = False
-    witness: Witness | None = None
-    gates: tuple[Gate, ...] = ()
-    stand_ins: Mapping[int, Tensor] = field(default_factory=dict)  # by the id of the original
+    surrogate_log: SurrogateLog | None = None
+    switches: tuple[SurrogateSwitch, ...] = ()
+    proxies: Mapping[int, Tensor] = field(default_factory=dict)  # Keyed by the original's id.
 
 
 class _Thread(threading.local):
@@ -51,6 +78,7 @@ def entered(scope: Scope) -> Iterator[None]:
         _thread.scope = outer
 
 
+@untraceable("calls is_recomputing()")
 def is_recomputing() -> bool:
     """True while a step runs for the second or a later time, so that a body can log once."""
     return _thread.scope.recomputing

@@ -13,7 +13,7 @@ from .actions import (
 )
 from .offline import Binomial, Mixed
 from .online import Online, OnlineMixed
-from .simulator import Moment, ScheduleError, Trace, simulate, walk
+from .simulator import Forecast, Moment, ScheduleError, simulate, walk
 from .uniform import Doubling, Uniform
 
 __all__ = [
@@ -21,6 +21,7 @@ __all__ = [
     "Advance",
     "Binomial",
     "Doubling",
+    "Forecast",
     "Free",
     "Load",
     "Mixed",
@@ -33,7 +34,6 @@ __all__ = [
     "Schedule",
     "ScheduleError",
     "Store",
-    "Trace",
     "Uniform",
     "simulate",
     "walk",

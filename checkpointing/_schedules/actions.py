@@ -58,7 +58,7 @@ Action = Advance | Record | Reverse | Store | Load | Free
 
 @dataclass(frozen=True, slots=True)
 class Progress:
-    """How far the first pass has come, and what it holds."""
+    """How far the forward pass has come, and what it holds."""
 
     position: int = 0
     stored: tuple[int, ...] = (0,)  # ascending
@@ -70,13 +70,13 @@ class Schedule(Protocol):
 
     @property
     def span(self) -> int:
-        """How many steps' activations fit at any moment of `sweep` (at least 1)."""
+        """How many steps' activations fit at any moment of `forward` (at least 1)."""
 
-    def sweep(self, at: Progress) -> Iterator[Action]:
-        """The rest of the first pass, in which each step runs once: no `Load`, no `Reverse`.
+    def forward(self, at: Progress) -> Iterator[Action]:
+        """The rest of the forward pass, in which each step runs once: no `Load`, no `Reverse`.
 
         Endless where the length is unknown: the caller stops anywhere, also within an action.
         """
 
-    def unwind(self, at: Progress) -> Iterator[Action]:
+    def backward(self, at: Progress) -> Iterator[Action]:
         """The backward pass of a loop that ended at `at.position`. There is no working state."""

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from .actions import Action, Advance, Progress, Record, Store
-from .budget import Budget, require_at_least
-from .passes import join_plan, planned_stores, unwind_tree
+from .capacity import Capacity, require_at_least
+from .passes import backward_by_tree, join_plan, planned_stores
 from .search import searching_tree
-from .simulator import Trace, simulate
+from .simulator import Forecast, simulate
 from .tree import Tree
 
 # A half-used split wastes up to `state / step` executions. Search where that exceeds one in:
@@ -32,34 +32,34 @@ class Binomial:
     def span(self) -> int:
         return 1
 
-    def sweep(self, at: Progress) -> Iterator[Action]:
-        return _sweep(at, Tree(Budget.of_checkpoints(self.checkpoints)), self.length)
+    def forward(self, at: Progress) -> Iterator[Action]:
+        return _sweep(at, Tree(Capacity.of_checkpoints(self.checkpoints)), self.length)
 
-    def unwind(self, at: Progress) -> Iterator[Action]:
-        return unwind_tree(at, Tree(Budget.of_checkpoints(self.checkpoints)))
+    def backward(self, at: Progress) -> Iterator[Action]:
+        return backward_by_tree(at, Tree(Capacity.of_checkpoints(self.checkpoints)))
 
 
 class Mixed:
     """Stored states and recordings of many steps that share `memory` (Gruslys et al., 2016).
 
     A stored state takes `state` bytes and a recorded step `step`. The executions are within 3% of
-    the optimum that the paper finds by dynamic programming. `sweep` takes over from any progress,
+    the optimum that the paper finds by dynamic programming. `forward` takes over from any progress,
     also one that holds more than fits, so a loop can change plans when its steps grow.
     """
 
     def __init__(self, length: int, memory: int, state: int, step: int) -> None:
         require_at_least(0, length=length)
         self.length, self.memory, self.state, self.step = length, memory, state, step
-        budget = Budget(memory, state, step)
-        tree = Tree(budget)
+        capacity = Capacity(memory, state, step)
+        tree = Tree(capacity)
         self._searches = tree.executions(length, 0) < _NEGLIGIBLE * -(-state // step)
         kind = searching_tree if self._searches else Tree
-        self._tree = kind(budget, tree.slots)
-        # `span` holds wherever a sweep takes over, so all sweeps get the states that this plan
+        self._tree = kind(capacity, tree.slots)
+        # `span` holds wherever a forward takes over, so all sweeps get the states that this plan
         # needs, and a few more to make up for ones that were stored in the wrong places.
         needed = tree.most_stored(length)
-        self._span = budget.steps_beside(min(needed + needed // 8 + 1, tree.slots))
-        self._sweep_tree = kind(budget, budget.states_beside(self._span))
+        self._span = capacity.steps_beside(min(needed + needed // 8 + 1, tree.slots))
+        self._sweep_tree = kind(capacity, capacity.states_beside(self._span))
 
     def __repr__(self) -> str:
         return f"Mixed({self.length}, memory={self.memory}, state={self.state}, step={self.step})"
@@ -68,13 +68,13 @@ class Mixed:
     def span(self) -> int:
         return self._span
 
-    def sweep(self, at: Progress) -> Iterator[Action]:
+    def forward(self, at: Progress) -> Iterator[Action]:
         return _sweep(at, self._sweep_tree, self.length)
 
-    def unwind(self, at: Progress) -> Iterator[Action]:
-        return unwind_tree(at, self._tree)
+    def backward(self, at: Progress) -> Iterator[Action]:
+        return backward_by_tree(at, self._tree)
 
-    def forecast(self) -> Trace:
+    def forecast(self) -> Forecast:
         """What `simulate` would report, at once. Only `stores` may be an estimate."""
         if self._searches:  # No closed form, but few actions.
             return simulate(self, self.length, state=self.state, step=self.step)
@@ -84,7 +84,7 @@ class Mixed:
 def _sweep(at: Progress, tree: Tree, length: int) -> Iterator[Action]:
     position, recorded_from = at.position, at.recorded_from
     start = position if recorded_from is None else recorded_from
-    if length - start > tree.budget.steps_beside(len(at.stored)):
+    if length - start > tree.capacity.steps_beside(len(at.stored)):
         stored, actions = join_plan(tree, at, length)
         yield from actions
         states, last_stored = len(stored), stored[-1]
@@ -92,7 +92,7 @@ def _sweep(at: Progress, tree: Tree, length: int) -> Iterator[Action]:
             yield Advance(position)
             yield Store(position)
             states, last_stored = states + 1, position
-        tail = length - tree.budget.steps_beside(states)
+        tail = length - tree.capacity.steps_beside(states)
         if recorded_from is not None and recorded_from < tail and last_stored < position:
             # Recording from here would extend the old recording, which is too long. Drop it.
             tail = max(tail, min(position + 1, length))

@@ -10,14 +10,14 @@ from dataclasses import dataclass
 from itertools import takewhile
 
 from .actions import Action, Advance, Progress, Record, Store
-from .budget import Budget, require_at_least
-from .passes import join_plan, planned_stores, unwind_tree
+from .capacity import Capacity, require_at_least
+from .passes import backward_by_tree, join_plan, planned_stores
 from .tree import Tree
 
 # How much longer the loop gets between plans. Longer stages store less and recompute more.
 _STAGE = 1.25
 
-# The first pass is faster several steps at a time. They may take this fraction of the memory.
+# The forward pass is faster several steps at a time. They may take this fraction of the memory.
 _SPAN, _SPAN_SHARE = 8, 1 / 8
 
 
@@ -38,11 +38,11 @@ class Online:
     def span(self) -> int:
         return 1
 
-    def sweep(self, at: Progress) -> Iterator[Action]:
-        return _sweep(at, Tree(Budget.of_checkpoints(self.checkpoints)))
+    def forward(self, at: Progress) -> Iterator[Action]:
+        return _sweep(at, Tree(Capacity.of_checkpoints(self.checkpoints)))
 
-    def unwind(self, at: Progress) -> Iterator[Action]:
-        return unwind_tree(at, Tree(Budget.of_checkpoints(self.checkpoints)))
+    def backward(self, at: Progress) -> Iterator[Action]:
+        return backward_by_tree(at, Tree(Capacity.of_checkpoints(self.checkpoints)))
 
 
 @dataclass(frozen=True)
@@ -54,33 +54,33 @@ class OnlineMixed:
     step: int
 
     def __post_init__(self) -> None:
-        self._budget()
+        self._capacity()
 
     @property
     def span(self) -> int:
-        budget = self._budget()
-        wanted = min(_SPAN, int(_SPAN_SHARE * budget.steps_beside(1)))
-        return budget.steps_beside(budget.states_beside(max(wanted, 1)))
+        capacity = self._capacity()
+        wanted = min(_SPAN, int(_SPAN_SHARE * capacity.steps_beside(1)))
+        return capacity.steps_beside(capacity.states_beside(max(wanted, 1)))
 
-    def sweep(self, at: Progress) -> Iterator[Action]:
-        budget = self._budget()
+    def forward(self, at: Progress) -> Iterator[Action]:
+        capacity = self._capacity()
         start = 0 if at.position == 0 else at.recorded_from
-        room = budget.steps_beside(len(at.stored))
+        room = capacity.steps_beside(len(at.stored))
         if start is not None and (stop := start + room) > at.position:
             yield Record(stop)
             at = Progress(stop, at.stored, start)
-        yield from _sweep(at, Tree(budget, budget.states_beside(self.span)))
+        yield from _sweep(at, Tree(capacity, capacity.states_beside(self.span)))
 
-    def unwind(self, at: Progress) -> Iterator[Action]:
-        budget = self._budget()
-        return unwind_tree(at, Tree(budget, budget.states_beside(self.span)))
+    def backward(self, at: Progress) -> Iterator[Action]:
+        capacity = self._capacity()
+        return backward_by_tree(at, Tree(capacity, capacity.states_beside(self.span)))
 
-    def _budget(self) -> Budget:
-        return Budget(self.memory, self.state, self.step)
+    def _capacity(self) -> Capacity:
+        return Capacity(self.memory, self.state, self.step)
 
 
 def _sweep(at: Progress, tree: Tree) -> Iterator[Action]:
-    longest = tree.budget.steps_beside(1)
+    longest = tree.capacity.steps_beside(1)
     while True:
         end = int(at.position * _STAGE) + longest
         # A plan does not store the start of its last block, so keep that out of the stage.

@@ -20,7 +20,9 @@ Cuts = Callable[[int, int, int], Iterable[int]]
 """From `(start, stop, states stored before start)` to the positions that divide that stretch."""
 
 
-def unwind(at: Progress, cuts: Cuts, kept: Sequence[int] | None = None) -> Iterator[Action]:
+def backward_by_cuts(
+    at: Progress, cuts: Cuts, kept: Sequence[int] | None = None
+) -> Iterator[Action]:
     """Reverse the stretches between stored states, last first. Uses only `kept`, if given."""
     stop = at.position
     if at.recorded_from is not None:
@@ -45,11 +47,13 @@ def unwind(at: Progress, cuts: Cuts, kept: Sequence[int] | None = None) -> Itera
         stop = position
 
 
-def unwind_tree(at: Progress, tree: Tree) -> Iterator[Action]:
-    """`unwind`, giving up some states where they leave no room for a step."""
+def backward_by_tree(at: Progress, tree: Tree) -> Iterator[Action]:
+    """`backward_by_cuts`, giving up some states where they leave no room for a step."""
     stop = at.position if at.recorded_from is None else at.recorded_from
     crowded = bisect_left(at.stored, stop) > tree.slots
-    return unwind(at, tree.cuts, nearest_to_plan(tree, at.stored, stop, stop) if crowded else None)
+    return backward_by_cuts(
+        at, tree.cuts, nearest_to_plan(tree, at.stored, stop, stop) if crowded else None
+    )
 
 
 def free_others(stored: Iterable[int], kept: Iterable[int]) -> Iterator[Action]:
@@ -58,7 +62,7 @@ def free_others(stored: Iterable[int], kept: Iterable[int]) -> Iterator[Action]:
 
 
 def planned_stores(tree: Tree, stored: Sequence[int], length: int) -> Iterator[int]:
-    """Where the first pass over `length` steps stores states after those in `stored`."""
+    """Where the forward pass over `length` steps stores states after those in `stored`."""
     return (cut for cut, _ in pairwise(tree.cuts(stored[-1], length, len(stored) - 1)))
 
 

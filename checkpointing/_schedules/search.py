@@ -7,7 +7,7 @@ the last split is not always best made where a full one is cheapest.
 from collections.abc import Iterator
 from functools import lru_cache
 
-from .budget import Budget
+from .capacity import Capacity
 from .tree import Tree, cached
 
 _LOOKAHEAD = 3
@@ -16,20 +16,20 @@ _LOOKAHEAD = 3
 class SearchingTree(Tree):
     """Tries several cuts near those of `Tree`. Its figures ignore that, and are upper bounds."""
 
-    def __init__(self, budget: Budget, slots: int | None = None) -> None:
-        super().__init__(budget, slots)
-        self._guides = Tree(budget, slots), Tree(budget, slots, eager=True)
+    def __init__(self, capacity: Capacity, slots: int | None = None) -> None:
+        super().__init__(capacity, slots)
+        self._guides = Tree(capacity, slots), Tree(capacity, slots, eager=True)
         self._best = cached(self._find_best)
 
     def cuts(self, start: int, stop: int, depth: int) -> Iterator[int]:
-        while stop - start > self.budget.steps_beside(depth):
+        while stop - start > self.capacity.steps_beside(depth):
             start += self._best(stop - start, depth, _LOOKAHEAD)[1]
             depth += 1
             yield start
 
     def _find_best(self, length: int, depth: int, levels: int) -> tuple[int, int]:
         """The fewest executions found by trying cuts that many levels down, and the first cut."""
-        if length <= self.budget.steps_beside(depth):
+        if length <= self.capacity.steps_beside(depth):
             return length, length
         plans = [
             (g.executions(length, depth), next(g.cuts(0, length, depth))) for g in self._guides
@@ -52,6 +52,6 @@ class SearchingTree(Tree):
 
 
 @lru_cache(4)
-def searching_tree(budget: Budget, slots: int) -> Tree:
+def searching_tree(capacity: Capacity, slots: int) -> Tree:
     """A shared tree: a search takes milliseconds, and training runs the same loop many times."""
-    return SearchingTree(budget, slots)
+    return SearchingTree(capacity, slots)

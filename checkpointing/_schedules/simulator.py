@@ -24,7 +24,7 @@ class ScheduleError(Exception):
 
 
 @dataclass(frozen=True, slots=True)
-class Trace:
+class Forecast:
     """What both passes cost together."""
 
     executions: int  # steps run by `Advance` and `Record`
@@ -46,18 +46,18 @@ class Moment(NamedTuple):
 def walk(schedule: Schedule, length: int, at: Progress = _START) -> Iterator[Moment]:
     """Check and yield each action of both passes, from `at` on. The loop ends at `length`."""
     machine = _Machine(at)
-    for action in schedule.sweep(at):
+    for action in schedule.forward(at):
         if isinstance(action, Load | Reverse):
-            raise ScheduleError(f"{action} in the first pass")
+            raise ScheduleError(f"{action} in the forward pass")
         if isinstance(action, Advance | Record) and action.stop > length:
             if machine.position != length:
                 yield machine.run(replace(action, stop=length))
             break
         yield machine.run(action)
     if machine.position != length:
-        raise ScheduleError(f"the first pass ended at {machine.position}, not at {length}")
+        raise ScheduleError(f"the forward pass ended at {machine.position}, not at {length}")
 
-    for action in schedule.unwind(machine.turn_back(length)):
+    for action in schedule.backward(machine.turn_back(length)):
         yield machine.run(action)
     if machine.unreversed:
         raise ScheduleError(f"the steps before {machine.unreversed} were never reversed")
@@ -73,7 +73,7 @@ def simulate(
     step: int = 0,
     memory: int | None = None,
     at: Progress = _START,
-) -> Trace:
+) -> Forecast:
     """Check both passes from `at` on, within `memory` if given, and return what they cost.
 
     With the default sizes, `memory` and the peak count stored states.
@@ -100,7 +100,7 @@ def simulate(
                 f"more than the memory of {memory}"
             )
         peak = max(peak, used)
-    return Trace(executions, recordings, loads, stores, peak)
+    return Forecast(executions, recordings, loads, stores, peak)
 
 
 class _Machine:

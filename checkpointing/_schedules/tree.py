@@ -5,7 +5,7 @@ its start, advances to a cut, reverses the right part, then reloads and reverses
 a node's *depth*, the number of states stored before its start, is its number of right turns, and
 its *row*, how often its steps run if it is a leaf, is one more than its number of left turns.
 
-A leaf at depth `d` holds `L(d) = budget.steps_beside(d)` steps. Splitting it makes room for
+A leaf at depth `d` holds `L(d) = capacity.steps_beside(d)` steps. Splitting it makes room for
 `L(d + 1)` more, at `row + L(d) / L(d + 1)` executions each. The tree for a given length comes from
 splitting the cheapest leaves first: in *rounds*, one for each row. A round takes the *bands* of
 depths with equal `L(d + 1)` from the shallowest on, and the leaves of a band from right to left.
@@ -23,8 +23,8 @@ from functools import lru_cache
 from math import comb
 from typing import NamedTuple, TypeVar
 
-from .budget import Budget
-from .simulator import Trace
+from .capacity import Capacity
+from .simulator import Forecast
 
 _CACHED_STRETCHES = 4096
 
@@ -100,15 +100,17 @@ def cached(method: Callable[..., T]) -> Callable[..., T]:
 
 
 class Tree:
-    """Plans within `budget` that store at most `slots` states (by default, as many as fit).
+    """Plans within `capacity` that store at most `slots` states (by default, as many as fit).
 
     The last depth's lag is a whole number of rounds: rounded up, or with `eager` down.
     """
 
-    def __init__(self, budget: Budget, slots: int | None = None, *, eager: bool = False) -> None:
-        self.budget = budget
-        self.slots = budget.states_beside(1) if slots is None else slots
-        self._leaf = budget.steps_beside
+    def __init__(
+        self, capacity: Capacity, slots: int | None = None, *, eager: bool = False
+    ) -> None:
+        self.capacity = capacity
+        self.slots = capacity.states_beside(1) if slots is None else slots
+        self._leaf = capacity.steps_beside
         ratio = -(-self._leaf(self.slots - 1) // self._leaf(self.slots))
         self._lag = max(ratio - 2 - eager, 0)
         # Most subtrees are complete ones, of which there are few sizes.
@@ -164,10 +166,10 @@ class Tree:
             return frontier.first + frontier.splits
         return max(stop for _, stop, _ in self._split_nodes(0, frontier.round, frontier.first))
 
-    def forecast(self, length: int) -> Trace:
+    def forecast(self, length: int) -> Forecast:
         """What a whole loop takes. Exact, but for `stores` where a step runs three times."""
         if length <= self._leaf(0):
-            return Trace(length, min(length, 1), 0, 0, self.budget.used(1, length))
+            return Forecast(length, min(length, 1), 0, 0, self.capacity.used(1, length))
         frontier = self._frontier(length, 0)
         splits = frontier.splits
         # A left child shares its parent's state, so only right children store one.
@@ -178,10 +180,10 @@ class Tree:
         for first, stop, rows in self._split_nodes(0, frontier.round, frontier.first):
             splits += _nodes(rows, first, stop)
             stores += _nodes(rows, max(first - 1, 0), stop - 1)
-        return Trace(self.executions(length, 0), splits + 1, splits, stores, self._peak(length))
+        return Forecast(self.executions(length, 0), splits + 1, splits, stores, self._peak(length))
 
     def _peak(self, length: int) -> int:
-        used, deepest = self.budget.used, self.most_stored(length)
+        used, deepest = self.capacity.used, self.most_stored(length)
         frontier = self._frontier(length, 0)
         peak = used(deepest, self._leaf(deepest))
         if frontier.round == 1:
@@ -243,7 +245,7 @@ class Tree:
     def _bands(self, first: int, end: int) -> Iterator[tuple[int, int]]:
         """The depths from `first` to `end`, in ranges where a split gains the same room."""
         while first < end:
-            stop = min(end, self.budget.states_beside(self._leaf(first + 1)))
+            stop = min(end, self.capacity.states_beside(self._leaf(first + 1)))
             yield first, stop
             first = stop
 

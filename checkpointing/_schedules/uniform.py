@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from .actions import Action, Advance, Free, Progress, Record, Store
-from .budget import require_at_least
-from .passes import unwind
+from .capacity import require_at_least
+from .passes import backward_by_cuts
 
 _FIRST_BLOCK = 4
 
@@ -14,7 +14,7 @@ _FIRST_BLOCK = 4
 class Uniform:
     """Stores the states at multiples of `block_size` (Chen et al., 2016).
 
-    With `keep_last`, the first pass records the last block, which then runs only once.
+    With `keep_last`, the forward pass records the last block, which then runs only once.
     """
 
     length: int
@@ -29,7 +29,7 @@ class Uniform:
     def span(self) -> int:
         return self.block_size
 
-    def sweep(self, at: Progress) -> Iterator[Action]:
+    def forward(self, at: Progress) -> Iterator[Action]:
         for cut in self._multiples(at.position, self.length):
             yield Advance(cut)
             if not self.keep_last or cut + self.block_size < self.length:
@@ -37,8 +37,8 @@ class Uniform:
         if at.position < self.length:
             yield Record(self.length) if self.keep_last else Advance(self.length)
 
-    def unwind(self, at: Progress) -> Iterator[Action]:
-        return unwind(at, lambda start, stop, _: self._multiples(start, stop))
+    def backward(self, at: Progress) -> Iterator[Action]:
+        return backward_by_cuts(at, lambda start, stop, _: self._multiples(start, stop))
 
     def _multiples(self, start: int, stop: int) -> range:
         return range(start - start % self.block_size + self.block_size, stop, self.block_size)
@@ -48,7 +48,7 @@ class Uniform:
 class Doubling:
     """Uniform blocks for a loop of unknown length, merged in pairs as it grows.
 
-    Each step runs twice. Past the first few blocks, both their size and their number stay within a
+    Each step runs twice. History the first few blocks, both their size and their number stay within a
     factor `sqrt(2)` of `sqrt(length)`.
     """
 
@@ -56,7 +56,7 @@ class Doubling:
     def span(self) -> int:
         return _FIRST_BLOCK
 
-    def sweep(self, at: Progress) -> Iterator[Action]:
+    def forward(self, at: Progress) -> Iterator[Action]:
         position = at.position
         while True:
             size = _doubled_block(position)
@@ -66,8 +66,8 @@ class Doubling:
                 yield from map(Free, range(size, position, 2 * size))
             yield Store(position)
 
-    def unwind(self, at: Progress) -> Iterator[Action]:
-        return Uniform(at.position, _doubled_block(at.position)).unwind(at)
+    def backward(self, at: Progress) -> Iterator[Action]:
+        return Uniform(at.position, _doubled_block(at.position)).backward(at)
 
 
 def _doubled_block(position: int) -> int:

@@ -1,7 +1,7 @@
 """Copies that keep a tensor's strides.
 
 Strides choose kernels, and decide whether `view` works and whether `reshape` aliases, so a replay
-needs the first pass's. `clone` and `to` keep them only for dense tensors.
+needs the forward pass's. `clone` and `to` keep them only for dense tensors.
 """
 
 import math

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from checkpointing._internals.graph import (
+from checkpointing._torch.graph import (
     AccumulateGrad,
     after_backward,
     backpropagate,
@@ -21,12 +21,12 @@ from checkpointing._internals.graph import (
     take_saved,
     walk,
 )
-from checkpointing._internals.interception import (
+from checkpointing._torch.interception import (
     rewriting_function_arguments,
     watching_gradients,
     watching_module_calls,
 )
-from checkpointing._internals.objects import (
+from checkpointing._torch.objects import (
     accumulation_hooks,
     active_transform,
     global_python_generator,

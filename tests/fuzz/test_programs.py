@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, event, given, seed, settings
 from hypothesis import strategies as st
 
 from checkpointing import CheckpointError, _launch
-from checkpointing._steps.compiled import kernels
+from checkpointing._compile.compiled import kernels
 from tests.fuzz import programs
 from tests.fuzz.programs import Instruction, Program, observe
 from tests.oracle import seeded

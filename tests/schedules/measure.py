@@ -26,11 +26,11 @@ def online_executions(checkpoints, longest):
     """Each length with its executions, from one sweep. Where it stores or frees, several times."""
     stored, position = [0], 0
 
-    def unwinding(ends):
+    def backwarding(ends):
         gaps = itertools.pairwise([p for p in stored if p < ends] + [ends])
         return sum(binomial_minimum(b - a, checkpoints - d) for d, (a, b) in enumerate(gaps))
 
-    for action in Online(checkpoints).sweep(Progress()):
+    for action in Online(checkpoints).forward(Progress()):
         match action:
             case Advance(stop):
                 below = unwinding(stored[-1])
@@ -68,7 +68,7 @@ def main():
         start = time.perf_counter()
         schedule = Mixed(10**6, memory, state, step)
         schedule.forecast()
-        list(itertools.islice(schedule.sweep(Progress()), 10))
+        list(itertools.islice(schedule.forward(Progress()), 10))
         return time.perf_counter() - start, repr(schedule)
 
     sizes = itertools.product((0, 1, 30, 1000, 10**5), (1, 7, 10**5), (1, 2, 3, 5, 30, 1000, 10**5))

@@ -57,7 +57,7 @@ class Unwinding:
     def __init__(self, schedule):
         self.unwind = schedule.unwind
 
-    def sweep(self, at):
+    def forward(self, at):
         return iter(())
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import checkpoint_schedules
 import pytest
 
-from checkpointing._schedules import Binomial, Free, Mixed, Progress, Record, Trace, simulate
+from checkpointing._schedules import Binomial, Free, Mixed, Progress, Record, Forecast, simulate
 
 from .measure import mixed_ratios
 from .oracles import binomial_minimum, mixed_minima, tabulated_minimum
@@ -21,7 +21,7 @@ def test_binomial_reaches_the_proven_minimum(checkpoints):
     for length in [*range(1, 40), 287, 1000]:
         schedule, minimum = Binomial(length, checkpoints), binomial_minimum(length, checkpoints)
         assert simulate(schedule, length, memory=checkpoints).executions == minimum
-        assert list(schedule.sweep(Progress()))[-1] == Record(length)
+        assert list(schedule.forward(Progress()))[-1] == Record(length)
     assert simulate(schedule, length, at=Progress(length)).executions == minimum
     assert simulate(schedule, length, state=0, step=1).peak == 1
 
@@ -67,7 +67,7 @@ def test_mixed_is_near_the_optimum_for_random_budgets():
 
 
 def test_ample_memory_recomputes_nothing():
-    assert run(Mixed(100, 705, 5, 7)) == Trace(100, recordings=1, loads=0, stores=0, peak=705)
+    assert run(Mixed(100, 705, 5, 7)) == Forecast(100, recordings=1, loads=0, stores=0, peak=705)
 
 
 def test_free_states_give_the_longest_recordings():
@@ -92,7 +92,7 @@ def test_a_million_steps_are_planned_in_little_memory(sizes):
     try:
         schedule = Mixed(10**6, *sizes)
         assert schedule.forecast().executions > 10**6
-        list(itertools.islice(schedule.sweep(Progress()), 4))
+        list(itertools.islice(schedule.forward(Progress()), 4))
         assert tracemalloc.get_traced_memory()[1] < 100_000
     finally:
         tracemalloc.stop()
@@ -101,7 +101,7 @@ def test_a_million_steps_are_planned_in_little_memory(sizes):
 @pytest.mark.parametrize("measured", [1, 2])
 def test_measuring_the_first_steps_costs_next_to_nothing(measured):
     at = Progress(measured, (0,), 0)
-    assert list(Mixed(100, 705, 5, 7).sweep(at)) == [Record(100)]
+    assert list(Mixed(100, 705, 5, 7).forward(at)) == [Record(100)]
     for sizes in [(704, 5, 7), (200, 5, 7), (40, 5, 7), (12, 5, 7), (30, 0, 7), (50, 1, 40)]:
         schedule = Mixed(100, *sizes)
         assert measured + run(schedule, at).executions <= 1.01 * run(schedule).executions + measured
@@ -111,7 +111,7 @@ def test_measuring_the_first_steps_costs_next_to_nothing(measured):
 def test_replanning_frees_a_well_spread_subset(memory):
     schedule = Mixed(1000, memory, 4, 4)
     at = Progress(700, tuple(range(0, 700, 10)))
-    assert isinstance(next(schedule.sweep(at)), Free)
+    assert isinstance(next(schedule.forward(at)), Free)
     assert 700 + run(schedule, at).executions <= 1.05 * run(schedule).executions
 
 

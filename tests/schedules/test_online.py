@@ -20,7 +20,7 @@ def test_the_counts_behind_that_are_the_simulated_ones(checkpoints):
 def test_records_for_as_long_as_that_fits():
     schedule = OnlineMixed(705, 5, 7)
     assert simulate(schedule, 99, state=5, step=7, memory=705).executions == 99
-    assert next(schedule.sweep(Progress(2, (0,), 0))) == Record(100)
+    assert next(schedule.forward(Progress(2, (0,), 0))) == Record(100)
 
 
 @pytest.mark.parametrize("sizes", [(200, 1, 4), (40, 1, 4), (60, 10, 1), (50, 0, 5)], ids=str)

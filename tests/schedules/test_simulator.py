@@ -12,7 +12,7 @@ from checkpointing._schedules import (
     Reverse,
     ScheduleError,
     Store,
-    Trace,
+    Forecast,
     simulate,
     walk,
 )
@@ -23,10 +23,10 @@ class Script:
     first: list
     second: list
 
-    def sweep(self, at):
+    def forward(self, at):
         return iter(self.first)
 
-    def unwind(self, at):
+    def backward(self, at):
         return iter(self.second)
 
 
@@ -37,7 +37,7 @@ FIRST = [Load(0), Record(1), Record(2), Reverse(0, 2)]
 
 def test_counts():
     trace = simulate(Script(SWEEP, LAST + FIRST), 4, state=10, step=7, memory=24)
-    assert trace == Trace(executions=8, recordings=2, loads=2, stores=1, peak=24)
+    assert trace == Forecast(executions=8, recordings=2, loads=2, stores=1, peak=24)
 
 
 def test_walk_cuts_the_sweep_and_shows_each_action():
@@ -50,8 +50,8 @@ def test_walk_cuts_the_sweep_and_shows_each_action():
 @pytest.mark.parametrize(
     ("first", "second", "message"),
     [
-        ([Load(0)], [], "in the first pass"),
-        ([Record(4), Reverse(0, 4)], [], "in the first pass"),
+        ([Load(0)], [], "in the forward pass"),
+        ([Record(4), Reverse(0, 4)], [], "in the forward pass"),
         ([Advance(3)], [], "ended at 3"),
         ([Advance(2), Advance(2)], [], "already at 2"),
         ([Advance(2), Store(1)], [], "working state is at 2"),

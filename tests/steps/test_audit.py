@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from checkpointing._internals.compiler import functional_graph
-from checkpointing._steps.compiled import kernels
-from checkpointing._steps.compiled.audit import Audited
-from checkpointing._steps.trace import Layout
+from checkpointing._torch.compiler import functional_graph
+from checkpointing._compile.compiled import kernels
+from checkpointing._compile.checked import Audited
+from checkpointing._compile.tracer import Layout
 from tests.oracle import scan_matches
 
 pytestmark = pytest.mark.usefixtures("no_fallback")

@@ -15,8 +15,8 @@ from torch import nn
 from torch.distributions import Normal
 
 import checkpointing
-from checkpointing._steps.compiled import kernels
-from checkpointing._steps.gradless import Gradless
+from checkpointing._compile.compiled import kernels
+from checkpointing._compile.gradless import Gradless
 from tests.oracle import grads, leaf, matches, rotation
 
 pytestmark = pytest.mark.usefixtures("compiled_graphs")

@@ -4,22 +4,22 @@ import pytest
 import torch
 from torch import nn
 
-from checkpointing._internals.compiler import (
+from checkpointing._torch.compiler import (
     batch_norm_that_declares_its_updates,
     functional_graph,
     inductor_kernel,
     worth_saving,
 )
-from checkpointing._internals.interception import DispatchMode, operator_arguments
-from checkpointing._internals.objects import (
+from checkpointing._torch.interception import DispatchMode, operator_arguments
+from checkpointing._torch.objects import (
     alias,
     copy_all,
     global_module_hooks,
     without_autocast,
     without_saved_tensor_hooks,
 )
-from checkpointing._steps.compiled import rules
-from checkpointing._steps.trace import Layout, aten
+from checkpointing._compile.compiled import rules
+from checkpointing._compile.tracer import Layout, aten
 from tests.oracle import assert_same
 
 

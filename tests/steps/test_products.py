@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch import nn
 
-from checkpointing._internals.compiler import functional_graph
-from checkpointing._steps.compiled import rules
-from checkpointing._steps.trace import Layout, aten
+from checkpointing._torch.compiler import functional_graph
+from checkpointing._compile.compiled import rules
+from checkpointing._compile.tracer import Layout, aten
 from tests.oracle import scan_matches
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")

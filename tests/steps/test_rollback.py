@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from checkpointing._steps.rollback import rolled_back_on_failure
+from checkpointing._compile.rollback import rolled_back_on_failure
 from tests.oracle import grads, leaf, matches, scan_matches
 
 pytestmark = [

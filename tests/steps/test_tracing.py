@@ -12,8 +12,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import checkpointing
-from checkpointing._steps.compiled import kernels, runner
-from checkpointing._steps.purity import Untraceable
+from checkpointing._compile.compiled import kernels, runner
+from checkpointing._compile.purity import Untraceable
 from tests.oracle import (
     assert_same,
     grads,

@@ -1,0 +1,148 @@
+"""The loops: `gradient_checkpointing`, `scan`, `while_loop` and `checkpoint`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
+
+from torch import nn
+
+from .._engine.axis import Axis
+from .launch import launch, make_loop, outside_dynamo, repeating, sequence_of
+from .options import CommonOptions, Options, count, integer, require_callable, settings_of
+from .region import run_region
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+State = TypeVar("State")
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+@outside_dynamo
+def gradient_checkpointing(
+    state: State,
+    body_fn: Callable[[State], State],
+    total_iterations: int,
+    block_size: int = 16,
+    checkpoint_last_iter: bool = True,
+    **options: Unpack[CommonOptions],
+) -> State:
+    """Applies `state = body_fn(state)` that many times, and keeps few of the states.
+
+    Backward recomputes the rest. Values and gradients are the plain loop's, also for the tensors
+    that `body_fn` captures; what a replay cannot reproduce raises `CheckpointError`.
+
+    Args:
+        state: Any nesting of tensors and Python values.
+        body_fn: One step.
+        total_iterations: The number of steps.
+        block_size: Steps between stored states; 0 runs the plain loop. `checkpoints` and
+            `memory_budget` override any other value.
+        checkpoint_last_iter: False keeps the last block's activations instead of recomputing them.
+        **options: As for `scan`.
+    """
+    require_callable(body_fn, "body_fn")
+    length = count(total_iterations, "total_iterations")
+    if checkpoint_last_iter not in (True, False):
+        raise TypeError(f"checkpoint_last_iter must be True or False, not {checkpoint_last_iter!r}")
+    loop = repeating(body_fn, length, settings_of({**options, "block_size": block_size}))
+    return launch(loop, state, keep_last=not checkpoint_last_iter)[0]
+
+
+@outside_dynamo
+def scan(
+    step_fn: Callable[[State, Any], tuple[State, Any]],
+    init: State,
+    xs: Any = None,
+    *,
+    length: int | None = None,
+    dim: int = 0,
+    reverse: bool = False,
+    **options: Unpack[Options],
+) -> tuple[State, Any]:
+    """Runs `carry, y = step_fn(carry, x)` over `xs`. Returns the last carry and the stacked `y`s.
+
+    Args:
+        step_fn: One step. `y` is a nest of tensors, numbers and None, alike at every step.
+        init: The first carry: any nesting of tensors and Python values.
+        xs: A nest of tensors, sliced along `dim`; or None, with `length`.
+        length: The number of steps. With none, the result is `(init, None)`.
+        dim: Where the steps lie, in `xs` and in the stacked `y`s.
+        reverse: Goes from the last slice to the first. The `y`s keep the order of `xs`.
+
+    Keyword Args:
+        block_size: Steps between stored states. By default about the root of the length.
+        checkpoints: At most so many stored states, with the least recomputation (Griewank and
+            Walther, 2000).
+        memory_budget: The most that the loop may add on its device: bytes, or text like "2GB".
+        offload: Where stored states wait: "cpu" (the default), None, "disk", or a `Path`.
+        preserve: More generators, tensors, modules or state-dict owners to restore for a replay.
+        verify: Compares each replay with the forward pass. True by default.
+        static: True promises that every step uses the same tensors in the same way, and that only
+            the carry and `y` leave the body. The forward pass then builds only its first graphs.
+        compile: True traces the step and runs fused kernels; "cuda-graphs" also replays them as
+            CUDA graphs.
+        progress: Shows a progress bar for each pass.
+    """
+    require_callable(step_fn, "step_fn")
+    settings = settings_of(options)
+    dim = integer(dim, "dim")
+    inputs, length = sequence_of(xs, length, dim)
+    axis = Axis(length, dim, bool(reverse))
+    return launch(make_loop(step_fn, step_fn, inputs, axis, settings), init)
+
+
+@outside_dynamo
+def while_loop(
+    cond_fn: Callable[[State], Any],
+    body_fn: Callable[[State], State],
+    state: State,
+    *,
+    max_steps: int | None = None,
+    **options: Unpack[Options],
+) -> State:
+    """Applies `state = body_fn(state)` while `cond_fn(state)` holds, at most `max_steps` times.
+
+    `cond_fn` runs in the forward pass only. States are placed online, as the length is not known;
+    with `checkpoints`, by the binomial plan for a growing horizon. The options are those of `scan`.
+    """
+    require_callable(cond_fn, "cond_fn")
+    require_callable(body_fn, "body_fn")
+    most = None if max_steps is None else count(max_steps, "max_steps")
+    loop = repeating(body_fn, most, settings_of(options), lambda state: bool(cond_fn(state)))
+    return launch(loop, state)[0]
+
+
+@overload
+def checkpoint(fn: Callable[P, R], **options: Unpack[Options]) -> Callable[P, R]: ...
+
+
+@overload
+def checkpoint(
+    fn: None = None, **options: Unpack[Options]
+) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
+
+
+def checkpoint(fn: Any = None, **options: Unpack[Options]) -> Any:
+    """Returns `fn` as one region that keeps only its arguments and is recomputed in backward.
+
+    Works as `@checkpoint` and as `@checkpoint(offload=None)`. The options are those of `scan`,
+    without `compile`.
+    """
+    settings = settings_of(options)
+    if settings.compile:
+        raise ValueError("compile applies to loops; for a region use checkpoint(torch.compile(fn))")
+
+    def wrap(fn: Any) -> Any:
+        require_callable(fn, "fn")
+
+        @functools.wraps(fn, updated=() if isinstance(fn, nn.Module) else ("__dict__",))
+        def checkpointed(*args: Any, **kwargs: Any) -> Any:
+            return run_region(fn, args, kwargs, settings)
+
+        return checkpointed
+
+    return wrap if fn is None else wrap(fn)

@@ -1,0 +1,300 @@
+"""Traces one static step and its vector-Jacobian product into a program that holds no tensor."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._engine.block import Block
+from .._replay.add_loss import AddLoss
+from .._replay.proxies import ProxyMode, detached_proxy
+from .._tensors import resolved
+from .._torch.graph import (
+    Edge,
+    Node,
+    backpropagate,
+    edge_of,
+    function_of,
+    gradient_shapes,
+    new_nodes,
+    next_node_number,
+    saved_tensors,
+)
+from .._torch.objects import alias
+from .._tree import Nest, flatten
+from .functions import BackwardValues, FunctionMask, backward_roots, receivers
+from .graph_break import GraphBreak, describe
+from .purity import PythonWatch, check_unchanged, contents_under
+from .tracer import Call, Draw, Ref, TensorSpec, Tracer
+
+_WRITES_AN_INPUT = "updates in place its x, or a captured tensor that requires grad"
+
+
+class Input(NamedTuple):
+    """An input of a program. `grad` is the gradient with respect to it, if it gets one."""
+
+    ref: Ref
+    spec: TensorSpec
+    grad: Ref | None = None
+
+
+class Output(NamedTuple):
+    """An output of a program. It has a `cotangent` if it requires grad."""
+
+    ref: Ref
+    cotangent: Input | None = None
+    # The inputs and masks that autograd reaches from here, sorted since a program is a cache key.
+    reaches: tuple[Ref, ...] = ()
+
+
+@dataclass(frozen=True)
+class Program:
+    """The operators of one step and of its backward, and the roles of their inputs and outputs.
+
+    `carried` are the state tensors that change, and then the captured ones that are written to.
+    `shared` are the loop-invariant state tensors, and then the other captured ones. `masks` switch
+    on the gradients of surrogate losses and of custom Functions.
+    """
+
+    calls: list[Call]
+    carried: list[Input]
+    xs: list[Input]
+    shared: list[Input]
+    noise: list[Input]
+    masks: list[Input]
+    following: list[Output]  # The next value of each of `carried`.
+    ys: list[Output]
+
+
+class Binding(NamedTuple):
+    """Where one loop's tensors go in a program."""
+
+    carried: list[int]  # These three hold indices of state tensors.
+    invariant: list[int]
+    in_place: list[int]
+    buffers: list[tuple[Tensor, bool]]  # Each says whether its update raises its version.
+    captured: list[Tensor]
+    draws: list[Draw]
+    backward_values: BackwardValues
+
+
+class Scout:
+    """Runs a real step under the tracer, to find graph breaks and the tensors that it captures.
+
+    Tracing backward needs an extra call of the body, with detached proxies for those tensors so
+    that no hook fires. The scout makes sure that this call is one that can be undone.
+    """
+
+    def __init__(self, block: Block, state: Nest, xs: Sequence[Tensor], step: int) -> None:
+        self._block, self._state, self._xs, self._step = block, state, xs, step
+        self._tracer = Tracer(forked=False)
+        self._exits: set[Edge] = set()
+
+    def run(self, step: Callable[[], tuple[Any, list[Tensor]]]) -> tuple[Any, list[Tensor]]:
+        first_node = next_node_number()
+        with self._tracer.tracing():
+            carry, ys = step()
+        self._exits = _exits([*flatten(carry).tensors, *ys], first_node)
+        return carry, ys
+
+    def trace(self, watch: PythonWatch) -> tuple[Program, Binding]:
+        """Raises a `GraphBreak` if the step cannot be compiled."""
+        if self._tracer.graph_break is not None:
+            raise self._tracer.graph_break
+        outside = self._tracer.outside
+        state = {tensor.untyped_storage() for tensor in self._state.tensors}
+        written = (outside[ref] for ref in self._tracer.written)
+        if any(t.requires_grad and t.untyped_storage() not in state for t in written):
+            raise GraphBreak(_WRITES_AN_INPUT)
+        try:
+            return self._trace([t for t in outside.values() if t.requires_grad], watch)
+        except GraphBreak:
+            raise
+        except Exception as error:
+            raise GraphBreak(f"could not be traced ({describe(error)})") from error
+
+    def _trace(self, originals: list[Tensor], watch: PythonWatch) -> tuple[Program, Binding]:
+        proxies = {id(tensor): detached_proxy(tensor) for tensor in originals}
+        known = None
+        while known != watch.code_count:  # Trace again after meeting a custom Function's backward.
+            known, before = watch.code_count, watch.snapshot()
+            step = _ForkedStep(self._block, self._state, self._xs, self._step, proxies)
+            with step.tracer.tracing():
+                # An edge that both graphs have leads to a captured tensor that got no proxy.
+                if not self._exits.isdisjoint(step.forward()):
+                    raise GraphBreak("hands a captured tensor to a Function that hides it")
+                if step.tracer.graph_break is None:
+                    step.backward(watch)
+            if step.tracer.graph_break is not None:
+                raise step.tracer.graph_break
+            if watch.graph_break is not None:
+                raise GraphBreak(f"{watch.graph_break} in backward")
+        check_unchanged(before, watch.snapshot())
+        return step.result(self._state, {id(proxies[id(t)]): t for t in originals})
+
+
+def _exits(results: Sequence[Tensor], first_node: int) -> set[Edge]:
+    roots = [edge_of(tensor) for tensor in results if tensor.grad_fn is not None]
+    return set(new_nodes(roots, first_node, {None})[1])
+
+
+class _ForkedStep:
+    """One extra step, forward and backward, on detached inputs."""
+
+    def __init__(
+        self, block: Block, state: Nest, xs: Sequence[Tensor], step: int, proxies: dict[int, Tensor]
+    ) -> None:
+        self._block, self._structure, self._step = block, state.structure, step
+        self._proxies = ProxyMode(proxies)
+        self._count = len(state.tensors)
+        given = [*state.tensors, *(block.axis.split(x)[0] for x in xs)]
+        # These are aliases and not copies, because strides decide whether `reshape` makes a view
+        # and where random numbers land.
+        self._leaves = [resolved(t.detach()).requires_grad_(t.requires_grad) for t in given]
+        self._inputs = list(map(alias, self._leaves))
+        self.tracer = Tracer(forked=True)
+        self._refs = [self.tracer.ref(tensor) for tensor in self._inputs]
+        self._made: list[Tensor] = []  # The cotangents and masks.
+        self._grads: dict[Ref, Ref] = {}
+        self._masks: dict[Node, Input] = {}
+        self._functions: dict[Node, FunctionMask] = {}
+        self._outputs: list[Output] = []
+
+    def captured(self) -> dict[Ref, Tensor]:
+        ours = {*self._refs, *map(self.tracer.ref, self._made)}
+        return {ref: tensor for ref, tensor in self.tracer.outside.items() if ref not in ours}
+
+    def forward(self) -> set[Edge]:
+        """Returns the edges that leave the step's graph."""
+        block, first_node = self._block, next_node_number()
+        with self._proxies.active():
+            carry = self._structure.build(self._inputs[: self._count])
+            carry, y = block.step_fn(carry, block.x_structure.build(self._inputs[self._count :]))
+            ys = block.stacker.leaves(y, self._step)
+        self._results: list[Tensor] = self._proxies.swap([*flatten(carry).tensors, *ys])
+        self._outputs = [Output(self.tracer.ref(tensor)) for tensor in self._results]
+        return _exits(self._results, first_node)
+
+    def backward(self, watch: PythonWatch) -> None:
+        tracer = self.tracer
+        draws, written = len(tracer.draws), len(tracer.written)
+        targets = {ref: leaf for ref, leaf in zip(self._refs, self._leaves) if leaf.requires_grad}
+        targets.update(
+            {ref: t for ref, t in self.captured().items() if t.requires_grad and t.is_leaf}
+        )
+        ends = {id(leaf): ref for ref, leaf in targets.items()}
+        indices = [index for index, result in enumerate(self._results) if result.requires_grad]
+        with tracer.paused():
+            roots = [self._results[index].view_as(self._results[index]) for index in indices]
+            cotangents = [TensorSpec.dense(root).empty().zero_() for root in roots]
+            graphs = [new_nodes([edge_of(root)], 0, {None})[0] for root in roots]
+            masks = self._add_masks(roots, graphs)
+            self._check_saved({node for nodes in graphs for node in nodes})
+        inputs = list(map(self._input, cotangents))
+        self._masks = {node: self._input(mask) for node, mask in masks.items()}
+        # A backward that is given None for one output may take a branch that is not traced here.
+        several = any(len(gradient_shapes(node)) > 1 for node in self._functions)
+        if several and watch.mentions("set_materialize_grads"):
+            raise GraphBreak("calls a Function of several results that does not materialise grads")
+        python = backward_roots(self._functions)
+        before = contents_under(python)
+        # Only Python Functions run the user's code in backward, and watching is slow.
+        with watch.calls() if self._functions else contextlib.nullcontext():
+            grads = backpropagate(roots, cotangents, list(targets.values()))
+        check_unchanged(before, contents_under(python))
+        self._backward_values = BackwardValues(python, watch.latest if python else {})
+        for index, cotangent, nodes in zip(indices, inputs, graphs):
+            leaves = (
+                getattr(node, "variable", None)
+                for node in receivers(nodes[0], nodes, self._functions)
+            )
+            reaches = {ends[id(leaf)] for leaf in leaves if id(leaf) in ends}
+            reaches.update(self._masks[node].ref for node in nodes if node in masks)
+            self._outputs[index] = Output(
+                self._outputs[index].ref, cotangent, tuple(sorted(reaches))
+            )
+        self._grads = {
+            ref: tracer.ref(grad) for ref, grad in zip(targets, grads) if grad is not None
+        }
+        if (len(tracer.draws), len(tracer.written)) != (draws, written):
+            raise GraphBreak("draws random numbers or updates a tensor in backward")
+
+    def _check_saved(self, nodes: set[Node]) -> None:
+        """Refuses a saved tensor that is overwritten: a kernel would keep each step's value."""
+        written = {
+            t.untyped_storage() for r, t in self.captured().items() if r in self.tracer.written
+        }
+        for node in nodes if written else ():
+            saved = () if "BatchNorm" in node.name() else saved_tensors(node)
+            if any(tensor.untyped_storage() in written for tensor in saved):
+                raise GraphBreak("updates in place a captured tensor that its backward reads")
+
+    def _add_masks(self, roots: list[Tensor], graphs: list[list[Node]]) -> dict[Node, Tensor]:
+        """Gives a mask to each node that may add a gradient of its own. See `FunctionMask`."""
+        masks: dict[Node, Tensor] = {}
+        for root, nodes in zip(roots, graphs):
+            for node in nodes:
+                if node in masks or (function := function_of(node)) is None:
+                    continue
+                if function is AddLoss:
+                    masks[node] = node.cotangent = torch.ones_like(node.cotangent)
+                else:
+                    self._functions[node] = FunctionMask(node, root.device)
+                    masks[node] = self._functions[node].mask
+        return masks
+
+    def _input(self, tensor: Tensor) -> Input:
+        self._made.append(tensor)
+        return Input(self.tracer.ref(tensor), TensorSpec.of(tensor))
+
+    def result(self, state: Nest, originals: dict[int, Tensor]) -> tuple[Program, Binding]:
+        tracer, count, outputs = self.tracer, self._count, self._outputs
+
+        def entry(ref: Ref) -> Input:
+            spec = TensorSpec.dense if ref in self._refs else TensorSpec.of
+            return Input(ref, spec(tracer.outside[ref]), self._grads.get(ref))
+
+        captured = {ref: originals.get(id(t), t) for ref, t in self.captured().items()}
+        if any(tensor.is_neg() or tensor.is_conj() for tensor in captured.values()):
+            raise GraphBreak("captures a lazily conjugated tensor (use resolve_conj on its source)")
+        buffers = [ref for ref in captured if ref in tracer.written]
+        constants = [ref for ref in captured if ref not in tracer.written]
+        stays = [i for i in range(count) if outputs[i].ref == self._refs[i]]
+        invariant = [i for i in stays if self._refs[i] not in tracer.written]
+        carried = [i for i in range(count) if i not in invariant]
+        self._check_writes(state, captured, stays)
+        # The cotangent of a loop-invariant tensor bypasses the kernels, so it is always zero here.
+        unused = [outputs[i].cotangent for i in invariant]
+        program = Program(
+            tracer.calls,
+            carried=[entry(ref) for ref in (*(self._refs[i] for i in carried), *buffers)],
+            xs=[entry(ref) for ref in self._refs[count:]],
+            shared=[entry(ref) for ref in (*(self._refs[i] for i in invariant), *constants)],
+            noise=[Input(draw.ref, draw.spec) for draw in tracer.draws],
+            masks=[*self._masks.values(), *(given for given in unused if given is not None)],
+            following=[*(outputs[i] for i in carried), *map(Output, buffers)],
+            ys=outputs[count:],
+        )
+        return program, Binding(
+            carried,
+            invariant,
+            [i for i in stays if i not in invariant],
+            [(captured[ref], tracer.written[ref]) for ref in buffers],
+            [captured[ref] for ref in constants],
+            tracer.draws,
+            self._backward_values,
+        )
+
+    def _check_writes(self, state: Nest, captured: dict[Ref, Tensor], stays: list[int]) -> None:
+        real: dict[Ref, Any] = {**dict(zip(self._refs, state.tensors)), **captured}
+        storages = [tensor.untyped_storage() for tensor in real.values()]
+        returned = {output.ref for output in self._outputs[: self._count]}
+        kept = {self._refs[index] for index in stays}
+        for ref in self.tracer.written:
+            if ref not in real or (ref in captured and captured[ref].requires_grad):
+                raise GraphBreak(_WRITES_AN_INPUT)
+            if storages.count(real[ref].untyped_storage()) > 1 or ref in returned - kept:
+                raise GraphBreak("updates in place a tensor that it also holds under another name")

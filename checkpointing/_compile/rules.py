@@ -1,0 +1,84 @@
+"""Options and rewrites for the cases in which Inductor's own choices are slow for small steps."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from .._torch.compiler import is_lowered
+from .products import mkl_is_generic, reroute, tiny_product
+from .tracer import aten
+
+_HALO = 16  # With this many elements of padding, short rolls share one aligned copy.
+_TANH_SERIES = (21844 / 6081075, -1382 / 155925, 62 / 2835, -17 / 315, 2 / 15, -1 / 3)
+
+_OPTIONS = {
+    "size_asserts": False,  # The runner has checked the inputs.
+    "comprehensive_padding": False,  # One chunk's results are the next one's inputs.
+    "cpp.min_chunk_size": 8192,  # Fewer elements per thread do not pay for the barrier.
+}
+
+
+def options_for(module: fx.GraphModule, *, unrolled: bool) -> dict[str, Any]:
+    """Steps small enough to unroll call BLAS from C++: Python would cost as much as a product.
+
+    Not on an accelerator, where that needs the vendor's toolkit. Nor with complex numbers or other
+    operators that Inductor leaves to PyTorch, as it logs a warning for each.
+    """
+    return {**_OPTIONS, "cpp_wrapper": unrolled and all(map(_is_native, module.graph.nodes))}
+
+
+def _is_native(node: fx.Node) -> bool:
+    value = node.meta.get("val")
+    if isinstance(value, Tensor) and (value.is_complex() or not value.is_cpu):
+        return False
+    return not hasattr(node.target, "overloadpacket") or is_lowered(node.target)
+
+
+def _roll(tensor: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Tensor:
+    """Rolls the last dimension by slicing a padded copy, since a modulo is not vectorised."""
+    if tensor.numel() <= 1:
+        return tensor.clone()
+    if not dims:
+        return _roll(tensor.flatten(), shifts, [0]).view(tensor.shape)
+    for shift, dim in zip(shifts, dims):
+        size = tensor.shape[dim]
+        shift = (shift + size // 2) % size - size // 2
+        if tensor.is_cpu and dim % tensor.dim() == tensor.dim() - 1:
+            halo = min(size, max(_HALO, abs(shift)))
+            padded = torch.cat([tensor[..., -halo:], tensor, tensor[..., :halo]], dim)
+            tensor = padded.narrow(dim, halo - shift, size).clone()
+        else:
+            index = (torch.arange(size, device=tensor.device) + size - shift) % size
+            tensor = tensor.index_select(dim, index)
+    return tensor
+
+
+RULES: dict[Any, Callable[..., Any]] = {aten.mm.default: tiny_product, aten.roll.default: _roll}
+
+
+def tanh(x: Tensor) -> Tensor:
+    """Within three units in float32's last place. Inductor's takes several times as long on a CPU.
+
+    Near zero the exponential would cancel, so the Taylor series takes over.
+    """
+    square, size = x * x, x.abs()
+    series = functools.reduce(lambda total, term: (total + term) * square, _TANH_SERIES, 0 * x)
+    far = 1 - 2 / (torch.exp(2 * size) + 1)
+    return torch.where(size < 0.5, x + x * series, torch.where(x < 0, -far, far))
+
+
+def refine(module: fx.GraphModule) -> fx.GraphModule:
+    """Rewrites that come after the cut into forward and backward, which they would mislead."""
+    for node in module.graph.nodes:
+        value = node.meta.get("val")
+        if not (isinstance(value, Tensor) and value.is_cpu and value.dtype == torch.float32):
+            continue
+        if node.target is aten.tanh.default:
+            node.target = tanh
+        elif node.target in (aten.mm.default, aten.addmm.default) and mkl_is_generic():
+            reroute(node)
+    module.recompile()
+    return module

@@ -1,0 +1,85 @@
+"""The unit that every pass runs: the user's step function over a range of steps."""
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from .._tree import Structure
+from .axis import Axis
+from .stacking import Stacker
+
+# The type of `Block.record` and `Block.advance`.
+BlockCall = Callable[[Any, Sequence[Tensor], int, int], tuple[Any, list[Tensor]]]
+
+# One call should be long enough to outweigh its own overhead, and short enough that its
+# activations stay in the processor's cache.
+_STATE_BYTES_PER_CALL, _MOST_STEPS_PER_CALL = 1 << 22, 64
+
+
+class Block:
+    """Maps `(carry, windows of xs)` to `(carry, windows of ys)` over any range of steps.
+
+    This class calls the step function as the plain loop does. `StaticBlock` and `CompiledBlock`
+    start in the same way, and switch to a faster one once the steps have become static.
+    """
+
+    def __init__(
+        self, step_fn: Callable[[Any, Any], Any], x_structure: Structure, axis: Axis
+    ) -> None:
+        self.step_fn, self.x_structure, self.axis = step_fn, x_structure, axis
+        self.stacker = Stacker(axis)
+
+    @property
+    def static(self) -> bool:
+        """Whether all further steps capture and save what the last one did.
+
+        The forward pass does not inspect such steps, so `advance` need not build their graph.
+        """
+        return False
+
+    def steps_per_call(self, start: int, state_bytes: int, room: int) -> int:
+        """How many steps from `start` to run in one call, if the graphs of `room` steps fit."""
+        fitting = _STATE_BYTES_PER_CALL // max(1, state_bytes)
+        return max(1, min(room, fitting, _MOST_STEPS_PER_CALL))
+
+    def record(
+        self, carry: Any, xs: Sequence[Tensor], start: int, stop: int
+    ) -> tuple[Any, list[Tensor]]:
+        """Runs the steps from `start` up to `stop`, and builds a graph to backpropagate through."""
+        return self.run_eagerly(carry, xs, start, stop)
+
+    def advance(
+        self, carry: Any, xs: Sequence[Tensor], start: int, stop: int
+    ) -> tuple[Any, list[Tensor]]:
+        """Runs the same steps for their results only. The caller drops any graph."""
+        return self.record(carry, xs, start, stop)
+
+    def run_eagerly(
+        self, carry: Any, xs: Sequence[Tensor], start: int, stop: int
+    ) -> tuple[Any, list[Tensor]]:
+        """Calls the step function once for each step. The result is differentiable to any order."""
+        step_fn, stacker = self.step_fn, self.stacker
+        ys: list[Tensor] = []
+        versions: list[int] = []
+        for step, x in enumerate(self._slices(xs, stop - start), start):
+            result = step_fn(carry, x)
+            if not isinstance(result, (tuple, list)) or len(result) != 2:
+                raise TypeError(
+                    f"step_fn must return a pair (carry, y), but step {step} returned "
+                    f"{type(result).__name__}"
+                )
+            carry, y = result
+            stacker.collect(y, step, ys, versions)
+        return carry, stacker.stack(ys, versions, carry, start)
+
+    def finish(self) -> None:
+        """Ends the forward pass. Every later call is a replay."""
+        self.stacker.finish()
+
+    def _slices(self, xs: Sequence[Tensor], count: int) -> Iterable[Any]:
+        if self.x_structure.kind == "tensor":
+            return self.axis.split(xs[0])
+        rows = zip(*map(self.axis.split, xs)) if xs else itertools.repeat((), count)
+        return map(self.x_structure.build, rows)

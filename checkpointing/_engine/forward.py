@@ -1,0 +1,256 @@
+"""The forward pass: runs every step once, and keeps what the schedule asks for."""
+
+import contextlib
+import dataclasses
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._replay import scope
+from .._replay.reference import Reference
+from .._schedules import Advance, Free, Progress, Record, Schedule, Store
+from .._storage import open_tier
+from .._tensors import nbytes
+from .._torch.patches import watching_gradients
+from .._tree import Nest, flatten
+from .block import BlockCall
+from .boundary import History
+from .checkpoints import Checkpoints
+from .guards import Guard, Steps
+from .guards.aliases import AliasedGradients
+from .guards.captures import Captures
+from .guards.hooks import HookCollector
+from .guards.in_place import SharedMemory, UnchangedXs
+from .guards.initial import InitialCarry, InitialContainers
+from .guards.lineage import LineageTracker
+from .guards.verifier import ReferenceTaker
+from .loop import Loop
+from .outputs import Outputs
+from .replay import Replay, running_steps
+from .result import ForwardResult, NodeInputs, NodeOutputs
+from .segment import Graph, Segment
+
+
+class Planner:
+    """Gives the forward pass its schedule. This one keeps the schedule that it was made with.
+
+    A planner that `measures` is shown each step, and may replace `schedule` after any of them.
+    """
+
+    measures = False
+
+    def __init__(self, schedule: Schedule) -> None:
+        self.schedule = schedule
+
+    def watching(self, step: int) -> contextlib.AbstractContextManager[None]:
+        """The context in which the block is called, from that step on."""
+        return contextlib.nullcontext()
+
+    def measure(self, forward: "ForwardPass", segment: Segment, steps: Steps) -> None:
+        """Takes in steps that have built a graph."""
+
+    def finish(self) -> None:
+        """The forward pass is over."""
+
+
+class ForwardPass:
+    """Runs one loop from its initial state. It can be used once.
+
+    The working state is either inside the open segment, or in `_state` while none is open.
+    """
+
+    def __init__(self, loop: Loop, init: Any, planner: Planner) -> None:
+        # In an enclosing loop's replay, the state or `xs` may hold a tensor that has a proxy.
+        proxies, state = scope.current().proxies, flatten(init)
+        tensors = [proxies.get(id(tensor), tensor) for tensor in state.tensors]
+        has_proxies = any(id(tensor) in proxies for tensor in state.tensors)
+        self.loop = loop = dataclasses.replace(loop, xs=[proxies.get(id(x), x) for x in loop.xs])
+        self.replay = Replay(loop)
+        self.checkpoints = Checkpoints(open_tier(loop.settings.offload))
+        self.outputs = Outputs(loop.axis)
+        self._planner = planner
+        self._state: Nest | None = state._replace(tensors=tensors)
+        self._segment: Segment | None = None
+        self._position, self._ended = 0, False
+        self._log = scope.SurrogateLog()
+
+        nearby = self.replay.state.tensors
+        self._lineage = LineageTracker(loop, tensors)
+        self._history = History(_requiring_grad(tensors), _requiring_grad(loop.xs))
+        self.initial = InitialCarry(tensors, self.checkpoints)
+        # A proxy must not end up in a container that outlives the enclosing replay.
+        self.containers = InitialContainers(None if has_proxies else init, loop.block)
+        self.captures = Captures(loop.body, nearby, self._history)
+        self._aliases = AliasedGradients(tensors, self.captures, nearby, self._history)
+        self._hooks = HookCollector()
+        self._reference = ReferenceTaker() if loop.settings.verify else None
+        self._lasting_guards = (self.captures, SharedMemory(replaying=False), UnchangedXs(loop.xs))
+        self._guards: list[Guard] = [self._lineage, self.containers, self._aliases, self.initial]
+        self._guards += [*self._lasting_guards, self._hooks, *filter(None, [self._reference])]
+
+    def run(self) -> tuple[ForwardResult, Nest]:
+        """Also returns the final state. A failure leaves nothing changed and nothing stored."""
+        try:
+            with (
+                running_steps(dataclasses.replace(scope.current(), surrogate_log=self._log)),
+                self.replay.state.watching_modules(),
+                watching_gradients(self._aliases.check),
+                self.loop.progress("forward", self.loop.known_length) as advance_bar,
+            ):
+                self._store()
+                while not self._follow(self._planner.schedule, advance_bar):
+                    pass
+                return self._finish()
+        except BaseException:
+            self._segment = None
+            self.checkpoints.close(keep_start=False)
+            self.replay.state.roll_back()
+            raise
+
+    def _follow(self, schedule: Schedule, advance_bar: Callable[[int], object]) -> bool:
+        """Returns True at the end of the loop, and False if the planner replaces `schedule`."""
+        recorded_from = self._segment.start if self._segment and self._segment.recorded else None
+        progress = Progress(self._position, tuple(self.checkpoints), recorded_from)
+        for action in schedule.forward(progress):
+            match action:
+                case Free(position):
+                    self.checkpoints.free(position)
+                case _ if self._ended:
+                    break
+                case Store():
+                    self._store()
+                case Advance(stop) | Record(stop):
+                    while self._position < stop and not self._ended:
+                        advance_bar(self._step_towards(stop, record=isinstance(action, Record)))
+                        if self._planner.schedule is not schedule:
+                            return False
+        return True
+
+    def _store(self) -> None:
+        if self._segment is None or self._segment.recorded:
+            state = self._close()
+        else:  # The open segment holds static steps only, so it has no graph to drop.
+            state = self._segment.state
+        self.replay.state.adopt(state.structure)
+        snapshot = self.replay.state.save() if self._position else {}
+        self.checkpoints.store(self._position, state, snapshot)
+
+    def _step_towards(self, stop: int, *, record: bool) -> int:
+        """Makes one call of the block. Returns the number of steps that it ran."""
+        block, start = self.loop.block, self._position
+        builds_graph = record or not block.static
+        segment = self._segment
+        if segment is None or bool(segment.recorded) != record:
+            del segment
+            segment = self._open(range(start, stop) if record else range(0))
+        stop = min(stop, start + self._steps_per_call(segment), self.loop.axis.length or stop)
+        with self._planner.watching(start):
+            self._extend(segment, block.record if record else block.advance, stop)
+        self._position = segment.stop
+        if self._position > start:
+            graph = segment.survey(self.captures.foreign) if builds_graph else Graph()
+            self._report(segment, Steps(start, self._log.take(), graph=graph), builds_graph)
+            del graph
+        del segment  # The graph must be free to go when the segment is closed.
+        if builds_graph and not record:
+            self._close()
+        return self._position - start
+
+    def _steps_per_call(self, segment: Segment) -> int:
+        block = self.loop.block
+        if self._position == 0 or (self._planner.measures and not block.static):
+            return 1
+        room = sys.maxsize if segment.recorded else self._planner.schedule.span
+        return block.steps_per_call(self._position, nbytes(segment.state.tensors), room)
+
+    def _extend(self, segment: Segment, call: BlockCall, stop: int) -> None:
+        start = segment.stop
+        if (condition := self.loop.condition) is None:
+            ys = segment.extend(call, self.loop.x_windows(start, stop), stop)
+            self.outputs.write(ys, start, stop)
+        else:
+            draws = self.replay.condition_draws
+            while segment.stop < stop and draws.evaluate(lambda: condition(segment.carry)):
+                segment.extend(call, [], segment.stop + 1)
+                draws.after_step(segment.stop - 1)
+        self._ended = segment.stop < stop or stop == self.loop.axis.length
+
+    def _report(self, segment: Segment, steps: Steps, built_graph: bool) -> None:
+        for guard in self._guards:
+            guard.after_steps(segment, steps)
+        self.replay.state.settle()
+        if built_graph:
+            self._planner.measure(self, segment, steps)
+
+    def _open(self, recorded: range) -> Segment:
+        state, self._state = self._close(), None
+        segment = Segment(state, self._position, recorded, self._history, self._lineage.latest)
+        self._segment = segment
+        for guard in self._guards:
+            guard.enter(segment)
+        return segment
+
+    def _close(self, *, as_tail: bool = False) -> Nest:
+        """Ends the open segment, if there is one, and returns the working state without a graph."""
+        if self._segment is not None:
+            for guard in self._guards:
+                guard.exit(self._segment)
+            self._state = self._segment.detached_state()
+            if as_tail:
+                self.checkpoints.tail = self._segment.seal(self.replay.outer_scope.proxies)
+            self._segment = None
+            torch.clear_autocast_cache()
+            for guard in self._guards:
+                guard.after_release()
+        assert self._state is not None
+        return self._state
+
+    def _finish(self) -> tuple[ForwardResult, Nest]:
+        loop, segment = self.loop, self._segment
+        has_tail = segment is not None and bool(segment.recorded) and segment.stop > segment.start
+        del segment
+        state = self._close(as_tail=has_tail)
+        for guard in self._guards:
+            guard.finish()
+        self._planner.finish()
+        loop.block.finish()
+        self.replay.state.finish(self.captures.tensors.values())
+        self.checkpoints.tier.flush()
+        reference = None
+        if self._reference is not None:
+            reference = self._reference.reference(state, self.outputs.ys, loop.axis.dim)
+        self._tell_enclosing_loop(reference)
+        xs = {index: x for index, x in enumerate(loop.xs) if x.requires_grad}
+        # A tensor that has come through every step untouched is returned as it is.
+        untouched = self.initial.untouched()
+        tensors = [untouched.get(index, tensor) for index, tensor in enumerate(state.tensors)]
+        computed = [i for i, t in enumerate(tensors) if t.requires_grad and i not in untouched]
+        result = ForwardResult(
+            loop,
+            self._planner.schedule,
+            self._position,
+            NodeInputs(self.initial.handles, xs, self.captures.tensors, self.initial.origins),
+            NodeOutputs(computed, sorted(self.outputs.differentiable), state.structure.places()),
+            self.checkpoints,
+            self.replay,
+            reference,
+            self._lasting_guards,
+            self.captures.foreign,
+            self._hooks.taken,
+            self._log.used,
+        )
+        return result, state._replace(tensors=tensors)
+
+    def _tell_enclosing_loop(self, reference: Reference | None) -> None:
+        """Our surrogate losses are also those of the step that this loop runs in."""
+        if (outer := self.replay.outer_scope.surrogate_log) is not None:
+            outer.used |= self._log.used
+            if reference is not None:
+                outer.losses += reference.surrogates.totals()
+
+
+def _requiring_grad(tensors: list[Tensor]) -> list[Tensor]:
+    return [tensor for tensor in tensors if tensor.requires_grad]

@@ -1,0 +1,166 @@
+"""Finds the tensors that a body captures and that require grad, from the edges of its graphs."""
+
+import gc
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ..._errors import CheckpointError
+from ..._objects import reachable
+from ..._torch.graph import (
+    Edge,
+    Node,
+    edge_of,
+    is_leaf_node,
+    is_node_of,
+    is_reentrant_checkpoint,
+    new_nodes,
+    next_node_number,
+    node_number,
+)
+from ..._torch.objects import version
+from ..boundary import Entry, History
+from ..segment import Segment
+from . import Guard, Steps
+
+_HIDDEN_STATE = (
+    "step {step} uses a tensor with a graph that an earlier step left outside the state (in an "
+    "attribute or a list, say), or one that is gone or has been updated in place since. Carry it "
+    "in the state, or detach it."
+)
+_REENTRANT = (
+    "the body uses a reentrant checkpoint, which hides the weights inside it from the loop. Give "
+    "torch.utils.checkpoint use_reentrant=False, or use checkpointing.checkpoint."
+)
+
+
+class _Candidate(NamedTuple):
+    """A leaf that a segment has used. It may be captured, or one of the steps may have made it."""
+
+    leaf: weakref.ref[Tensor]
+    version: int
+    feeds_state: bool
+
+
+class Captures(Guard):
+    """Collects the captured tensors in `tensors`, to become inputs of the node (invariant 2).
+
+    An edge that leaves a segment's graph leads to a captured tensor, with one exception. A leaf
+    that a step has made looks the same, but it dies when the segment is released.
+
+    `nearby` holds the tensors that the body is known to reach, keyed by their id.
+    """
+
+    def __init__(
+        self, body: Callable[..., Any], nearby: Mapping[int, Tensor], history: History
+    ) -> None:
+        self.tensors: dict[Edge, Tensor] = {}
+        self._body, self._nearby, self._history = body, nearby, history
+        self._versions: dict[Edge, int] = {}
+        self._refusal: str | None = None  # It is raised only if there is a backward.
+        self._first_node = next_node_number()
+        self._not_in_history: list[Tensor] = []
+        self._candidates: dict[int, _Candidate] = {}  # Keyed by the leaf's id.
+        self._non_leaves: dict[int, list[weakref.ref[Tensor]]] = {}  # Keyed by node number.
+        # Nodes that exist before the loop and have a later number were made by another thread.
+        self.foreign = {
+            node
+            for tensor in nearby.values()
+            if (node := tensor.grad_fn) is not None and node_number(node) >= self._first_node
+        }
+
+    def after_steps(self, segment: Segment, steps: Steps) -> None:
+        nodes, state_exits, y_exits = steps.graph
+        feeding = dict.fromkeys(state_exits)
+        for edge in {**feeding, **dict.fromkeys(y_exits)}:
+            if edge not in self.tensors:
+                if is_leaf_node(edge[0]):
+                    self._add_candidate(edge[0].variable, edge in feeding)
+                else:
+                    self._add_non_leaf(edge, steps.start)
+            if edge in feeding and edge in self.tensors:
+                self._history.sources.add(edge[0])
+        # A reentrant checkpoint has no edges to its weights. In later steps autograd refuses it
+        # itself, unless its only input is a leaf that the step made, so that autograd skips it.
+        if steps.start == 0 or self._candidates:
+            if any(map(is_reentrant_checkpoint, set(map(type, nodes)))):
+                raise CheckpointError(_REENTRANT)
+
+    def after_release(self) -> None:
+        for ref, then, feeds_state in self._candidates.values():
+            if (leaf := ref()) is not None and leaf.requires_grad and leaf.is_leaf:
+                edge = edge_of(leaf)
+                self._add(edge, leaf, then)
+                if feeds_state:
+                    self._history.sources.add(edge[0])
+        self._candidates.clear()
+        self._history.add(self._not_in_history)
+        self._not_in_history.clear()
+
+    def before_backward(self) -> None:
+        if self._refusal is not None:
+            raise CheckpointError(self._refusal)
+        for edge, tensor in self.tensors.items():
+            if version(tensor) != self._versions[edge]:
+                raise CheckpointError(
+                    f"a tensor of shape {tuple(tensor.shape)} that the body captures was updated "
+                    "in place after the loop used it, so its steps cannot be replayed. Call "
+                    "backward before the update (an optimiser step, say), or carry it in the "
+                    "state. If the body updates it, as Embedding(max_norm=...) does, do that once "
+                    "before the loop instead."
+                )
+
+    def known(self) -> list[Tensor]:
+        """The captured tensors so far, and the candidates that were there before the loop."""
+        leaves = [candidate.leaf() for candidate in self._candidates.values()]
+        return [
+            *self.tensors.values(),
+            *(t for t in leaves if t is not None and id(t) in self._nearby),
+        ]
+
+    def _add(self, edge: Edge, tensor: Tensor, first_version: int) -> None:
+        self.tensors[edge], self._versions[edge] = tensor, first_version
+        self._not_in_history.append(tensor)
+
+    def _add_candidate(self, leaf: Tensor, feeds_state: bool) -> None:
+        known = self._candidates.get(id(leaf))
+        if known is None or known.leaf() is not leaf:
+            self._candidates[id(leaf)] = _Candidate(weakref.ref(leaf), version(leaf), feeds_state)
+        elif feeds_state:
+            self._candidates[id(leaf)] = known._replace(feeds_state=True)
+
+    def _add_non_leaf(self, edge: Edge, step: int) -> None:
+        if self._refusal is not None:
+            return
+        tensor = None if self._is_hidden_state(edge) else self._find(edge)
+        if tensor is None:
+            self._refusal = _HIDDEN_STATE.format(step=step)
+            return
+        self._add(edge, tensor, version(tensor))
+        if node_number(edge[0]) >= next_node_number():
+            self.foreign.add(edge[0])
+
+    def _is_hidden_state(self, edge: Edge) -> bool:
+        """Whether an earlier segment of this loop computed it from the state or from the `xs`."""
+        nodes: list[Node] = new_nodes([edge], self._first_node, {None})[0]
+        histories = (self._history, self._history.of_xs or self._history)
+        return any(is_node_of(node, Entry) and node.history in histories for node in nodes)
+
+    def _find(self, edge: Edge) -> Tensor | None:
+        """The tensor behind an edge. Autograd does not record it, so search in widening circles."""
+        circles: list[Callable[[], Iterable[Any]]] = [
+            tuple,  # Add nothing at first, since an earlier search may have met it.
+            self._nearby.values,
+            lambda: (found.item for found in reachable([self._body])),
+            gc.get_objects,
+        ]
+        for circle in circles:
+            for item in circle():
+                if issubclass(type(item), Tensor) and (node := item.grad_fn) is not None:
+                    self._non_leaves.setdefault(node_number(node), []).append(weakref.ref(item))
+            for ref in self._non_leaves.get(node_number(edge[0]), ()):
+                if (tensor := ref()) is not None and edge_of(tensor) == edge:
+                    return tensor
+        return None

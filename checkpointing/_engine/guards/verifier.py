@@ -1,0 +1,109 @@
+"""Verification: takes reference values in the forward pass, and compares the replays with them."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ..._replay.compare import Comparison, mismatch
+from ..._replay.fingerprint import Fingerprint, fingerprint, sketch_steps, view_of
+from ..._replay.reference import Reference, SurrogateTotals
+from ..._tree import Nest
+from ..loop import Loop
+from ..segment import Segment
+from . import Guard, Steps
+
+# Beside the activations of this many steps, two more copies of the state hardly count.
+_STEPS_THAT_DWARF_A_STATE = 16
+
+
+class ReferenceTaker(Guard):
+    """Gathers the `Reference` during the forward pass."""
+
+    def __init__(self) -> None:
+        self._surrogates = SurrogateTotals()
+        # Any recorded segment may turn out to be the tail, so these two describe the latest one.
+        self._latest_start: Fingerprint | None = None
+        self._latest_surrogates = SurrogateTotals()
+
+    def enter(self, segment: Segment) -> None:
+        self._latest_start = fingerprint(segment.state) if segment.recorded else None
+        self._latest_surrogates = SurrogateTotals()
+
+    def after_steps(self, segment: Segment, steps: Steps) -> None:
+        self._latest_surrogates.add(steps.surrogate_losses)
+
+    def exit(self, segment: Segment) -> None:
+        self._surrogates.merge(self._latest_surrogates)
+
+    def reference(self, final: Nest, ys: Sequence[Tensor], dim: int) -> Reference:
+        sketches = [sketch_steps(y, dim) for y in ys]
+        tail = self._latest_start, self._latest_surrogates
+        return Reference(fingerprint(final), sketches, self._surrogates, *tail)
+
+
+class Verifier(Guard):
+    """Compares the recordings of one backward pass with the reference.
+
+    Recordings are made from the last to the first. The last must end where the forward pass ended,
+    and each other one where its successor began. That covers every step, whatever the schedule,
+    while only one fingerprint is kept.
+    """
+
+    def __init__(
+        self,
+        loop: Loop,
+        length: int,
+        reference: Reference,
+        autocast_dtype: torch.dtype | None,
+        *,
+        has_tail: bool = False,
+    ) -> None:
+        self._loop, self._length, self._reference = loop, length, reference
+        self._comparison = Comparison(autocast_dtype)
+        self._expected_end = reference.tail_start if has_tail else reference.final
+        self._start: Fingerprint | None = None
+        self._surrogates = SurrogateTotals()
+        if has_tail:
+            self._surrogates.merge(reference.tail_surrogates)
+
+    def enter(self, segment: Segment) -> None:
+        settings = self._loop.settings
+        has_room = settings.memory_budget is None and settings.offload in ("cpu", None)
+        whole = has_room and len(segment.recorded) >= _STEPS_THAT_DWARF_A_STATE
+        self._start = fingerprint(segment.state, whole=whole)
+
+    def after_steps(self, segment: Segment, steps: Steps) -> None:
+        self.check_outputs(steps, segment.stop)
+
+    def exit(self, segment: Segment) -> None:
+        self.check_end(view_of(segment.state), segment.start, segment.stop)
+        self._expected_end, self._start = self._start, None
+
+    def check_end(self, actual: Fingerprint, start: int, stop: int) -> None:
+        assert self._expected_end is not None
+        self._comparison.states(self._expected_end, actual, start, stop)
+
+    def check_outputs(self, steps: Steps, stop: int) -> None:
+        self._surrogates.add(steps.surrogate_losses)
+        axis, structure = self._loop.axis, self._loop.block.stacker.structure
+        for index, (y, sketches) in enumerate(zip(steps.ys, self._reference.ys)):
+
+            def name(index: int = index) -> str:
+                assert structure is not None
+                return structure.path("y", index)
+
+            expected = axis.window(sketches, steps.start, stop, dim=0)
+            actual = sketch_steps(y, axis.dim).to(expected.dtype)
+            self._comparison.sketches(expected, actual, y.dtype, steps.start, stop, name)
+
+    def finish(self, *, surrogates: bool = True) -> None:
+        then, now = self._reference.surrogates, self._surrogates
+        if surrogates:
+            if then.count != now.count or then.sums.keys() != now.sums.keys():
+                raise mismatch(0, self._length, "number of surrogate losses")
+            for key, sums in then.sums.items():
+                self._comparison.sketches(
+                    sums, now.sums[key], key[1], 0, self._length, lambda: "surrogate loss"
+                )
+        self._comparison.finish()

@@ -1,0 +1,85 @@
+"""Runs steps again under the conditions that they had in the forward pass."""
+
+import bisect
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._replay import scope
+from .._replay.generators import ConditionDraws
+from .._replay.proxies import ProxyMode
+from .._replay.state import ReplayState
+from .block import BlockCall
+from .loop import Loop
+
+
+class Replay:
+    """The conditions of one loop's forward pass, which both kinds of backward pass restore.
+
+    It is made before the first step, and learns them while the forward pass runs.
+    """
+
+    def __init__(self, loop: Loop) -> None:
+        self.outer_scope = scope.current()  # That of an enclosing loop, if there is one.
+        self.state = ReplayState(loop.body, loop.settings.preserve)
+        self.condition_draws = ConditionDraws(self.state.generators)
+
+    @contextlib.contextmanager
+    def modes(
+        self,
+        proxies: Mapping[int, Tensor],
+        log: scope.SurrogateLog,
+        switches: tuple[scope.SurrogateSwitch, ...] = (),
+    ) -> Iterator[ProxyMode]:
+        """Enters the modes of the forward pass, and has the body use `proxies`."""
+        if outer := self.outer_scope.proxies:
+            # The forward pass ran in an enclosing loop's replay, with that loop's proxies.
+            proxies = {**{key: proxies.get(id(t), t) for key, t in outer.items()}, **proxies}
+        inner = dataclasses.replace(
+            self.outer_scope,
+            recomputing=True,
+            surrogate_log=log,
+            switches=self.outer_scope.switches + switches,
+            proxies=proxies,
+        )
+        mode = ProxyMode(proxies)
+        with (
+            running_steps(inner),
+            self.state.autocast(),
+            self.state.defaults(),
+            mode.active() if proxies or switches else contextlib.nullcontext(),
+        ):
+            yield mode
+
+    def run(
+        self, call: BlockCall, carry: Any, xs: Sequence[Tensor], start: int, stop: int
+    ) -> tuple[Any, list[Tensor]]:
+        """Makes that call of a block, and repeats what `cond_fn` drew between its steps."""
+        draws = self.condition_draws
+        first, last = (bisect.bisect_left(draws.steps, step) for step in (start, stop))
+        for step in draws.steps[first:last]:
+            if step > start:
+                carry, _ = call(carry, xs, start, step)  # Such a loop has neither xs nor ys.
+                start = step
+            draws.restore(step)
+        return call(carry, xs, start, stop)
+
+
+@contextlib.contextmanager
+def running_steps(inner: scope.Scope) -> Iterator[None]:
+    """The modes under which steps run in every pass."""
+    # On an accelerator, a gradient taken in the body would make its nodes on another thread. They
+    # would be numbered separately, and so look like captured tensors.
+    with (
+        scope.entered(inner),
+        torch.enable_grad(),
+        torch.autograd.set_multithreading_enabled(False),
+    ):
+        try:
+            yield
+        finally:
+            torch.clear_autocast_cache()

@@ -1,0 +1,78 @@
+"""What the forward pass leaves for backward."""
+
+import weakref
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from .._errors import CheckpointError
+from .._replay.reference import Reference
+from .._schedules import Schedule
+from .._torch.graph import Edge, Node
+from .checkpoints import Checkpoints
+from .guards import Guard
+from .guards.hooks import TakenHooks
+from .guards.verifier import Verifier
+from .loop import Loop
+from .replay import Replay
+
+
+@dataclass(frozen=True)
+class NodeInputs:
+    """The inputs of the loop's node, in this order (invariant 2)."""
+
+    # A handle for each initial state tensor that requires grad, keyed by that tensor's index.
+    handles: Mapping[int, Tensor]
+    xs: Mapping[int, Tensor]  # The leaves that require grad, keyed by their index.
+    captured: Mapping[Edge, Tensor]
+    # The tensor behind each handle, and the node that it had when the loop began.
+    initial: list[tuple[weakref.ref[Tensor], Node]]
+
+    def tensors(self) -> list[Tensor]:
+        return [*self.handles.values(), *self.xs.values(), *self.captured.values()]
+
+    def originals(self) -> list[Tensor | None]:
+        """Like `tensors`, with the caller's own tensor for each handle, or None if it is gone."""
+        return [*(ref() for ref, _ in self.initial), *self.xs.values(), *self.captured.values()]
+
+
+@dataclass(frozen=True)
+class NodeOutputs:
+    """The outputs of the loop's node, in this order."""
+
+    state: list[int]  # Indices of the final state's tensors.
+    ys: list[int]  # Indices of the leaves of `ys`.
+    places: list[int]  # `Structure.places` of the final state.
+
+
+@dataclass(frozen=True)
+class ForwardResult:
+    """All that a backward pass needs. Only the contents of `checkpoints` change afterwards."""
+
+    loop: Loop
+    schedule: Schedule
+    length: int
+    inputs: NodeInputs
+    outputs: NodeOutputs
+    checkpoints: Checkpoints
+    replay: Replay
+    reference: Reference | None  # None with `verify=False`.
+    guards: tuple[Guard, ...]  # Those that have something to check before a backward.
+    foreign_nodes: Collection[Node]  # See `Segment.walk`.
+    tail_hooks: TakenHooks | None
+    has_surrogate: bool
+
+    def check_replayable(self) -> None:
+        for guard in self.guards:
+            guard.before_backward()
+        if not len(self.checkpoints):
+            raise CheckpointError(
+                "an earlier backward lost this loop's first stored state. Run the loop again."
+            )
+
+    def verifier(self, *, has_tail: bool = False) -> Verifier | None:
+        if self.reference is None:
+            return None
+        dtype = self.replay.state.autocast_dtype
+        return Verifier(self.loop, self.length, self.reference, dtype, has_tail=has_tail)

@@ -1,0 +1,124 @@
+"""The captured tensors as the targets of a backward pass."""
+
+import gc
+import weakref
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge
+
+from .._errors import CheckpointError
+from .._replay.proxies import detached_proxy
+from .._torch.graph import Edge, Node, gradient_edge, gradient_shapes, is_leaf_node, search
+from .._torch.objects import tensor_hooks
+from .result import ForwardResult
+from .segment import Recording
+from .static import BROKEN_PROMISE
+from .sums import Sum
+
+_LONGEST_SEARCH = 5000  # This many edges of the graph before the loop are searched.
+
+_UNEXPECTED = (
+    "a replay used a tensor that requires grad and that the forward pass did not use. Either a "
+    "variable that the body reads was rebound before backward (bind it with a default argument or "
+    "functools.partial), a captured tensor has been written to (write to a clone), or the body "
+    "makes such a tensor and keeps it (detach what it keeps)."
+)
+_BYPASSED = (
+    "the body passes a captured tensor to an operation for which a replay cannot swap it with a "
+    "detached proxy. Write MyFunction.apply(...) out in the body instead of calling a saved "
+    "reference to it, or pass tensor.view_as(tensor)."
+)
+
+
+class Targets:
+    """Chooses what to differentiate with respect to for each captured tensor, and keeps its sum.
+
+    That is the tensor itself where this is safe, and otherwise a detached proxy. It is unsafe if
+    autograd would fire a hook for every recording, or if it would go on from one captured tensor
+    to another, which the caller's graph does as well.
+    """
+
+    def __init__(self, result: ForwardResult, wanted: Iterable[Edge]) -> None:
+        self.proxies: dict[int, Tensor] = {}  # Keyed by the id of the captured tensor.
+        self.unwanted: set[Edge] = set()
+        self.unexpected = UnexpectedCaptures(result)
+        self._inputs = result.inputs
+        self._sums = {edge: Sum() for edge in wanted}
+        self._nodes = {node for node, _ in self._sums}
+        self._targets: dict[Edge, tuple[GradientEdge, Sum]] = {}  # Keyed by a replay's edge to it.
+        tangled = _may_lead_to(self._nodes, self._nodes)
+        for edge, tensor in result.inputs.captured.items():
+            total = self._sums.get(edge)
+            if total and (_may_fire_hooks(edge, tensor) or (tangled and not tensor.is_leaf)):
+                self.proxies[id(tensor)] = detached_proxy(tensor)
+            with torch.enable_grad():
+                target = gradient_edge(self.proxies.get(id(tensor), tensor))
+            if total:
+                self._targets[target[:2]] = (target, total)
+            else:
+                self.unwanted.add(target[:2])
+
+    def can_use(self, tail: Recording) -> bool:
+        """Whether the graph that the forward pass kept can be reversed as it is.
+
+        That graph uses no proxies, and its boundary has edges to the initial state and the `xs`.
+        """
+        nodes = [node for _, node in self._inputs.initial]
+        nodes += [x.grad_fn for x in self._inputs.xs.values() if x.grad_fn is not None]
+        return not (self.proxies or _may_lead_to(nodes, self._nodes) or tail.segment.is_reached())
+
+    def every(self) -> list[tuple[GradientEdge, Sum]]:
+        return list(self._targets.values())
+
+    def among(self, exits: Iterable[Edge]) -> list[tuple[GradientEdge, Sum]]:
+        """The targets that a replayed graph with those exits has used. Checks its other exits."""
+        used = dict.fromkeys(exits)
+        self.unexpected.note(e for e in used if e not in self._targets and e not in self.unwanted)
+        return [self._targets[edge] for edge in used if edge in self._targets]
+
+    def totals(self) -> dict[Edge, Tensor | None]:
+        return {edge: total.result() for edge, total in self._sums.items()}
+
+
+class UnexpectedCaptures:
+    """Refuses a replay that uses a tensor that requires grad and is no input of the loop's node.
+
+    A leaf that the replay made itself is harmless. It is told apart by dying with that graph.
+    """
+
+    def __init__(self, result: ForwardResult) -> None:
+        self._captured = result.inputs.captured
+        self._leaves: list[weakref.ref[Tensor]] = []
+        static = result.loop.settings.static
+        self._message = f"{_UNEXPECTED} Also, {BROKEN_PROMISE}" if static else _UNEXPECTED
+
+    def note(self, edges: Iterable[Edge]) -> None:
+        for edge in edges:
+            if edge in self._captured:
+                raise CheckpointError(_BYPASSED)
+            if not is_leaf_node(edge[0]):
+                raise CheckpointError(self._message)
+            self._leaves.append(weakref.ref(edge[0].variable))
+
+    def check_gone(self) -> None:
+        """Call this when the replay's graph is gone."""
+        leaves, self._leaves = self._leaves, []
+        if any(leaf() is not None for leaf in leaves):
+            gc.collect()
+            if any(leaf() is not None for leaf in leaves):
+                raise CheckpointError(self._message)
+
+
+def _may_fire_hooks(edge: Edge, tensor: Tensor) -> bool:
+    """Whether asking for this gradient may fire its hook, or that of its node's other outputs."""
+    if edge[1] > 0 or tensor_hooks(tensor) or tensor.retains_grad:
+        return True
+    return len(gradient_shapes(edge[0])) > 1
+
+
+def _may_lead_to(nodes: Iterable[Node], ancestors: set[Node]) -> bool:
+    """Whether one of `ancestors` may lie under one of `nodes`. True if the search is cut short."""
+    found = search((e for node in nodes for e in node.next_functions), limit=_LONGEST_SEARCH)
+    return found.truncated or any(node in ancestors for node, _ in found.edges)

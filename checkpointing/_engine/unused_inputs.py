@@ -1,0 +1,59 @@
+"""Keeps autograd from calling the hooks of inputs that the loss turns out not to depend on.
+
+The loop's node has an edge to every input. For one that gets no gradient, autograd would call its
+hooks with None, where the plain loop's backward would not have come at all.
+"""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from .._torch.graph import Node, after_backward, is_leaf_node, search
+from .._torch.objects import accumulation_hooks, tensor_hooks
+
+_LONGEST_SEARCH = 1000  # This many edges of the graph before the loop are searched.
+
+
+def spare_hooks(tensors: Iterable[Tensor | None], nodes: Iterable[Node]) -> None:
+    """Makes the hooks of `tensors`, and of the leaves under `nodes`, skip a gradient of None."""
+    # Beyond the limit a hook is called with None, as it is after any Function that returns None.
+    edges = search(((node, 0) for node in nodes), limit=_LONGEST_SEARCH).edges
+    leaves = {node: node.variable for node, _ in edges if is_leaf_node(node)}
+    for tensor in (*tensors, *leaves.values()):
+        if tensor is not None:
+            _make_conditional(tensor_hooks(tensor), lambda grad: grad is not None)
+    for node, leaf in leaves.items():
+        if hooks := accumulation_hooks(leaf):
+            _make_conditional(hooks, _arrival(node))
+
+
+class _ConditionalHook(NamedTuple):
+    hook: Callable[[Tensor], Any]
+    allows: Callable[[Any], bool]
+
+    def __call__(self, tensor: Any) -> Any:
+        return self.hook(tensor) if self.allows(tensor) else None
+
+
+def _make_conditional(hooks: dict[int, Any], allows: Callable[[Any], bool]) -> None:
+    """Wraps `hooks` until this backward ends. A wrapper that a failed backward left is replaced."""
+    for key, hook in list(hooks.items()):
+        hooks[key] = _ConditionalHook(
+            hook.hook if isinstance(hook, _ConditionalHook) else hook, allows
+        )
+        after_backward(functools.partial(_put_back, hooks, key))
+
+
+def _put_back(hooks: dict[int, Any], key: int) -> None:
+    if isinstance(hook := hooks.get(key), _ConditionalHook):
+        hooks[key] = hook.hook
+
+
+def _arrival(node: Node) -> Callable[[Any], bool]:
+    """Returns a function that tells whether `node` was last run with a gradient."""
+    missed: list[bool] = []
+    handle = node.register_prehook(lambda grads: missed.append(grads[0] is None))
+    after_backward(handle.remove)
+    return lambda _: not (missed and missed[-1])

@@ -1,1 +1,0 @@
-"""Every call into what PyTorch and CPython keep private. Each has a test of its own."""

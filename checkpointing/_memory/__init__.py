@@ -1,0 +1,1 @@
+"""Measures what steps cost: to keep a loop within `memory_budget`, and to profile and plan it."""

@@ -1,0 +1,144 @@
+"""Compares a replay with the forward pass, and refuses a difference beyond rounding."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._errors import CheckpointError
+from .._tree import SCALARS, Structure
+from .fingerprint import Fingerprint
+
+_MOST_PENDING = 4096
+
+_REMEDY = (
+    "The body reads something that has changed since, or draws from a generator that was not "
+    "restored. Carry it in the state, or pass it in preserve=[...]. If its kernels are not "
+    "deterministic and the loop amplifies that, use torch.use_deterministic_algorithms(True) or "
+    "verify=False."
+)
+
+
+def tolerance(dtype: torch.dtype) -> float:
+    """The relative error that reordered sums may cause: 7e-5 in float32, 4e-10 in float64."""
+    if dtype.is_floating_point or dtype.is_complex:
+        return float(torch.finfo(dtype).eps ** 0.6)
+    return 1e-13
+
+
+def mismatch(start: int, stop: int, what: str, detail: str = "") -> CheckpointError:
+    steps = f"step {start}" if stop == start + 1 else f"steps {start}-{stop - 1}"
+    return CheckpointError(
+        f"replaying {steps} gave a different {what} than the forward pass{detail}. {_REMEDY}"
+    )
+
+
+class Comparison:
+    """Compares fingerprints and sketches during one backward pass.
+
+    Reading a result from an accelerator stalls it, so those are read together, in `finish`.
+    """
+
+    def __init__(self, autocast_dtype: torch.dtype | None = None) -> None:
+        self._least = 0.0 if autocast_dtype is None else tolerance(autocast_dtype)
+        self._pending: list[tuple[Tensor, float, int, int, Callable[[], str]]] = []
+
+    def states(
+        self, expected: Fingerprint, actual: Fingerprint, start: int, stop: int, root: str = "state"
+    ) -> None:
+        pairs: Iterable[tuple[int, int]] = enumerate(range(len(actual.metadata)))
+        if not _same_structure(expected.structure, actual.structure):
+            # Whether two places hold one tensor or two aliases depends on the segments' boundaries.
+            one, other = _without_sharing(expected.structure), _without_sharing(actual.structure)
+            if (path := first_difference(one, other, root)) is not None:
+                raise mismatch(start, stop, path)
+            pairs = zip(expected.structure.places(), actual.structure.places())
+        for index, other_index in pairs:
+            then, now = expected.metadata[index], actual.metadata[other_index]
+
+            def name(index: int = index) -> str:
+                return expected.structure.path(root, index)
+
+            if then != now:
+                detail = f" (shape, type and requires_grad were {then} and are {now})"
+                raise mismatch(start, stop, name(), detail)
+            if not (
+                expected.whole and _equal(expected.numbers[index], actual.numbers[other_index])
+            ):
+                self.sketches(
+                    expected.sketch(index), actual.sketch(other_index), now[1], start, stop, name
+                )
+
+    def sketches(
+        self,
+        expected: Tensor,
+        actual: Tensor,
+        dtype: torch.dtype,
+        start: int,
+        stop: int,
+        name: Callable[[], str],
+    ) -> None:
+        if actual.is_meta or _equal(expected, actual):
+            return
+        # An overflowed norm leaves the projections to be compared with each other.
+        scale = torch.maximum(expected.abs(), actual.abs()).nan_to_num(0, 0, 0).amax()
+        difference = (expected - actual).abs().nan_to_num(0, math.inf).amax()
+        error = (difference / scale).nan_to_num(0, math.inf).float()
+        allowed = tolerance(dtype)
+        if not actual.is_cpu and dtype.is_floating_point:
+            allowed = max(allowed, self._least)
+        self._pending.append((error, allowed, start, stop, name))
+        if actual.is_cpu or len(self._pending) >= _MOST_PENDING:
+            self.finish()
+
+    def finish(self) -> None:
+        pending, self._pending = self._pending, []
+        if not pending:
+            return
+        device = pending[0][0].device
+        errors = torch.stack([entry[0].to(device) for entry in pending]).tolist()
+        for error, (_, allowed, start, stop, name) in zip(errors, pending):
+            if error > allowed:
+                raise mismatch(start, stop, name(), f" (relative difference {error:.2g})")
+
+
+def _equal(one: Tensor, other: Tensor) -> bool:
+    return one.is_cpu and other.is_cpu and torch.equal(one, other)
+
+
+def first_difference(one: Structure, other: Structure, root: str = "state") -> str | None:
+    """The path of the first place where two structures differ."""
+    if _same_structure(one, other):
+        return None
+    for a, b in itertools.zip_longest(one.leaves(root), other.leaves(root)):
+        if a is None or b is None or a[0] != b[0] or not _same_structure(a[1], b[1]):
+            return (a or b)[0]
+    return root
+
+
+def _without_sharing(at: Structure) -> Structure:
+    if at.kind == "tensor":
+        return at._replace(detail=0)
+    return at._replace(children=tuple(map(_without_sharing, at.children)))
+
+
+def _same_structure(one: Structure, other: Structure) -> bool:
+    if one.kind != other.kind or len(one.children) != len(other.children):
+        return False
+    if one.kind == "value":
+        return _same_value(one.detail, other.detail)
+    return one.detail == other.detail and all(map(_same_structure, one.children, other.children))
+
+
+def _same_value(one: Any, other: Any) -> bool:
+    if one is other or type(one) is not type(other):
+        return one is other
+    if isinstance(one, float):  # It may be the `item()` of a float32.
+        close = math.isclose(one, other, rel_tol=tolerance(torch.float32) / 100)
+        return close or (math.isnan(one) and math.isnan(other))
+    # A step may make a new function or opaque object each time, and those cannot be compared.
+    comparable = type(one) in SCALARS or type(one).__eq__ is not object.__eq__
+    return not comparable or callable(one) or bool(one == other)

@@ -1,0 +1,174 @@
+"""Saves and restores random generators, and tells cheaply whether one has been drawn from."""
+
+import ctypes
+import functools
+import random
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._torch.objects import global_python_generator, raw_state
+
+_MT19937_BYTES = 624 * 4 + 4
+
+
+class _Saved(NamedTuple):
+    mark: object
+    state: Any
+
+
+class GeneratorSaver:
+    """Saves one generator. Its `mark` is cheap to take, and changes with every draw."""
+
+    def __init__(
+        self,
+        mark: Callable[[], object],
+        get: Callable[[], Any],
+        put: Callable[[Any], object],
+        nbytes: int,
+    ) -> None:
+        self.mark, self._get, self._put, self._nbytes = mark, get, put, nbytes
+        self._last = _Saved(mark(), get())
+        self._moved = False
+
+    @property
+    def nbytes(self) -> int:
+        return self._nbytes * self._moved
+
+    def save(self, live: bool = False) -> _Saved:
+        if (mark := self.mark()) != self._last.mark:
+            self._last, self._moved = _Saved(mark, self._get()), True
+        return self._last
+
+    def load(self, saved: _Saved) -> None:
+        if self.mark() != saved.mark:
+            self._put(saved.state)
+
+
+def generator_saver(generator: Any) -> GeneratorSaver | None:
+    """A saver for a torch, Python or NumPy generator, or None for any other object."""
+    if isinstance(generator, torch.Generator):
+        return _torch_saver(generator.get_state, generator.set_state)
+    if isinstance(generator, random.Random) and not isinstance(generator, random.SystemRandom):
+        return GeneratorSaver(
+            lambda: (raw_state(generator), generator.gauss_next),  # type: ignore[attr-defined]
+            generator.getstate,
+            generator.setstate,
+            28_000,
+        )
+    # NumPy is no dependency: a program that has not imported it has none of its generators.
+    if (numpy := sys.modules.get("numpy.random")) is None:
+        return None
+    if isinstance(generator, numpy.RandomState):
+        return _legacy_saver(generator, None)
+    bits = generator.bit_generator if isinstance(generator, numpy.Generator) else generator
+    if isinstance(bits, numpy.BitGenerator):
+        get = functools.partial(getattr, bits, "state")
+        return GeneratorSaver(
+            lambda: _frozen(get()), get, functools.partial(setattr, bits, "state"), 1000
+        )
+    return None
+
+
+def host_generators() -> list[GeneratorSaver]:
+    """The global generators of Python and of NumPy."""
+    savers = [generator_saver(global_python_generator())]
+    # Importing `numpy.random` seeds it, so a body must not be the first to do so.
+    if (numpy := sys.modules.get("numpy")) is not None:
+        savers.append(_legacy_saver(numpy.random, numpy.random.get_bit_generator()))
+    return [saver for saver in savers if saver is not None]
+
+
+def default_generators() -> list[GeneratorSaver]:
+    """The default generators of torch on every device in use, and the `host_generators`."""
+    savers = [generator_saver(torch.default_generator), *host_generators()]
+    if (accelerator := torch.accelerator.current_accelerator()) is not None:
+        backend = torch.get_device_module(accelerator)
+        if getattr(backend, "is_initialized", backend.is_available)():
+            for index in range(torch.accelerator.device_count()):
+                device = torch.device(accelerator.type, index)
+                get = functools.partial(backend.get_rng_state, device)
+                savers.append(
+                    _torch_saver(get, functools.partial(backend.set_rng_state, device=device))
+                )
+    return [saver for saver in savers if saver is not None]
+
+
+def _torch_saver(get: Callable[[], Tensor], put: Callable[[Tensor], object]) -> GeneratorSaver:
+    def mark() -> bytes:
+        state = get()
+        return ctypes.string_at(state.data_ptr(), state.numel())
+
+    return GeneratorSaver(mark, get, put, 2 * get().numel())
+
+
+def _legacy_saver(generator: Any, bits: Any) -> GeneratorSaver:
+    """A saver for NumPy's `RandomState`, whose `get_state` takes over 100 µs.
+
+    The raw bytes of its Mersenne Twister serve as the mark, unless it holds a spare normal sample,
+    which it hands out without changing those bytes.
+    """
+    get = functools.partial(generator.get_state, legacy=False)
+    quick = type(bits).__name__ == "MT19937"
+    spareless: dict[bytes, object] = {}  # The latest bytes without a spare, and their mark.
+
+    def mark() -> object:
+        raw = ctypes.string_at(bits.ctypes.state_address, _MT19937_BYTES) if quick else b""
+        if raw in spareless:
+            return spareless[raw]
+        state = get()
+        spareless.clear()
+        if quick and not state["has_gauss"]:
+            spareless[raw] = _frozen(state)
+        return _frozen(state)
+
+    def put(state: Any) -> None:
+        spareless.clear()
+        generator.set_state(state)
+
+    return GeneratorSaver(mark, get, put, 6000)
+
+
+def _frozen(state: Any) -> object:
+    if isinstance(state, dict):
+        return tuple(_frozen(value) for value in state.values())
+    return state.tobytes() if hasattr(state, "tobytes") else state
+
+
+class ConditionDraws:
+    """The draws that `cond_fn` makes between steps, for a replay that does not call it.
+
+    A generator's state is kept only if `cond_fn` has drawn from it and a step then does so too.
+    """
+
+    def __init__(self, savers: list[GeneratorSaver]) -> None:
+        self.steps: list[int] = []  # The steps before which a replay must call `restore`.
+        self._before: dict[int, list[tuple[GeneratorSaver, _Saved]]] = {}
+        self.nbytes = 0
+        self._savers = savers
+        self._ahead: dict[GeneratorSaver, _Saved] = {}  # The states after `cond_fn`'s latest draws.
+
+    def evaluate(self, condition: Callable[[], bool]) -> bool:
+        """Calls `condition`, and notes which generators it draws from."""
+        marks = [saver.mark() for saver in self._savers]
+        answer = condition()
+        for saver, mark in zip(self._savers, marks):
+            if saver.mark() != mark:
+                self._ahead[saver] = saver.save()
+        return answer
+
+    def after_step(self, step: int) -> None:
+        for saver, saved in list(self._ahead.items()):
+            if saver.mark() != saved.mark:
+                self._before.setdefault(step, []).append((saver, self._ahead.pop(saver)))
+                self.nbytes += saver.nbytes
+        if step in self._before:
+            self.steps.append(step)
+
+    def restore(self, step: int) -> None:
+        """Puts the generators where `cond_fn` left them before that step."""
+        for saver, saved in self._before[step]:
+            saver.load(saved)

@@ -1,0 +1,101 @@
+"""Tracing to FX graphs, partitioning them, and Inductor. Each is imported when it is used."""
+
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def is_compiled_frame(frame: types.FrameType) -> bool:
+    """Whether that frame enters code that `torch.compile` has wrapped, or belongs to Inductor."""
+    module = frame.f_globals.get("__name__") or ""
+    return frame.f_code.co_name == "compile_wrapper" or module.startswith("torch._inductor")
+
+
+def distribution_checks() -> tuple[types.CodeType, ...]:
+    """The code in which a distribution validates its parameters and its samples."""
+    base = torch.distributions.Distribution
+    return base.__init__.__code__, base._validate_sample.__code__
+
+
+def batch_norm_that_declares_its_updates(*args: Any) -> tuple[Tensor, ...]:
+    return torch.ops.aten._native_batch_norm_legit.default(*args)
+
+
+def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")
+
+
+def functional_graph(
+    fn: Callable[..., Any], specs: Sequence[Any], mutates: bool, rules: dict[Any, Any]
+) -> Any:
+    """The FX graph of `fn` on tensors of those specs, in Inductor's operators, none in place."""
+    from torch._functorch.compile_utils import fx_graph_cse
+    from torch._inductor.decomposition import select_decomp_table
+    from torch._subclasses.fake_tensor import FakeTensorMode
+    from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    if mutates:
+        fn = dispatch_functionalize(fn, FunctionalTensorMode())
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        inputs = [spec.empty() for spec in specs]
+        module = make_fx(lambda *tensors: fn(*tensors), {**select_decomp_table(), **rules})(*inputs)
+    module.graph.eliminate_dead_code()
+    return torch.fx.GraphModule(module, fx_graph_cse(module.graph))
+
+
+def worth_saving(joint: Any, primals: int, results: int) -> list[Any]:
+    """The nodes of a forward-and-backward graph that backward should be given, not recompute."""
+    from torch._functorch.partitioners import min_cut_rematerialization_partition
+
+    graph = torch.fx.Graph()
+    copies = {  # The partitioner tells the inputs apart by these names.
+        node: graph.placeholder(f"primals_{i}" if i < primals else f"tangents_{i}")
+        for i, node in enumerate(joint.graph.find_nodes(op="placeholder"))
+    }
+    for node, copy in copies.items():
+        copy.meta = dict(node.meta)
+    graph.output(graph.graph_copy(joint.graph, copies))
+    originals = {copy.name: node for node, copy in copies.items()}
+    forward, _ = min_cut_rematerialization_partition(
+        torch.fx.GraphModule(joint, graph), None, num_fwd_outputs=results
+    )
+    outputs: Any = forward.graph.output_node().args[0]
+    return [originals[node.name] for node in outputs[results:]]
+
+
+def is_lowered(op: Any) -> bool:
+    """Whether Inductor has code of its own for an operator, and need not call eager PyTorch."""
+    from torch._inductor.lowering import fallbacks, lowerings
+
+    return op in lowerings and op not in fallbacks
+
+
+def inductor_kernel(module: Any, options: dict[str, Any]) -> Callable[..., Sequence[Tensor]]:
+    """Compiles an FX graph for inputs with the shapes and strides that it was traced with."""
+    import copy
+
+    import torch._inductor
+    from torch._subclasses.fake_tensor import FakeTensorMode
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    from . import inductor_patches
+
+    likes = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
+    fresh = torch.fx.GraphModule(module, copy.deepcopy(module.graph))
+    for node in fresh.graph.nodes:
+        node.meta = {}
+    mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv())
+    with mode:
+        inputs: list[Any] = [
+            torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device) for t in likes
+        ]
+    # Dividing integers gives the default type, which torch 2.11 leaves out of its own cache's key.
+    config: Any = torch.compiler.config
+    tag = f"{config.cache_key_tag} {inductor_patches.REVISION} {torch.get_default_dtype()}"
+    context = torch._guards.tracing(torch._guards.TracingContext(mode))
+    with config.patch(cache_key_tag=tag), context, inductor_patches.applied():
+        return torch._inductor.compile(fresh, inputs, options)

@@ -1,0 +1,168 @@
+"""Autograd's graph and its engine."""
+
+import functools
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+
+Node = Any  # C++ nodes and the contexts of Python Functions share no base class.
+Edge = tuple[Node, int]
+
+
+def is_leaf_node(node: Node) -> bool:
+    """Whether `node` accumulates the gradient of a leaf tensor, which is `node.variable`."""
+    return type(node) is torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+
+
+def gradient_edge(tensor: Tensor) -> GradientEdge:
+    """An edge that keeps its node alive. Unlike PyTorch's, it also works for a sparse tensor."""
+    if tensor.layout == torch.strided:
+        return get_gradient_edge(tensor)
+    with torch.enable_grad():
+        owner: Node = tensor.clone().grad_fn
+    return GradientEdge(owner.next_functions[0][0], tensor.output_nr, owner)
+
+
+def edge_of(tensor: Tensor) -> Edge:
+    """The edge that a node has to `tensor`, as `next_functions` lists it."""
+    node = tensor.grad_fn
+    return (gradient_edge(tensor).node, 0) if node is None else (node, tensor.output_nr)
+
+
+def next_node_number() -> int:
+    """The number that this thread's next autograd node gets. Threads count separately."""
+    return torch._C._autograd._get_sequence_nr()
+
+
+def node_number(node: Node) -> int:
+    return node._sequence_nr()
+
+
+def function_of(node: Node) -> Any:
+    """The Python Function that made `node`, if one did."""
+    return getattr(node, "_forward_cls", None)
+
+
+def is_node_of(node: Node, function: type) -> bool:
+    return function_of(node) is function
+
+
+def is_reentrant_checkpoint(node_type: type) -> bool:
+    """Whether it is the node of a reentrant checkpoint: PyTorch's, or a library's copy of it."""
+    return node_type.__name__ == "CheckpointFunctionBackward"
+
+
+def new_nodes(roots: Iterable[Edge], first: int, seen: set[Node]) -> tuple[list[Node], list[Edge]]:
+    """The nodes under `roots` that this thread made from number `first` on, and the edges out.
+
+    Nodes in `seen` are not entered, and the others are added to it. This is the package's hottest
+    loop, which is why it is separate from `search` and calls no helper.
+    """
+    last, nodes, exits, pending = next_node_number(), [], [], [roots]
+    for edges in pending:
+        for edge in edges:
+            child = edge[0]
+            if child not in seen:
+                if first <= child._sequence_nr() < last:
+                    seen.add(child)
+                    nodes.append(child)
+                    pending.append(child.next_functions)
+                else:
+                    exits.append(edge)
+    return nodes, exits
+
+
+class Search(NamedTuple):
+    edges: list[Edge]  # The roots come first, and then the others, nearest first.
+    truncated: bool  # Whether the search stopped at its limit, so that there may be more.
+
+
+def search(
+    roots: Iterable[Edge],
+    *,
+    follow: Callable[[Edge], Iterable[Edge]] = lambda edge: edge[0].next_functions,
+    limit: int = sys.maxsize,
+) -> Search:
+    """Lists the edges that `roots` lead to. `follow` gives the edges to go on to from an edge."""
+    edges = [edge for edge in dict.fromkeys(roots) if edge[0] is not None]
+    seen = set(edges)
+    for count, edge in enumerate(edges):
+        if count == limit:
+            return Search(edges, truncated=True)
+        for child in follow(edge):
+            if child[0] is not None and child not in seen:
+                seen.add(child)
+                edges.append(child)
+    return Search(edges, truncated=False)
+
+
+def gradient_shapes(node: Node) -> list[tuple[Sequence[int], torch.dtype]]:
+    """The shape and type of each gradient that `node` takes."""
+    return [(slot.shape, slot.dtype) for slot in node._input_metadata]
+
+
+@functools.cache
+def _saved_names(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def saved_tensors(node: Node) -> Iterator[Tensor]:
+    """What `node` keeps for its backward. Runs no unpack hook and checks no version."""
+    for name in _saved_names(type(node)):  # type: ignore[arg-type]
+        try:
+            slots = getattr(node, name)
+        except RuntimeError:  # A backward inside the body has freed them.
+            continue
+        for slot in slots if isinstance(slots, tuple) else (slots,):
+            if slot is not None and isinstance(data := slot.data, Tensor):
+                yield data
+    yield from (v for v in getattr(node, "__dict__", {}).values() if isinstance(v, Tensor))
+
+
+def backpropagate(
+    roots: Sequence[Tensor | GradientEdge],
+    cotangents: Sequence[Tensor],
+    targets: Sequence[Tensor | GradientEdge],
+    *,
+    create_graph: bool = False,
+) -> Sequence[Tensor | None]:
+    """`autograd.grad(allow_unused=True)` without its argument checks, which import SymPy."""
+    if not roots or not targets:
+        return [None] * len(targets)
+    return torch.autograd.graph._engine_run_backward(
+        tuple(roots),
+        tuple(cotangents),
+        create_graph,
+        create_graph,
+        tuple(targets),
+        True,
+        accumulate_grad=False,
+    )
+
+
+def is_wanted(node: Node | None) -> bool:
+    """Whether the running backward has a use for a gradient sent to `node`."""
+    try:
+        return node is not None and torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # PyTorch raises this for the leaves that `autograd.grad` was asked for.
+        return True
+
+
+def retains_graph() -> bool:
+    """Whether the running backward was given `retain_graph=True`."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def take_saved(ctx: Any) -> list[Tensor]:
+    """A Function's saved tensors, which it lets go of at once unless the graph is retained."""
+    saved = list(ctx.saved_tensors)
+    ctx.maybe_clear_saved_tensors()
+    return saved
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)

@@ -1,0 +1,162 @@
+"""The three patches of eager PyTorch, for calls that it offers no hook on a single thread for.
+
+A patch is installed only while a loop needs it, and it passes other threads' calls on unchanged.
+"""
+
+import contextlib
+import functools
+import re
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+class _Listeners(threading.local):
+    callbacks: tuple[Callable[..., Any], ...] = ()
+
+
+class _Patch:
+    """A change to PyTorch that stays installed while any thread listens to it.
+
+    `install` makes the change, and puts what undoes it on the stack that it is given.
+    """
+
+    def __init__(self, install: Callable[[contextlib.ExitStack], None]) -> None:
+        self.thread = _Listeners()
+        self._install, self._undo = install, contextlib.ExitStack()
+        self._lock, self._users = threading.Lock(), 0
+
+    @contextlib.contextmanager
+    def listening(self, callback: Callable[..., Any]) -> Iterator[None]:
+        outer = self.thread.callbacks
+        try:
+            with self._lock:
+                self._users += 1
+                if self._users == 1:
+                    self._install(self._undo)
+            self.thread.callbacks = (*outer, callback)
+            yield
+        finally:
+            self.thread.callbacks = outer
+            with self._lock:
+                self._users -= 1
+                if not self._users:
+                    self._undo.close()
+
+
+def _replace(undo: contextlib.ExitStack, owner: Any, name: str, old: Any, new: Any) -> None:
+    setattr(owner, name, new)
+    undo.callback(setattr, owner, name, old)
+
+
+# Dynamo guards on the keys of the global hooks, so a new key for each loop would recompile.
+_HOOK_KEY = -1
+# PyTorch warns that a global hook fires twice for a compiled module, which does no harm here.
+_QUIET = ("ignore", re.compile(r"Using `torch.compile\(module\)` when there"), UserWarning, None, 0)
+
+
+def _before_module_call(module: nn.Module, _: Any) -> None:
+    if not torch.compiler.is_compiling():
+        for callback in _module_calls.thread.callbacks:
+            callback(module)
+
+
+def _install_module_hook(undo: contextlib.ExitStack) -> None:
+    hooks = nn.modules.module._global_forward_pre_hooks
+    hooks[_HOOK_KEY] = _before_module_call
+    undo.callback(hooks.pop, _HOOK_KEY, None)
+    # `catch_warnings` is unsafe across threads, and makes warnings that were shown show again.
+    filters: Any = warnings.filters
+    filters.insert(0, _QUIET)
+    undo.callback(lambda: _QUIET in filters and filters.remove(_QUIET))
+
+
+_module_calls = _Patch(_install_module_hook)
+
+
+def watching_module_calls(
+    callback: Callable[[nn.Module], None],
+) -> contextlib.AbstractContextManager[None]:
+    """Shows `callback` each module that this thread calls outside compiled code, before it runs."""
+    return _module_calls.listening(callback)
+
+
+def _rewritten(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    if torch.compiler.is_compiling() or not (callbacks := _function_arguments.thread.callbacks):
+        return args
+    return callbacks[-1](args)
+
+
+@functools.cache
+def _calls_that_bypass_modes() -> list[tuple[Any, str, Any, Any]]:
+    """For each: the owner, the attribute's name, PyTorch's function, and ours."""
+    from torch._functorch import eager_transforms, vmap
+
+    native = vars(torch._C._FunctionBase)["apply"]
+    # Until torch 2.14, `Function.apply` is written in Python and calls that of its base class.
+    bases = torch.autograd.Function.__mro__
+    owner = next(base for base in bases if vars(base).get("apply", native) is native)
+
+    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        return native.__get__(None, cls)(*_rewritten(args), **kwargs)
+
+    def wrapping(module: Any, name: str) -> tuple[Any, str, Any, Any]:
+        wrap = getattr(module, name)
+        return module, name, wrap, lambda *args: wrap(*_rewritten(args))
+
+    return [
+        (owner, "apply", native, classmethod(apply)),
+        wrapping(vmap, "_add_batch_dim"),
+        wrapping(eager_transforms, "_wrap_for_grad"),
+    ]
+
+
+def _install_argument_rewriting(undo: contextlib.ExitStack) -> None:
+    for replacement in _calls_that_bypass_modes():
+        _replace(undo, *replacement)
+
+
+_function_arguments = _Patch(_install_argument_rewriting)
+
+
+def rewriting_function_arguments(
+    rewrite: Callable[[tuple[Any, ...]], tuple[Any, ...]],
+) -> contextlib.AbstractContextManager[None]:
+    """Passes the arguments of this thread's Functions and `torch.func` transforms to `rewrite`.
+
+    From torch 2.14 it misses an `apply` that was looked up earlier, as in `op = Op.apply`. This
+    patch can go once those calls consult function modes.
+    """
+    return _function_arguments.listening(rewrite)
+
+
+GradientWatcher = Callable[[Sequence[Any], Sequence[Tensor], Sequence[Any], bool], None]
+
+
+def _run_watched_backward(*args: Any, **kwargs: Any) -> Any:
+    if len(args) >= 5:
+        roots, cotangents, _, create_graph, targets = args[:5]
+        for callback in _gradients.thread.callbacks:
+            callback(roots, cotangents, targets, create_graph)
+    return torch.autograd.graph._engine_run_backward(*args, **kwargs)
+
+
+def _install_gradient_watch(undo: contextlib.ExitStack) -> None:
+    name = "_engine_run_backward"
+    _replace(undo, torch.autograd, name, getattr(torch.autograd, name), _run_watched_backward)
+
+
+_gradients = _Patch(_install_gradient_watch)
+
+
+def watching_gradients(callback: GradientWatcher) -> contextlib.AbstractContextManager[None]:
+    """Shows `callback` this thread's calls of `autograd.grad` and `backward`, before they run.
+
+    It is given their roots, cotangents, targets and `create_graph`. A function mode would see the
+    same calls, but it would slow every operation.
+    """
+    return _gradients.listening(callback)
