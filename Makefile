@@ -4,13 +4,16 @@ TORCH ?= torch==2.13.0
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-ecosystem test-gpu lint benchmark
+.PHONY: demo test test-slow test-ecosystem test-gpu lint benchmark
 
 demo: $(VENV)/.has-examples
 	$(BIN)/python examples/distillation.py
 
 test: $(VENV)/.has-test
-	$(BIN)/python -m pytest -m "not ecosystem"
+	$(BIN)/python -m pytest -m "not ecosystem and not slow"
+
+test-slow: $(VENV)/.has-test
+	$(BIN)/python -m pytest -m "slow and not ecosystem"
 
 test-ecosystem: $(VENV)/.has-test $(VENV)/.has-ecosystem
 	$(BIN)/python -m pytest -m ecosystem
@@ -18,7 +21,7 @@ test-ecosystem: $(VENV)/.has-test $(VENV)/.has-ecosystem
 test-gpu: $(VENV)/.has-test
 	$(BIN)/python -m pytest -m gpu
 	$(BIN)/python -m benchmarks.offload
-	$(BIN)/python -m benchmarks --device cuda --rounds 3 --no-memory --methods reentrant scan
+	$(BIN)/python -m benchmarks --device cuda --rounds 3 --no-memory --methods reentrant scan static
 
 lint: $(VENV)/.has-test $(VENV)/.has-lint
 	$(BIN)/ruff check .

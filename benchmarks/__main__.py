@@ -12,7 +12,7 @@ from .measure import build, interleaved, peak, print_table, ratio, seconds
 from .methods import Job, job
 from .workloads import WORKLOADS
 
-METHODS = ["reentrant", "non-reentrant", "scan", "compiled", "torch.compile", "equinox"]
+METHODS = ["reentrant", "non-reentrant", "scan", "static", "compiled", "torch.compile", "equinox"]
 _COMPILING = ("compiled", "torch.compile", "equinox")
 _TOLERANCE = 1e-3  # float32, summed in another order over thousands of steps
 

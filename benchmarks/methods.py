@@ -66,6 +66,7 @@ def job(method: str, name: str, workload: Workload, *, order: int = 1, **options
         "reentrant": functools.partial(torch_checkpoint, reentrant=True, **options),
         "non-reentrant": functools.partial(torch_checkpoint, reentrant=False, **options),
         "scan": functools.partial(checkpointing.scan, **options),
+        "static": functools.partial(checkpointing.scan, static=True, **options),
         "compiled": functools.partial(checkpointing.scan, compile=True, **options),
     }
     derivative = gradients if order == 1 else hessian_vector_product

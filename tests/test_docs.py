@@ -13,8 +13,19 @@ def code_of(page):
     return re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
 
 
+def compiles(page):
+    return any("compile=True" in block for block in code_of(page))
+
+
 @pytest.mark.filterwarnings("error:compile=True")
-@pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=[pytest.mark.slow] * compiles(page))
+        for page in PAGES
+        if code_of(page)
+    ],
+)
 def test_code_runs(page):
     namespace = {"__name__": "__main__"}
     for block in code_of(page):

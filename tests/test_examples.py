@@ -11,6 +11,7 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 NUMBER = r"-?\d+(?:\.\d+)?(?:e[-+]\d+)?"
 
 image = pytest.importorskip("matplotlib.image")
+pytestmark = pytest.mark.slow
 
 
 def launch(name: str, folder: Path, *arguments: str) -> subprocess.CompletedProcess[str]:

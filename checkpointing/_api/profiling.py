@@ -31,8 +31,8 @@ def profile(
     """Measures the time and memory of one step, once the first few are history. Print the result.
 
     Up to eleven steps run from a copy of `init`, several times over, with `is_recomputing()` true.
-    Random generators, buffers and `.grad` are left as they were, and the hooks of captured tensors do
-    not fire. An accelerator is synchronised.
+    Random generators, buffers and `.grad` are left as they were, and the hooks of captured tensors
+    do not fire. An accelerator is synchronised.
 
     Args:
         step_fn: A step of `scan`. Without `xs`, a function that can be called with one argument is

@@ -38,8 +38,8 @@ class Halves:
     ) -> fx.GraphModule:
         """From the saved tensors and the `given` cotangents to those gradients.
 
-        Cotangents that are neither given nor `ones` are zero. What depends on zeros alone is dropped,
-        not multiplied: an infinite slope on a branch that the loss ignores would make a NaN.
+        Cotangents that are neither given nor `ones` are zero. What depends on zeros alone is left
+        out and not multiplied: an infinite slope on a branch that the loss ignores would give NaN.
         """
         live = {self._cotangent_inputs[index] for index in (*given, *ones)}
         constants = {node: 0 for node in self._cotangent_inputs if node not in live}

@@ -38,9 +38,9 @@ class StaticBlock(Block):
         super().__init__(step_fn, x_structure, axis)
         self._observing = True
         self._static_from: int | None = None
-        # For a static step: whether each place of the state, and each leaf of `y`, requires grad.
+        # Whether the tensor at each place of the state requires grad.
         self._state_flags: list[bool] = []
-        self._y_flags: list[bool] = []
+        self._differentiable_ys: set[int] = set()  # The leaves of `y` that have required grad.
 
     @property
     def static(self) -> bool:
@@ -57,13 +57,13 @@ class StaticBlock(Block):
         if self._observing:
             return self._observe(carry, xs, start, stop)
         carry, ys = self.run_eagerly(carry, xs, start, stop)
-        if self._static_from is not None and start >= self._static_from:
-            # The loop's node was given its outputs on the strength of the first steps.
-            if any(y.requires_grad > flag for y, flag in zip(ys, self._y_flags)):
-                raise _broken(stop, "a y requires grad that did not in the first steps")
-        if self._static_from is not None and stop >= self._static_from:
-            if _state_flags(carry) != self._state_flags:
-                raise _broken(stop, "other tensors of the state require grad than at first")
+        if self._static_from is None or stop <= self._static_from:
+            return carry, ys
+        # The first steps decided which results of the loop's node require grad.
+        if _state_flags(carry) != self._state_flags:
+            raise _broken(stop, "other tensors of the state require grad than at first")
+        if any(y.requires_grad and i not in self._differentiable_ys for i, y in enumerate(ys)):
+            raise _broken(stop, "a y requires grad that did not in the first steps")
         return carry, ys
 
     def advance(
@@ -108,9 +108,10 @@ class StaticBlock(Block):
             carry, ys = self.run_eagerly(carry, xs, start, stop)
         if (log := scope.current().surrogate_log) is None or log.used:
             needs_grad_mode()
-        self._state_flags, self._y_flags = _state_flags(carry), [y.requires_grad for y in ys]
+        self._state_flags = _state_flags(carry)
+        self._differentiable_ys.update(i for i, y in enumerate(ys) if y.requires_grad)
         # If nothing required grad, there would be no backward pass to check the promise.
-        settled = self._state_flags == before and any(self._state_flags + self._y_flags)
+        settled = self._state_flags == before and (any(before) or self._differentiable_ys)
         if self._observing and settled and stop >= FIRST_STEPS:
             self._observing, self._static_from = False, stop
         return carry, ys

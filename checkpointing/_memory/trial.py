@@ -176,7 +176,7 @@ class Trial:
             first, last = self._block.node_numbers
             graph: list[Node] = new_nodes([edge[:2] for edge, _ in roots], 0, {None})[0]
             for node in sorted(graph, key=node_number):
-                # What several nodes save is charged to the earliest, which may be an earlier step's.
+                # What several nodes save is charged to the earliest, even to an earlier step's.
                 saved = storage_bytes(self.meter.claim(saved_storages([node])))
                 if first <= node_number(node) < last:
 

@@ -33,7 +33,7 @@ class Binomial:
         return 1
 
     def forward(self, at: Progress) -> Iterator[Action]:
-        return _sweep(at, Tree(Capacity.of_checkpoints(self.checkpoints)), self.length)
+        return _forward(at, Tree(Capacity.of_checkpoints(self.checkpoints)), self.length)
 
     def backward(self, at: Progress) -> Iterator[Action]:
         return backward_by_tree(at, Tree(Capacity.of_checkpoints(self.checkpoints)))
@@ -55,11 +55,11 @@ class Mixed:
         self._searches = tree.executions(length, 0) < _NEGLIGIBLE * -(-state // step)
         kind = searching_tree if self._searches else Tree
         self._tree = kind(capacity, tree.slots)
-        # `span` holds wherever a forward takes over, so all sweeps get the states that this plan
-        # needs, and a few more to make up for ones that were stored in the wrong places.
+        # `span` must hold wherever `forward` takes over. So it leaves room for the states that this
+        # plan needs, and for a few more to make up for ones that were stored in the wrong places.
         needed = tree.most_stored(length)
         self._span = capacity.steps_beside(min(needed + needed // 8 + 1, tree.slots))
-        self._sweep_tree = kind(capacity, capacity.states_beside(self._span))
+        self._forward_tree = kind(capacity, capacity.states_beside(self._span))
 
     def __repr__(self) -> str:
         return f"Mixed({self.length}, memory={self.memory}, state={self.state}, step={self.step})"
@@ -69,7 +69,7 @@ class Mixed:
         return self._span
 
     def forward(self, at: Progress) -> Iterator[Action]:
-        return _sweep(at, self._sweep_tree, self.length)
+        return _forward(at, self._forward_tree, self.length)
 
     def backward(self, at: Progress) -> Iterator[Action]:
         return backward_by_tree(at, self._tree)
@@ -81,7 +81,7 @@ class Mixed:
         return self._tree.forecast(self.length)
 
 
-def _sweep(at: Progress, tree: Tree, length: int) -> Iterator[Action]:
+def _forward(at: Progress, tree: Tree, length: int) -> Iterator[Action]:
     position, recorded_from = at.position, at.recorded_from
     start = position if recorded_from is None else recorded_from
     if length - start > tree.capacity.steps_beside(len(at.stored)):

@@ -39,7 +39,7 @@ class Online:
         return 1
 
     def forward(self, at: Progress) -> Iterator[Action]:
-        return _sweep(at, Tree(Capacity.of_checkpoints(self.checkpoints)))
+        return _forward(at, Tree(Capacity.of_checkpoints(self.checkpoints)))
 
     def backward(self, at: Progress) -> Iterator[Action]:
         return backward_by_tree(at, Tree(Capacity.of_checkpoints(self.checkpoints)))
@@ -69,7 +69,7 @@ class OnlineMixed:
         if start is not None and (stop := start + room) > at.position:
             yield Record(stop)
             at = Progress(stop, at.stored, start)
-        yield from _sweep(at, Tree(capacity, capacity.states_beside(self.span)))
+        yield from _forward(at, Tree(capacity, capacity.states_beside(self.span)))
 
     def backward(self, at: Progress) -> Iterator[Action]:
         capacity = self._capacity()
@@ -79,7 +79,7 @@ class OnlineMixed:
         return Capacity(self.memory, self.state, self.step)
 
 
-def _sweep(at: Progress, tree: Tree) -> Iterator[Action]:
+def _forward(at: Progress, tree: Tree) -> Iterator[Action]:
     longest = tree.capacity.steps_beside(1)
     while True:
         end = int(at.position * _STAGE) + longest

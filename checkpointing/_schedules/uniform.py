@@ -48,7 +48,7 @@ class Uniform:
 class Doubling:
     """Uniform blocks for a loop of unknown length, merged in pairs as it grows.
 
-    Each step runs twice. History the first few blocks, both their size and their number stay within a
+    Each step runs twice. Past the first few blocks, both their size and their number stay within a
     factor `sqrt(2)` of `sqrt(length)`.
     """
 

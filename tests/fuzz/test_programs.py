@@ -1,15 +1,14 @@
 """Generated loops give what the plain loop gives. `FUZZ_CASES=20000` makes it a long run."""
 
 import os
-from unittest import mock
 
 import pytest
 import torch
 from hypothesis import HealthCheck, event, given, seed, settings
 from hypothesis import strategies as st
 
-from checkpointing import CheckpointError, _launch
-from checkpointing._compile.compiled import kernels
+from checkpointing import CheckpointError
+from checkpointing._compile import kernels
 from tests.fuzz import programs
 from tests.fuzz.programs import Instruction, Program, observe
 from tests.oracle import seeded
@@ -57,14 +56,17 @@ _short = st.builds(
 def _sized(program, size):
     if size == "long":
         return program._replace(steps=75)
-    if size == "steady":
+    if size == "static":
         front = "scan" if program.front == "while" else program.front
         instructions = [i._replace(when="always") for i in program.instructions[:3]]
-        return program._replace(steps=12, counts=False, front=front, instructions=instructions)
+        options = program.options | {"static": True}
+        return program._replace(
+            steps=12, counts=False, front=front, instructions=instructions, options=options
+        )
     return program
 
 
-_programs = st.builds(_sized, _short, _any(["short"] * 84 + ["steady"] * 15 + ["long"]))
+_programs = st.builds(_sized, _short, _any(["short"] * 84 + ["static"] * 15 + ["long"]))
 
 
 def excuses(program):
@@ -74,16 +76,16 @@ def excuses(program):
         if program.carries_a_capture:
             yield "gave a different"  # it writes to a captured tensor through the state
         if program.carries_a_capture or program.uses("nested"):
-            yield "first pass did not use"  # and so gives that tensor a graph
+            yield "forward pass did not use"  # and so gives that tensor a graph
     if program.uses("slope"):
         yield "reaches back"
         if program.carries_a_capture:
             yield from ("also captures", "would bypass")
-            yield "gave a different"  # the captured tensor has a stand-in, or meets another cut
+            yield "gave a different"  # it has a proxy, or meets another boundary
         if program.uses("hook"):
-            yield "would bypass"  # the hook stays behind a cut
+            yield "would bypass"  # the hook stays behind a boundary
         if "memory_budget" in program.options:
-            yield "gave a different"  # it reaches back across a cut that only the replay has
+            yield "gave a different"  # it reaches back across a boundary that only the replay has
     if program.uses("hook") and program.derivative == "second":
         yield "registers a tensor hook"
     if "memory_budget" in program.options:
@@ -110,9 +112,7 @@ def check(program):
     except RuntimeError:
         return "the plain loop raises"
     try:
-        # Lets short loops take the path that steady ones take from a greater length.
-        with mock.patch.object(_launch, "WORTH_WATCHING", 10):
-            actual = seeded(lambda plain: observe(program, plain), False)
+        actual = seeded(lambda plain: observe(program, plain), False)
     except CheckpointError as refusal:
         for words in excuses(program):
             if words in str(refusal):
@@ -142,12 +142,15 @@ def test_any_program_matches_the_plain_loop(program):
     event(check(program))
 
 
-@seed(_SEED)
-@settings(_settings, max_examples=max(1, _CASES // 50))  # tracing takes about a second
-@given(program=_short)
-def test_any_compiled_program_matches_the_plain_loop(compiled_graphs, program):
-    program = _sized(program, "steady")
-    compiled_graphs.clear()
-    kernels._cache.clear()
-    event(check(program._replace(options=program.options | {"compile": True})))
-    event("traced" if compiled_graphs else "ran eagerly")
+def test_any_compiled_program_matches_the_plain_loop(compiled_graphs):
+    @seed(_SEED)
+    @settings(_settings, max_examples=max(8, _CASES // 50))  # Tracing takes about a second.
+    @given(program=_short)
+    def check_compiled(program):
+        program, before = _sized(program, "static"), len(compiled_graphs)
+        kernels._cache.clear()
+        event(check(program._replace(options=program.options | {"compile": True})))
+        event("traced" if len(compiled_graphs) > before else "ran eagerly")
+
+    check_compiled()
+    assert compiled_graphs

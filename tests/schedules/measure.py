@@ -23,17 +23,17 @@ def mixed_ratios(seed, budgets, longest, lengths):
 
 
 def online_executions(checkpoints, longest):
-    """Each length with its executions, from one sweep. Where it stores or frees, several times."""
+    """Each length with its executions. A length at which it stores or frees occurs repeatedly."""
     stored, position = [0], 0
 
-    def backwarding(ends):
+    def backward_cost(ends):
         gaps = itertools.pairwise([p for p in stored if p < ends] + [ends])
         return sum(binomial_minimum(b - a, checkpoints - d) for d, (a, b) in enumerate(gaps))
 
     for action in Online(checkpoints).forward(Progress()):
         match action:
             case Advance(stop):
-                below = unwinding(stored[-1])
+                below = backward_cost(stored[-1])
                 for length in range(position + 1, min(stop, longest) + 1):
                     top = binomial_minimum(length - stored[-1], checkpoints - len(stored) + 1)
                     yield length, length + below + top
@@ -44,7 +44,7 @@ def online_executions(checkpoints, longest):
                 stored.append(at)
             case Free(at):
                 stored.remove(at)
-                yield position, position + unwinding(position)
+                yield position, position + backward_cost(position)
 
 
 def online_ratios(checkpoint_counts, longest):

@@ -55,7 +55,7 @@ class Unwinding:
     """Only the backward pass of a schedule."""
 
     def __init__(self, schedule):
-        self.unwind = schedule.unwind
+        self.backward = schedule.backward
 
     def forward(self, at):
         return iter(())
@@ -75,14 +75,14 @@ def test_a_state_is_freed_as_soon_as_it_is_last_loaded(make):
 
 @seeded
 @given(progress())
-def test_unwinds_from_any_progress(at):
+def test_goes_backward_from_any_progress(at):
     for make in SCHEDULES.values():
         simulate(Unwinding(make(at.position)), at.position, at=at)
 
 
 @seeded
 @given(progress(), st.integers(0, 8), st.integers(1, 8), st.integers(0, 10))
-def test_unwinds_within_a_limit_that_the_progress_nearly_fills(at, state, step, spare):
+def test_goes_backward_within_a_limit_that_the_progress_nearly_fills(at, state, step, spare):
     length, states = at.position, len(at.stored)
     recorded = 0 if at.recorded_from is None else length - at.recorded_from
     memory = max(states * state + recorded * step, state + step) + spare
@@ -95,13 +95,13 @@ def test_unwinds_within_a_limit_that_the_progress_nearly_fills(at, state, step, 
 
 @seeded
 @given(progress(), st.integers(0, 80), sizes())
-def test_sweeps_from_any_progress_with_room_for_the_span(at, remaining, limit):
+def test_goes_forward_from_any_progress_with_room_for_the_span(at, remaining, limit):
     length = at.position + remaining
     for schedule in Mixed(length, **limit), OnlineMixed(**limit):
         simulate(schedule, length, at=at, **limit)
         assert schedule.span >= 1
-        in_sweep = lambda moment: not isinstance(moment.action, Load | Reverse)
-        for action, _, stored, _ in itertools.takewhile(in_sweep, walk(schedule, length, at)):
+        in_forward = lambda moment: not isinstance(moment.action, Load | Reverse)
+        for action, _, stored, _ in itertools.takewhile(in_forward, walk(schedule, length, at)):
             if isinstance(action, Advance):
                 assert stored * limit["state"] + schedule.span * limit["step"] <= limit["memory"]
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import checkpoint_schedules
 import pytest
 
-from checkpointing._schedules import Binomial, Free, Mixed, Progress, Record, Forecast, simulate
+from checkpointing._schedules import Binomial, Forecast, Free, Mixed, Progress, Record, simulate
 
 from .measure import mixed_ratios
 from .oracles import binomial_minimum, mixed_minima, tabulated_minimum

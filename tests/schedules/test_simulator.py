@@ -6,13 +6,13 @@ import pytest
 
 from checkpointing._schedules import (
     Advance,
+    Forecast,
     Free,
     Load,
     Record,
     Reverse,
     ScheduleError,
     Store,
-    Forecast,
     simulate,
     walk,
 )
@@ -40,7 +40,7 @@ def test_counts():
     assert trace == Forecast(executions=8, recordings=2, loads=2, stores=1, peak=24)
 
 
-def test_walk_cuts_the_sweep_and_shows_each_action():
+def test_walk_cuts_the_forward_pass_and_shows_each_action():
     assert list(walk(Script([Record(9), Store(9)], [Reverse(0, 3)]), 3)) == [
         (Record(3), 0, 1, 3),
         (Reverse(0, 3), None, 1, 0),

@@ -26,8 +26,8 @@ def test_each_step_runs_twice_unless_kept(block_size, keep_last):
 
 
 def test_kept_block_needs_no_stored_state():
-    sweep = Uniform(8, 3, keep_last=True).forward(Progress())
-    assert list(sweep) == [Advance(3), Store(3), Advance(6), Record(8)]
+    actions = Uniform(8, 3, keep_last=True).forward(Progress())
+    assert list(actions) == [Advance(3), Store(3), Advance(6), Record(8)]
 
 
 @pytest.mark.parametrize("schedule", [Uniform(1000, 16), Doubling()], ids=str)

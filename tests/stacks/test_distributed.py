@@ -61,6 +61,7 @@ def test_a_sharded_cell_is_refused_with_the_remedy(results):
         assert "Apply fully_shard to a module around the loop" in actual
 
 
+@pytest.mark.slow
 def test_the_example_trains_under_torchrun():
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
     done = subprocess.run(

@@ -20,7 +20,7 @@ def together(work):
 
 
 def in_lockstep(body):
-    """Makes the threads take turns at every step, of the first pass and of each replay."""
+    """Makes the threads take turns at every step, of the forward pass and of each replay."""
     barrier = threading.Barrier(THREADS, timeout=20)
 
     def step(h):

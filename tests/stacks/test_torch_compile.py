@@ -30,7 +30,7 @@ def test_a_loop_inside_a_compiled_model():
     scan_matches(scenario, block_size=3)
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_a_compiled_body(backend):
     def scenario(loop):
         h, w = leaf(2, WIDTH), rotation()

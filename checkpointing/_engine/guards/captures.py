@@ -84,9 +84,9 @@ class Captures(Guard):
                 self._history.sources.add(edge[0])
         # A reentrant checkpoint has no edges to its weights. In later steps autograd refuses it
         # itself, unless its only input is a leaf that the step made, so that autograd skips it.
-        if steps.start == 0 or self._candidates:
-            if any(map(is_reentrant_checkpoint, set(map(type, nodes)))):
-                raise CheckpointError(_REENTRANT)
+        may_be_missed = steps.start == 0 or self._candidates
+        if may_be_missed and any(map(is_reentrant_checkpoint, set(map(type, nodes)))):
+            raise CheckpointError(_REENTRANT)
 
     def after_release(self) -> None:
         for ref, then, feeds_state in self._candidates.values():

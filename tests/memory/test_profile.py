@@ -29,7 +29,7 @@ def weight():
 
 @pytest.mark.parametrize("steps", [1, 50])
 @pytest.mark.parametrize("learn_xs", [False, True])
-def test_nodes_and_bytes_are_those_of_a_steady_step(steps, learn_xs):
+def test_nodes_and_bytes_are_those_of_a_step_after_the_first_few(steps, learn_xs):
     w = weight()
 
     def step(h, x):

@@ -8,23 +8,20 @@ import torch
 from torch import nn
 
 from checkpointing._torch.graph import (
-    AccumulateGrad,
     after_backward,
     backpropagate,
+    edge_of,
     gradient_shapes,
+    is_leaf_node,
     is_node_of,
     is_wanted,
+    new_nodes,
     next_node_number,
     node_number,
     retains_graph,
     saved_tensors,
+    search,
     take_saved,
-    walk,
-)
-from checkpointing._torch.interception import (
-    rewriting_function_arguments,
-    watching_gradients,
-    watching_module_calls,
 )
 from checkpointing._torch.objects import (
     accumulation_hooks,
@@ -35,6 +32,11 @@ from checkpointing._torch.objects import (
     set_version,
     tensor_hooks,
     version,
+)
+from checkpointing._torch.patches import (
+    rewriting_function_arguments,
+    watching_gradients,
+    watching_module_calls,
 )
 from tests.fuzz.programs import Product
 from tests.oracle import assert_same, leaf
@@ -57,11 +59,17 @@ def test_walk_stops_at_older_nodes_and_at_leaves():
     old, first = w.sin(), next_node_number()
     inner = old.cos()
     out = inner * w
-    nodes, exits = walk([out.grad_fn], first, {None})
+    nodes, exits = new_nodes([edge_of(out)], first, {None})
     assert nodes == [out.grad_fn, inner.grad_fn]
     (accumulator, _), edge = exits
-    assert type(accumulator) is AccumulateGrad and accumulator.variable is w
+    assert is_leaf_node(accumulator) and accumulator.variable is w
     assert edge == (old.grad_fn, 0)
+
+
+@pytest.mark.parametrize(("limit", "found", "truncated"), [(2, 3, True), (4, 4, False)])
+def test_search_says_whether_it_stopped_at_its_limit(limit, found, truncated):
+    result = search([edge_of(leaf(2).sin().cos().exp())], limit=limit)
+    assert (len(result.edges), result.truncated) == (found, truncated)
 
 
 def test_is_node_of():

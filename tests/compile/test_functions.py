@@ -8,8 +8,8 @@ from torch import nn
 from torch.autograd import Function
 
 import checkpointing
+from tests.compile.scenarios import compiled_matches, through
 from tests.oracle import grads, leaf, rotation
-from tests.steps.scenarios import compiled_matches, through
 
 pytestmark = pytest.mark.usefixtures("compiled_graphs", "no_fallback")
 

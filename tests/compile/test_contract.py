@@ -7,7 +7,7 @@ import dataclasses
 
 import pytest
 
-from checkpointing import _loops
+from checkpointing._api import loops
 from tests.contract.test_functions import *  # noqa: F403
 from tests.contract.test_loop import *  # noqa: F403
 from tests.contract.test_schedules import *  # noqa: F403
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:compile=True")
 
 @pytest.fixture(autouse=True)
 def compiling(monkeypatch, request, compiled_graphs):
-    settings_of = _loops.settings_of
+    settings_of = loops.settings_of
     if "checkpoint_wraps" not in request.node.name:  # a region is no loop
         with_compile = lambda options: dataclasses.replace(settings_of(options), compile=True)
-        monkeypatch.setattr(_loops, "settings_of", with_compile)
+        monkeypatch.setattr(loops, "settings_of", with_compile)

@@ -1,14 +1,9 @@
-"""A rehearsal that is cut short leaves no trace, whatever the body was doing or catches."""
-
-import collections
-import dataclasses
-import queue
+"""A graph break does not disturb the body, whatever it was doing or catches."""
 
 import pytest
 import torch
 from torch import nn
 
-from checkpointing._compile.rollback import rolled_back_on_failure
 from tests.oracle import grads, leaf, matches, scan_matches
 
 pytestmark = [
@@ -18,7 +13,7 @@ pytestmark = [
 MODES = pytest.mark.parametrize(
     ("steps", "options"),
     [(14, {"compile": True}), (200, {"block_size": 16})],
-    ids=["compiled", "steady"],
+    ids=["compiled", "long"],
 )
 READS = {
     "float": lambda h: 1 + float(h.detach().norm()),
@@ -63,7 +58,7 @@ def test_a_side_effect_that_only_a_step_without_grad_has():
     matches(scenario, block_size=16)
 
 
-def test_a_handler_that_only_the_rehearsed_step_enters():
+def test_a_handler_that_only_the_traced_step_enters():
     def scenario(scan):
         table, xs = leaf(5, 4), torch.randint(5, (14, 1))
         xs[1:4] = 9
@@ -96,24 +91,3 @@ def test_a_body_that_switches_a_module_and_back(read, steps, options):
         return grads(loop(h, body, steps).sum(), h, *net.parameters())
 
     matches(scenario, **options)
-
-
-@dataclasses.dataclass(slots=True)
-class Slotted:
-    depth: int = 0
-
-
-def test_what_is_rolled_back():
-    slotted, module, counts = Slotted(), nn.ReLU(), collections.Counter(a=2)
-    stack, names, batches = [1], {"a"}, queue.Queue()
-    roots = [slotted, module, counts, stack, names, batches]
-    with pytest.raises(KeyError), rolled_back_on_failure(roots):
-        slotted.depth, module.extra, counts["b"] = 1, 1, 1
-        stack.append(2), names.clear(), batches.put(1)
-        module.register_forward_hook(lambda *_: 0)
-        torch.set_grad_enabled(False)
-        raise KeyError
-    assert (slotted.depth, counts, stack, names) == (0, {"a": 2}, [1], {"a"})
-    assert not hasattr(module, "extra") and module(torch.ones(())) == 1
-    assert torch.is_grad_enabled()
-    assert (batches.qsize(), batches.unfinished_tasks) == (1, 1), "another thread's business"

@@ -1,16 +1,17 @@
-"""The private calls that tracing and compiling rest on, and the rewrites of operators."""
+"""The private calls that tracing and compiling rest on."""
 
 import pytest
 import torch
 from torch import nn
 
+from checkpointing._compile.tracer import TensorSpec, aten
 from checkpointing._torch.compiler import (
     batch_norm_that_declares_its_updates,
     functional_graph,
     inductor_kernel,
     worth_saving,
 )
-from checkpointing._torch.interception import DispatchMode, operator_arguments
+from checkpointing._torch.dispatch import DispatchMode, operator_arguments
 from checkpointing._torch.objects import (
     alias,
     copy_all,
@@ -18,8 +19,6 @@ from checkpointing._torch.objects import (
     without_autocast,
     without_saved_tensor_hooks,
 )
-from checkpointing._compile.compiled import rules
-from checkpointing._compile.tracer import Layout, aten
 from tests.oracle import assert_same
 
 
@@ -87,7 +86,7 @@ def test_functional_graph_returns_the_statistics_that_batch_norm_updates():
         return [mean]
 
     inputs = torch.randn(5, 3), torch.zeros(3), torch.ones(3)
-    graph = functional_graph(update, [Layout.of(t) for t in inputs], True, {})
+    graph = functional_graph(update, [TensorSpec.of(t) for t in inputs], True, {})
     assert_same(graph(*inputs)[0], inputs[0].mean(0))
 
 
@@ -96,46 +95,17 @@ def test_a_product_is_worth_saving_and_what_follows_it_is_not():
         product = x @ w
         return [product.sin().sum(), cotangent * product.cos()]
 
-    layouts = [Layout.of(torch.empty(shape)) for shape in ((4, 9), (9, 4), ())]
+    layouts = [TensorSpec.of(torch.empty(shape)) for shape in ((4, 9), (9, 4), ())]
     saved = worth_saving(functional_graph(joint, layouts, False, {}), 2, 1)
     assert [tuple(node.meta["val"].shape) for node in saved] == [(4, 4)]
 
 
+@pytest.mark.slow
 def test_a_scatter_comes_before_its_readers():
     def fn(a, b, index):
         scattered = torch.zeros_like(a).index_put((index,), a, accumulate=True)
         return [(other := (a * b).sin()), other + scattered]
 
     inputs = torch.randn(3, 4, 4), torch.randn(4), torch.tensor([1, 2, 0])
-    graph = functional_graph(fn, [Layout.of(t) for t in inputs], False, {})
+    graph = functional_graph(fn, [TensorSpec.of(t) for t in inputs], False, {})
     assert_same(list(inductor_kernel(graph, {})(*inputs)), fn(*inputs))
-
-
-@pytest.mark.parametrize(
-    ("fn", "dtype", "native"),
-    [
-        (lambda x: (x @ x).softmax(0).max(0)[0], torch.float32, True),
-        (lambda x: x * x, torch.complex64, False),
-        (lambda x: torch.linalg.solve_ex(x, x)[0], torch.float32, False),
-    ],
-)
-def test_only_unrolled_graphs_that_inductor_lowers_whole_are_called_from_cpp(fn, dtype, native):
-    graph = functional_graph(fn, [Layout.of(torch.empty(3, 3, dtype=dtype))], False, {})
-    assert rules.options_for(graph, unrolled=True)["cpp_wrapper"] is native
-    assert not rules.options_for(graph, unrolled=False)["cpp_wrapper"]
-
-
-@pytest.mark.parametrize("shape", [(1, 5), (3, 1), (4, 40), (0, 3)], ids=str)
-def test_roll_rule(shape):
-    x, roll = torch.randn(shape), rules.RULES[aten.roll.default]
-    for shift in (-45, -17, -1, 0, 1, 2, 20, 41):
-        for shifts, dims in [([shift], []), ([shift], [-1]), ([shift, 1], [0, 1])]:
-            assert torch.equal(roll(x, shifts, dims), x.roll(shifts, dims))
-
-
-def test_tanh_rule():
-    sizes = torch.cat([torch.logspace(-30, 30, 5001), torch.linspace(0, 10, 200_001)])
-    x = torch.cat([sizes, -sizes, torch.tensor([torch.inf, -torch.inf, torch.nan])]).float()
-    torch.testing.assert_close(
-        rules.tanh(x).double(), x.double().tanh(), rtol=3 * 2**-24, atol=0, equal_nan=True
-    )

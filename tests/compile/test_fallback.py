@@ -15,8 +15,7 @@ from torch import nn
 from torch.distributions import Normal
 
 import checkpointing
-from checkpointing._compile.compiled import kernels
-from checkpointing._compile.gradless import Gradless
+from checkpointing._compile import kernels
 from tests.oracle import grads, leaf, matches, rotation
 
 pytestmark = pytest.mark.usefixtures("compiled_graphs")
@@ -75,7 +74,7 @@ def into_array():
     return lambda h: (np.add(array, 1, out=array), h)[1]
 
 
-OBSTACLES = {
+GRAPH_BREAKS = {
     "branch": (lambda: lambda h: h if h.sum() > 0 else -h, "reads a tensor's value"),
     "item": (lambda: lambda h: h + h.sum().item(), "reads a tensor's value"),
     "tolist": (lambda: lambda h: h + h.tolist()[0], "reads a tensor's value"),
@@ -114,9 +113,9 @@ def through(make, steps, loop):
     return grads(loop(h, lambda h: torch.sin(extra(h @ w)), steps).sum(), w, h)
 
 
-@pytest.mark.parametrize("name", OBSTACLES)
-def test_obstacle_is_named_once(name, compiled_graphs):
-    make, reason = OBSTACLES[name]
+@pytest.mark.parametrize("name", GRAPH_BREAKS)
+def test_graph_break_is_named_once(name, compiled_graphs):
+    make, reason = GRAPH_BREAKS[name]
     (message,) = warnings_of(functools.partial(through, make, 12), compile=True, block_size=5)
     assert reason in message
     assert not compiled_graphs
@@ -198,33 +197,14 @@ def test_condition_that_later_changes_what_the_body_reads_is_refused():
         checkpointing.while_loop(condition, body, (torch.tensor(0), leaf(4)), compile=True)
 
 
-@pytest.fixture
-def skimmed(monkeypatch):
-    """The runs of long eager loops that built no graph."""
-    runs, skim = [], Gradless.skim
-
-    def spy(self, state, xs, start, stop):
-        runs.append((start, stop))
-        return skim(self, state, xs, start, stop)
-
-    monkeypatch.setattr(Gradless, "skim", spy)
-    return runs
-
-
 def long_loop(make, loop):
     w, h, extra = rotation(), leaf(4), make()
     return grads(loop(h, lambda h: h @ w + 0.01 * torch.sin(extra(h * 1)), 200).sum(), w, h)
 
 
-def test_long_steady_loop_skips_the_first_graph(skimmed):
-    assert not warnings_of(functools.partial(long_loop, lambda: nn.Dropout(0.2)), block_size=16)
-    assert skimmed
-
-
-@pytest.mark.parametrize("name", OBSTACLES)
-def test_long_loop_with_an_obstacle_builds_every_graph_silently(name, skimmed):
-    assert not warnings_of(functools.partial(long_loop, OBSTACLES[name][0]), block_size=16)
-    assert not skimmed
+@pytest.mark.parametrize("name", GRAPH_BREAKS)
+def test_a_graph_break_is_no_concern_of_a_loop_that_is_not_compiled(name):
+    assert not warnings_of(functools.partial(long_loop, GRAPH_BREAKS[name][0]), block_size=16)
 
 
 @pytest.mark.parametrize("switch", ["value", "grad mode"])

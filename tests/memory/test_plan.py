@@ -54,12 +54,10 @@ def test_time_follows_from_the_executions_and_overheads(found):
         assert plan(slower, 100, "400kB").seconds > tight.seconds
 
 
-def test_long_loops_of_static_steps_are_not_charged_for_measuring():
-    static = profile(lambda h: torch.sin(h @ W), INIT)
-    reading = profile(lambda h: torch.sin(h @ W) * (h.sum().item() != 0), INIT)
-    for found, charged in ((static, False), (reading, True)):
-        slow = dataclasses.replace(found, _overheads=Overheads(1e6, 0, 0))
-        assert (plan(slow, 1000, "1MB").seconds > 1e9) == charged
+def test_loops_of_every_length_are_charged_for_measuring_each_step(found):
+    slow = dataclasses.replace(found, _overheads=Overheads(1e6, 0, 0))
+    for length in (100, 1000):
+        assert plan(slow, length, "1MB").seconds == pytest.approx(length * 1e6)
 
 
 def test_a_billion_steps_are_planned_without_walking_them(found):

@@ -3,17 +3,19 @@
 import pytest
 import torch
 
+from checkpointing._compile import kernels
+from checkpointing._compile.checked import CheckedKernel
+from checkpointing._compile.tracer import TensorSpec
 from checkpointing._torch.compiler import functional_graph
-from checkpointing._compile.compiled import kernels
-from checkpointing._compile.checked import Audited
-from checkpointing._compile.tracer import Layout
 from tests.oracle import scan_matches
 
 pytestmark = pytest.mark.usefixtures("no_fallback")
 
 
-def audited(fn, kernel, *inputs):
-    return Audited(kernel, functional_graph(fn, [Layout.of(t) for t in inputs], False, {}))
+def checked(fn, kernel, *inputs):
+    return CheckedKernel(
+        kernel, functional_graph(fn, [TensorSpec.of(t) for t in inputs], False, {})
+    )
 
 
 @pytest.mark.parametrize("faulty", range(4))
@@ -38,7 +40,7 @@ def test_a_wrong_kernel_is_replaced(faulty, compiled_graphs, monkeypatch):
 
 def test_only_the_first_call_is_checked():
     calls, x = [], torch.randn(3)
-    kernel = audited(lambda x: [x.sin()], lambda x: calls.append(x) or [x.sin()], x)
+    kernel = checked(lambda x: [x.sin()], lambda x: calls.append(x) or [x.sin()], x)
     kernel(x)
     calls.clear()
     kernel(x)
@@ -47,7 +49,7 @@ def test_only_the_first_call_is_checked():
 
 def test_a_small_result_is_checked_beside_a_large_one():
     x = torch.randn(9)
-    kernel = audited(lambda x: [x * 1e9, x * 1e-9], lambda x: [x * 1e9, x * 2e-9], x)
+    kernel = checked(lambda x: [x * 1e9, x * 1e-9], lambda x: [x * 1e9, x * 2e-9], x)
     with pytest.warns(UserWarning, match="gave other results"):
         assert torch.equal(kernel(x)[1], x * 1e-9)
 
@@ -60,12 +62,12 @@ def centred_sum(x):
 def test_a_result_that_cancels_raises_no_alarm(dtype):
     x = torch.randn(999, dtype=dtype)
     other = lambda x: centred_sum(x.flip(0).roll(100))
-    assert torch.equal(audited(centred_sum, other, x)(x)[0], other(x)[0])
+    assert torch.equal(checked(centred_sum, other, x)(x)[0], other(x)[0])
 
 
 def test_a_result_on_a_threshold_raises_no_alarm():
     x = torch.ones(50)
-    kernel = audited(lambda x: [(x > 1).double()], lambda x: [(x >= 1).double()], x)
+    kernel = checked(lambda x: [(x > 1).double()], lambda x: [(x >= 1).double()], x)
     assert kernel(x)[0].all()
 
 
@@ -73,4 +75,4 @@ def test_a_result_on_a_threshold_raises_no_alarm():
 def test_empty_and_infinite_results_raise_no_alarm(values):
     x = torch.tensor(values)
     result = 2 * x
-    assert audited(lambda x: [x + x], lambda x: [result], x)(x)[0] is result
+    assert checked(lambda x: [x + x], lambda x: [result], x)(x)[0] is result

@@ -11,8 +11,7 @@ import torch
 from torch import nn
 
 from checkpointing import CheckpointError, gradient_checkpointing, scan, while_loop
-
-from .storage.stand_in import StandIn
+from tests.storage.stand_in import StandIn
 
 ROWS, WIDTH = 256, 32
 UNIT = ROWS * WIDTH * 8  # the bytes of `start()`

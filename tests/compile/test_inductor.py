@@ -10,10 +10,10 @@ import torch
 from torch import nn
 
 import checkpointing
+from tests.compile.scenarios import compiled_matches
 from tests.oracle import grads, leaf, matches, scan_matches
-from tests.steps.scenarios import compiled_matches
 
-pytestmark = pytest.mark.usefixtures("no_fallback")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_fallback")]
 
 CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 MODES = [

@@ -12,7 +12,10 @@ from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
 from checkpointing import CheckpointError, gradient_checkpointing, scan
+from tests.fixtures import double_precision
 from tests.oracle import grads, leaf, matches, matches_or_refuses, rotation
+
+__all__ = ["double_precision"]
 
 
 class Side(enum.Enum):

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from checkpointing import CheckpointError, checkpoint, gradient_checkpointing, scan
-from checkpointing._engine.lineage import lineage_of
+from checkpointing._engine.guards.lineage import lineage_of
 from tests.fuzz.programs import Product
 from tests.oracle import (
     assert_same,

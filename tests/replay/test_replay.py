@@ -1,4 +1,4 @@
-"""A replay finds the world as the first pass did, or verification says that it did not."""
+"""A replay finds the world as the forward pass did, or verification says that it did not."""
 
 import contextlib
 import itertools

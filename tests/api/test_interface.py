@@ -59,6 +59,7 @@ def test_options_and_their_defaults():
         "offload": "cpu",
         "preserve": (),
         "verify": True,
+        "static": False,
         "compile": False,
         "progress": False,
     }
@@ -70,7 +71,22 @@ def test_an_eager_loop_imports_no_compiler_and_no_extra():
         "import sys, torch, checkpointing\n"
         "h = torch.ones(2, requires_grad=True)\n"
         "checkpointing.gradient_checkpointing(h, torch.sin, 300).sum().backward()\n"
-        "print([name for name in ('torch._dynamo', 'matplotlib') if name in sys.modules])"
+        "print([name for name in ('torch._dynamo', 'matplotlib', 'checkpointing._compile')"
+        " if name in sys.modules])"
     )
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.stdout.strip() == "[]", done.stderr
+
+
+def test_import_needs_none_of_the_private_names_of_torch():
+    program = (
+        "import torch\n"
+        "from torch._functorch import eager_transforms, vmap\n"
+        "from torch.utils import _python_dispatch as dispatch\n"
+        "del vmap._add_batch_dim, eager_transforms._wrap_for_grad, torch._C._FunctionBase\n"
+        "del torch._C._functions, dispatch._disable_current_modes, dispatch.TorchDispatchMode\n"
+        "del torch.autograd._engine_run_backward, torch._C._autograd\n"
+        "import checkpointing"
+    )
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

@@ -12,8 +12,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import checkpointing
-from checkpointing._compile.compiled import kernels, runner
-from checkpointing._compile.purity import Untraceable
+from checkpointing._compile import kernels, runner
+from checkpointing._compile.graph_break import GraphBreak
+from tests.compile.scenarios import compiled_matches, through
 from tests.oracle import (
     assert_same,
     grads,
@@ -25,7 +26,6 @@ from tests.oracle import (
     scan_matches,
     seeded,
 )
-from tests.steps.scenarios import compiled_matches, through
 
 pytestmark = pytest.mark.usefixtures("compiled_graphs", "no_fallback")
 
@@ -262,7 +262,7 @@ def test_a_step_with_many_weights_has_one_listing(monkeypatch):
 
     def note(program, *_):
         listings.add(repr(program))
-        raise Untraceable("is only being listed")
+        raise GraphBreak("is only being listed")
 
     monkeypatch.setattr(runner, "kernels_for", note)
     cell, head, xs = nn.LSTMCell(4, 4), nn.Linear(4, 4), torch.randn(5, 2, 4)

@@ -1,4 +1,4 @@
-"""What a listing of operations would miss makes a loop run eagerly, and so rightly."""
+"""What a trace of operations would miss makes a loop run eagerly, and so rightly."""
 
 import functools
 
@@ -9,6 +9,7 @@ from torch.autograd import Function
 from torch.nn.functional import dropout
 
 import checkpointing
+from tests.compile.scenarios import compiled_matches, through
 from tests.oracle import (
     assert_same,
     grads,
@@ -19,14 +20,13 @@ from tests.oracle import (
     scan_matches,
     seeded,
 )
-from tests.steps.scenarios import compiled_matches, through
 
 pytestmark = [
     pytest.mark.usefixtures("compiled_graphs"),
     pytest.mark.filterwarnings("ignore:compile=True"),
 ]
 MODES = pytest.mark.parametrize(
-    ("steps", "options"), [(14, {"compile": True}), (200, {})], ids=["compiled", "steady"]
+    ("steps", "options"), [(14, {"compile": True}), (200, {})], ids=["compiled", "long"]
 )
 
 
@@ -209,7 +209,8 @@ def test_function_that_does_not_materialize_gets_none(penalty):
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
 @pytest.mark.parametrize("case", ["padding", "empty_row", "autocast"])
-def test_steady_steps_stay_off_the_transformer_fast_path(case):
+@pytest.mark.parametrize("static", [False, True])
+def test_long_loops_stay_off_the_transformer_fast_path(case, static):
     def scenario(scan):
         net = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True).float().eval()
         if case == "padding":
@@ -221,7 +222,8 @@ def test_steady_steps_stay_off_the_transformer_fast_path(case):
             _, ys = scan(lambda h, x: (h := net(h + x, src_key_padding_mask=mask), h), h, xs)
         return ys.detach()
 
-    assert_same(seeded(scenario, checkpointing.scan), seeded(scenario, plain_scan), 1e-3)
+    ours = functools.partial(checkpointing.scan, static=static)
+    assert_same(seeded(scenario, ours), seeded(scenario, plain_scan), 1e-3)
 
 
 def test_backward_that_logs_to_a_list_in_its_closure():
@@ -237,6 +239,6 @@ def test_backward_that_logs_to_a_list_in_its_closure():
                 return g
 
         out, _ = scan(lambda h, x: (Probe.apply(h @ w + x), h), h, torch.randn(14, 4))
-        return grads(out.sum(), w), log[-14:]  # before those, one from the rehearsal
+        return grads(out.sum(), w), log[-14:]  # before those, one from tracing
 
     compiled_matches(scenario)

@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch import nn
 
+from checkpointing._compile import rules
+from checkpointing._compile.tracer import TensorSpec, aten
 from checkpointing._torch.compiler import functional_graph
-from checkpointing._compile.compiled import rules
-from checkpointing._compile.tracer import Layout, aten
 from tests.oracle import scan_matches
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
@@ -33,7 +33,7 @@ def test_rerouted_products_take_any_strides(rows, inner, columns):
     both = lambda bias, left, right: [left @ right, torch.addmm(bias, left, right)]
     for left, right in itertools.product(layouts(rows, inner), layouts(inner, columns)):
         inputs = bias, left, right
-        graph = rules.refine(functional_graph(both, [Layout.of(t) for t in inputs], False, {}))
+        graph = rules.refine(functional_graph(both, [TensorSpec.of(t) for t in inputs], False, {}))
         assert {aten.mm.default, aten.addmm.default}.isdisjoint(n.target for n in graph.graph.nodes)
         for result, expected in zip(graph(*inputs), both(*(t.double() for t in inputs))):
             assert result.is_contiguous()
@@ -45,10 +45,11 @@ def test_scaled_products_and_whole_addends_stay():
         return [torch.addmm(bias, x, x, alpha=2), torch.addmm(x, x, x)]
 
     inputs = [torch.empty(shape, dtype=torch.float32) for shape in ((256, 256), (256,))]
-    graph = rules.refine(functional_graph(fn, [Layout.of(t) for t in inputs], False, {}))
+    graph = rules.refine(functional_graph(fn, [TensorSpec.of(t) for t in inputs], False, {}))
     assert len(graph.graph.find_nodes(op="call_function", target=aten.addmm.default)) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("no_fallback")
 def test_a_loop_with_large_and_narrow_products():
     def scenario(scan):

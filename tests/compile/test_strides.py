@@ -12,8 +12,8 @@ pytestmark = [
 ]
 MODES = pytest.mark.parametrize(
     ("steps", "options"),
-    [(14, {"compile": True}), (14, {}), (200, {})],
-    ids=["compiled", "eager", "steady"],
+    [(14, {"compile": True}), (14, {}), (200, {}), (14, {"static": True})],
+    ids=["compiled", "eager", "long", "static"],
 )
 # Each takes a tensor of shape (..., 3, 4, 4) to one of that shape.
 VIEWS = {
