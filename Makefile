@@ -10,7 +10,7 @@ demo: $(VENV)/.has-examples
 	$(BIN)/python examples/distillation.py
 
 test: $(VENV)/.has-test
-	$(BIN)/python -m pytest -m "not ecosystem and not slow"
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile -m "not ecosystem and not slow"
 
 test-slow: $(VENV)/.has-test
 	$(BIN)/python -m pytest -m "slow and not ecosystem"

@@ -39,10 +39,12 @@ READS = {
 
 
 @pytest.mark.parametrize("name", READS)
+@pytest.mark.eager
 def test_values_read_below_the_dispatcher_are_not_frozen(name):
     compiled_matches(functools.partial(through, READS[name]))
 
 
+@pytest.mark.eager
 def test_straight_through_by_assigning_data():
     def rounded(h, x):
         out = h + x
@@ -53,6 +55,7 @@ def test_straight_through_by_assigning_data():
 
 
 @MODES
+@pytest.mark.eager
 def test_running_average_by_assigning_data(steps, options):
     def scenario(scan):
         w, h, mean = rotation(), leaf(4), torch.zeros(4)
@@ -68,6 +71,7 @@ def test_running_average_by_assigning_data(steps, options):
 
 
 @MODES
+@pytest.mark.eager
 def test_assigning_grad(steps, options):
     def scenario(scan):
         w, h, p = rotation(), leaf(4), leaf(4)
@@ -83,6 +87,7 @@ def test_assigning_grad(steps, options):
     scan_matches(scenario, **options)
 
 
+@pytest.mark.eager
 def test_backward_that_accumulates_a_gradient_itself():
     def scenario(scan):
         w, h = rotation(), leaf(4)
@@ -129,10 +134,12 @@ def fresh(h, x):
 
 
 @pytest.mark.parametrize("extra", [forked, same_mask_twice, reseeded, fresh])
+@pytest.mark.eager
 def test_body_that_sets_a_generator(extra):
     compiled_matches(functools.partial(through, extra))
 
 
+@pytest.mark.eager
 def test_float32_lstm_module():
     def scenario(scan):
         lstm, h, xs = nn.LSTM(4, 4).float(), leaf(3, 4), torch.randn(14, 3, 4).float()
@@ -158,6 +165,7 @@ def test_condition_that_changes_a_value_and_changes_it_back():
         assert_same(seeded(scenario, ours), seeded(scenario, plain_while))
 
 
+@pytest.mark.eager
 def test_saved_buffer_updated_through_data():
     def scenario(scan):
         w, h, gain = rotation(), leaf(4), torch.ones(4)
@@ -172,6 +180,7 @@ def test_saved_buffer_updated_through_data():
 
 
 @MODES
+@pytest.mark.eager
 def test_final_state_keeps_its_views(steps, options):
     def scenario(scan):
         w = rotation()
@@ -184,6 +193,7 @@ def test_final_state_keeps_its_views(steps, options):
 
 
 @pytest.mark.parametrize("penalty", [0.0, 0.01], ids=["stays_none", "value"])
+@pytest.mark.eager
 def test_function_that_does_not_materialize_gets_none(penalty):
     class Neuron(Function):
         @staticmethod
@@ -226,6 +236,7 @@ def test_long_loops_stay_off_the_transformer_fast_path(case, static):
     assert_same(seeded(scenario, ours), seeded(scenario, plain_scan), 1e-3)
 
 
+@pytest.mark.eager
 def test_backward_that_logs_to_a_list_in_its_closure():
     def scenario(scan):
         w, h, log = rotation(), leaf(4), []

@@ -114,6 +114,7 @@ def through(make, steps, loop):
 
 
 @pytest.mark.parametrize("name", GRAPH_BREAKS)
+@pytest.mark.eager
 def test_graph_break_is_named_once(name, compiled_graphs):
     make, reason = GRAPH_BREAKS[name]
     (message,) = warnings_of(functools.partial(through, make, 12), compile=True, block_size=5)
@@ -128,6 +129,7 @@ def test_graph_break_is_named_once(name, compiled_graphs):
         (lambda s: (s[0], torch.cat([s[1], s[1][:1].sin()])), "shape"),
     ],
 )
+@pytest.mark.eager
 def test_changing_state_is_named(body, reason):
     def scenario(loop):
         h = leaf(4)
@@ -153,6 +155,7 @@ def test_a_collection_is_not_taken_for_the_body(compiled_graphs):
 
 
 @pytest.mark.parametrize("is_leaf", [False, True])
+@pytest.mark.eager
 def test_captured_tensor_that_only_a_gradient_reaches(is_leaf):
     class StraightThrough(torch.autograd.Function):
         forward = staticmethod(lambda ctx, used, unread: used.clone())
@@ -168,6 +171,7 @@ def test_captured_tensor_that_only_a_gradient_reaches(is_leaf):
     assert "hides it" in message
 
 
+@pytest.mark.eager
 def test_failing_compiler(monkeypatch):
     def fail(graph, options):
         raise RuntimeError("No working C++ compiler found")
@@ -221,6 +225,7 @@ def test_long_loop_finds_a_weight_that_only_a_late_step_uses(switch):
     matches(scenario, block_size=16)
 
 
+@pytest.mark.eager
 def test_warning_points_at_the_line():
     def body(h):
         return h + h.sum().item()
@@ -229,6 +234,7 @@ def test_warning_points_at_the_line():
     assert message.endswith(f"at {__file__}:{body.__code__.co_firstlineno + 1}.")
 
 
+@pytest.mark.eager
 def test_anomaly_mode_is_named():
     with torch.autograd.set_detect_anomaly(True):
         (message,) = warnings_of(functools.partial(through, nn.Identity, 12), compile=True)

@@ -26,6 +26,7 @@ READS = {
 @MODES
 @pytest.mark.parametrize("caught", [Exception, BaseException])
 @pytest.mark.parametrize("read", READS)
+@pytest.mark.eager
 def test_a_handler_that_the_plain_loop_never_enters(read, caught, steps, options):
     def scenario(loop):
         w, h, failures = leaf(4), leaf(4), []
@@ -58,6 +59,7 @@ def test_a_side_effect_that_only_a_step_without_grad_has():
     matches(scenario, block_size=16)
 
 
+@pytest.mark.eager
 def test_a_handler_that_only_the_traced_step_enters():
     def scenario(scan):
         table, xs = leaf(5, 4), torch.randint(5, (14, 1))
@@ -77,6 +79,7 @@ def test_a_handler_that_only_the_traced_step_enters():
 
 @MODES
 @pytest.mark.parametrize("read", READS)
+@pytest.mark.eager
 def test_a_body_that_switches_a_module_and_back(read, steps, options):
     def scenario(loop):
         net, h = nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.3)), leaf(4)

@@ -80,6 +80,7 @@ BY_ADDRESS = {
 
 
 @pytest.mark.parametrize("name", BY_ADDRESS)
+@pytest.mark.eager
 def test_what_depends_on_addresses_runs_eagerly(name):
     body, reason = BY_ADDRESS[name]
 

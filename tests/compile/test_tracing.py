@@ -257,20 +257,21 @@ def test_named_tuple_as_y(compiled_graphs):
     assert compiled_graphs
 
 
-def test_a_step_with_many_weights_has_one_listing(monkeypatch):
-    listings = set()
+@pytest.mark.eager
+def test_a_step_with_many_weights_has_one_trace(monkeypatch):
+    traces = set()
 
     def note(program, *_):
-        listings.add(repr(program))
-        raise GraphBreak("is only being listed")
+        traces.add(repr(program))
+        raise GraphBreak("is only being traced")
 
     monkeypatch.setattr(runner, "kernels_for", note)
     cell, head, xs = nn.LSTMCell(4, 4), nn.Linear(4, 4), torch.randn(5, 2, 4)
     step = lambda s, x: (s := cell(x, s), nn.functional.mse_loss(head(s[0]), x))
     for _ in range(30):  # the order of a set of nodes changes with their addresses
-        with pytest.warns(UserWarning, match="only being listed"):
+        with pytest.warns(UserWarning, match="only being traced"):
             checkpointing.scan(step, (xs[0], xs[1]), xs, compile=True)
-    assert len(listings) == 1
+    assert len(traces) == 1
 
 
 def test_inside_torchs_checkpoint():

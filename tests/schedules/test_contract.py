@@ -51,7 +51,7 @@ def sizes(draw):
     return {"memory": state + step + draw(st.integers(0, 100)), "state": state, "step": step}
 
 
-class Unwinding:
+class BackwardOnly:
     """Only the backward pass of a schedule."""
 
     def __init__(self, schedule):
@@ -77,7 +77,7 @@ def test_a_state_is_freed_as_soon_as_it_is_last_loaded(make):
 @given(progress())
 def test_goes_backward_from_any_progress(at):
     for make in SCHEDULES.values():
-        simulate(Unwinding(make(at.position)), at.position, at=at)
+        simulate(BackwardOnly(make(at.position)), at.position, at=at)
 
 
 @seeded
@@ -88,9 +88,9 @@ def test_goes_backward_within_a_limit_that_the_progress_nearly_fills(at, state, 
     memory = max(states * state + recorded * step, state + step) + spare
     limit = {"memory": memory, "state": state, "step": step}
     for schedule in Mixed(length, **limit), OnlineMixed(**limit):
-        simulate(Unwinding(schedule), length, at=at, **limit)
+        simulate(BackwardOnly(schedule), length, at=at, **limit)
     for schedule in Binomial(length, states), Online(states):
-        simulate(Unwinding(schedule), length, at=at, memory=states)
+        simulate(BackwardOnly(schedule), length, at=at, memory=states)
 
 
 @seeded

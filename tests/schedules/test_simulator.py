@@ -30,13 +30,13 @@ class Script:
         return iter(self.second)
 
 
-SWEEP = [Advance(2), Store(2), Advance(4)]
+FORWARD = [Advance(2), Store(2), Advance(4)]
 LAST = [Load(2), Free(2), Record(4), Reverse(2, 4)]
 FIRST = [Load(0), Record(1), Record(2), Reverse(0, 2)]
 
 
 def test_counts():
-    trace = simulate(Script(SWEEP, LAST + FIRST), 4, state=10, step=7, memory=24)
+    trace = simulate(Script(FORWARD, LAST + FIRST), 4, state=10, step=7, memory=24)
     assert trace == Forecast(executions=8, recordings=2, loads=2, stores=1, peak=24)
 
 
@@ -58,17 +58,17 @@ def test_walk_cuts_the_forward_pass_and_shows_each_action():
         ([Store(0)], [], "already stored"),
         ([Free(0)], [], "state 0 must stay"),
         ([Free(1)], [], "not stored"),
-        (SWEEP, [Load(1)], "not stored"),
-        (SWEEP, [Record(4)], "no working state"),
-        (SWEEP, [*LAST, Record(4)], "no working state"),
-        (SWEEP, [Reverse(2, 4)], "nothing is recorded"),
+        (FORWARD, [Load(1)], "not stored"),
+        (FORWARD, [Record(4)], "no working state"),
+        (FORWARD, [*LAST, Record(4)], "no working state"),
+        (FORWARD, [Reverse(2, 4)], "nothing is recorded"),
         ([Record(4), Store(4)], [Reverse(0, 4)], "nothing is recorded"),
         ([Record(1), Advance(2), Record(4)], [Reverse(0, 4)], "recording is from 2 to 4"),
         ([Record(4)], [Load(0)], "recording is waiting"),
-        (SWEEP, FIRST, "gradient is at 4"),
-        (SWEEP, [*LAST, Load(0), Record(3)], "already reversed"),
-        (SWEEP, LAST, "before 2 were never reversed"),
-        (SWEEP, [Load(0), Record(4), Reverse(0, 4)], r"\[2\] were never freed"),
+        (FORWARD, FIRST, "gradient is at 4"),
+        (FORWARD, [*LAST, Load(0), Record(3)], "already reversed"),
+        (FORWARD, LAST, "before 2 were never reversed"),
+        (FORWARD, [Load(0), Record(4), Reverse(0, 4)], r"\[2\] were never freed"),
     ],
 )
 def test_each_fault_is_named(first, second, message):
@@ -79,4 +79,4 @@ def test_each_fault_is_named(first, second, message):
 @pytest.mark.parametrize(("memory", "culprit"), [(19, "Store"), (23, "Record")])
 def test_overrun_is_named(memory, culprit):
     with pytest.raises(ScheduleError, match=f"after {culprit}.*more than the memory"):
-        simulate(Script(SWEEP, LAST + FIRST), 4, state=10, step=7, memory=memory)
+        simulate(Script(FORWARD, LAST + FIRST), 4, state=10, step=7, memory=memory)

@@ -58,7 +58,7 @@ def test_a_compiled_module_in_the_body(in_place):
 
 @pytest.mark.parametrize("capture", ["non_leaf", "with_its_source", "hooked"])
 @pytest.mark.parametrize("backend", ["eager", "aot_eager"])
-def test_a_compiled_body_with_captures_that_need_stand_ins(capture, backend):
+def test_a_compiled_body_with_captures_that_need_proxies(capture, backend):
     def scenario(loop):
         cell, h, x, calls = Cell(0.2), leaf(2, WIDTH), leaf(2, WIDTH), []
         drive = x * cell.mix.bias if capture == "with_its_source" else x * 2

@@ -23,13 +23,13 @@ from tests.oracle import assert_same
 
 
 def test_dispatch_mode_sees_operators_unless_paused():
-    class Listing(DispatchMode):
+    class Tracing(DispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
             seen.append(op)
             return op(*args, **(kwargs or {}))
 
     seen, x = [], torch.ones(2)
-    with Listing() as mode:
+    with Tracing() as mode:
         x.sin()
         with mode.paused():
             x.cos()
@@ -56,9 +56,9 @@ def test_without_autocast():
 
 def test_alias_keeps_the_strides_and_may_be_updated():
     leaf = torch.ones(3, 4)[:, :2].requires_grad_()
-    twin = alias(leaf).mul_(2)
-    assert (twin.data_ptr(), twin.stride()) == (leaf.data_ptr(), leaf.stride())
-    assert torch.autograd.grad(twin.sum(), leaf)[0].eq(2).all()
+    other = alias(leaf).mul_(2)
+    assert (other.data_ptr(), other.stride()) == (leaf.data_ptr(), leaf.stride())
+    assert torch.autograd.grad(other.sum(), leaf)[0].eq(2).all()
 
 
 def test_without_saved_tensor_hooks():

@@ -79,7 +79,7 @@ def test_saved_apply_on_a_hooked_weight(viewed, compile):
     if viewed or torch.__version__ < "2.14":
         matches(scenario, block_size=7, compile=compile)
     else:
-        with pytest.raises(CheckpointError, match="stand-in"):
+        with pytest.raises(CheckpointError, match="detached proxy"):
             matches(scenario, block_size=7, compile=compile)
 
 
@@ -182,11 +182,11 @@ def test_weights_frozen_or_thawed_before_backward(schedule, trainable_at_first):
     matches(scenario, **schedule)
 
 
-@pytest.mark.parametrize("twin", [torch.detach, lambda w: w.detach().requires_grad_(), torch.clone])
-def test_variable_rebound_to_equal_numbers_is_refused(twin):
+@pytest.mark.parametrize("copy", [torch.detach, lambda w: w.detach().requires_grad_(), torch.clone])
+def test_variable_rebound_to_equal_numbers_is_refused(copy):
     original = w = rotation()
     out = gradient_checkpointing(leaf(4), lambda h: torch.sin(h @ w), 7, block_size=3)
-    w = twin(original)
+    w = copy(original)
     with pytest.raises(CheckpointError, match="rebound"):
         out.sum().backward()
 
