@@ -2,7 +2,6 @@
 
 import argparse
 import importlib.util
-import statistics
 import sys
 from collections.abc import Sequence
 
@@ -42,7 +41,7 @@ def report(name: str, arguments: argparse.Namespace) -> bool:
     rows = [
         [
             method,
-            f"{statistics.median(times[method]):.2f}",
+            f"{min(times[method]):.2f}",
             f"{ratio(times[method], times['plain']):.2f}",
             f"{ratio(times[method], times['reentrant']):.2f}" if "reentrant" in times else "",
             f"{peak(method, name, device, arguments.steps):.1f}" if arguments.memory else "",

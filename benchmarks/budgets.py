@@ -5,7 +5,6 @@ python -m benchmarks.budgets [--device cuda] [--plot docs/memory-time.png]
 
 import argparse
 import functools
-import statistics
 from collections.abc import Callable
 from typing import Any
 
@@ -46,7 +45,7 @@ def budgets(device: str, rounds: int, names: list[str]) -> None:
             seconds = [planned.seconds for planned in plans]
             cells = [f"{foreseen:.1f}", f"{foreseen / used - 1:+.0%}"]
             cells += [
-                f"{statistics.median(seconds):.2f}",
+                f"{min(seconds):.2f}",
                 f"{ratio(seconds, times[limit]) - 1:+.0%}",
             ]
             predicted.append(case + cells)

@@ -6,7 +6,6 @@ import gc
 import json
 import os
 import re
-import statistics
 import subprocess
 import sys
 import time
@@ -53,8 +52,8 @@ def interleaved(
 
 
 def ratio(times: list[float], baseline: list[float]) -> float:
-    """The median, over the rounds, of the ratio within a round."""
-    return statistics.median(one / other for one, other in zip(times, baseline))
+    """The ratio of the best rounds. Other load on the machine only ever adds time."""
+    return min(times) / min(baseline)
 
 
 def peak(method: str, name: str, device: str, steps: int | None = None, **options: Any) -> float:

@@ -140,7 +140,7 @@ class _Opener:
         self.originals: dict[int, Any] = {}
         self._share, self._lift = share, lift
         self._met: dict[int, Structure] = {}
-        self._held: list[Any] = []  # mutable containers as they are closed; keeps their ids taken
+        self._held: list[Any] = []  # The finished containers, kept so that no id is reused.
         self._uses = 0
 
     def open(self, item: Any) -> Structure:
@@ -165,7 +165,7 @@ class _Opener:
 
     def _open_container(self, item: Any) -> Structure:
         uses = self._uses
-        self._met[id(item)] = opaque = Structure("value", item)  # what a cycle finds
+        self._met[id(item)] = opaque = Structure("value", item)  # An item that contains itself.
         if type(item) is list:
             structure = Structure("list", None, tuple([self.open(child) for child in item]))
         elif type(item) is dict:

@@ -121,7 +121,8 @@ def _call(op: Any, args: Any, kwargs: Any) -> Any:
     # Batch norm's usual operators do not declare that they update the running statistics.
     if family in BATCH_NORMS and args[3] is not None and args[5]:
         results = batch_norm_that_declares_its_updates(*args)
-        return (*results, args[0].new_empty(0, dtype=torch.uint8))  # The last is cuDNN's reserve.
+        # The last result stands for cuDNN's reserve buffer, which this operator does not use.
+        return (*results, args[0].new_empty(0, dtype=torch.uint8))
     # These refuse a negative index, which their kernels would count from the end.
     if family in _UNSIGNED and args[0].dim():
         tensor, dim, index, *rest = args

@@ -45,7 +45,8 @@ def _on_compiler_thread(work: Callable[[], T]) -> T:
     threads = torch.get_num_threads()
 
     def run() -> T:
-        if torch.get_num_threads() != threads:  # Each thread has its own, which kernels follow.
+        # The number of CPU threads is set for each Python thread, and is built into the kernels.
+        if torch.get_num_threads() != threads:
             torch.set_num_threads(threads)
         with torch.no_grad():
             return work()

@@ -58,7 +58,7 @@ class BackwardPass:
         result, checkpoints = self._result, self._result.checkpoints
         recorded_from = self._tail.segment.start if self._tail else None
         progress = Progress(result.length, tuple(checkpoints), recorded_from)
-        with result.loop.progress("backward", result.length) as advance_bar:
+        with result.loop.progress_bar("backward", result.length) as advance_bar:
             for action in self._prefetching(result.schedule.backward(progress)):
                 match action:
                     case Load(position):

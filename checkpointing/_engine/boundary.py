@@ -55,7 +55,7 @@ class History:
         self.of_xs = History(xs) if xs else None  # A window of `xs` depends on no earlier step.
         tensors = [*initial, *xs]
         self.link = _Link.apply(anchor(), *tensors)
-        # The nodes that the state depends on. The others have only been used for a `y`.
+        # The nodes that the state depends on. This leaves out those used only for a `y`.
         self.sources = {edge_of(tensor)[0] for tensor in tensors}
 
     def add(self, tensors: Sequence[Tensor]) -> None:

@@ -93,7 +93,7 @@ class Checkpoints:
             self.tier.close()
 
     def _copy(self, tensor: Tensor) -> Tensor:
-        known = self._copies.get(_place(tensor)) if is_plain(tensor) else None
+        known = self._copies.get(_window(tensor)) if is_plain(tensor) else None
         if (
             known is not None
             and (copy := known.tensor()) is not None
@@ -107,7 +107,7 @@ class Checkpoints:
 
     def _remember(self, tensors: list[Tensor], kept: list[Tensor | None]) -> None:
         self._copies = {
-            _place(tensor): _Copy(
+            _window(tensor): _Copy(
                 weakref.ref(tensor.untyped_storage()), version(tensor), weakref.ref(copy)
             )
             for tensor, copy in zip(tensors, kept)
@@ -115,5 +115,5 @@ class Checkpoints:
         }
 
 
-def _place(tensor: Tensor) -> tuple[Any, ...]:
+def _window(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj()

@@ -98,7 +98,7 @@ class ForwardPass:
                 running_steps(dataclasses.replace(scope.current(), surrogate_log=self._log)),
                 self.replay.state.watching_modules(),
                 watching_gradients(self._aliases.check),
-                self.loop.progress("forward", self.loop.known_length) as advance_bar,
+                self.loop.progress_bar("forward", self.loop.known_length) as advance_bar,
             ):
                 self._store()
                 while not self._follow(self._planner.schedule, advance_bar):

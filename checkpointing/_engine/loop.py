@@ -50,7 +50,7 @@ class Loop:
         return [self.axis.window(x, start, stop) for x in self.xs]
 
     @contextlib.contextmanager
-    def progress(self, name: str, total: int | None) -> Iterator[Callable[[int], object]]:
+    def progress_bar(self, name: str, total: int | None) -> Iterator[Callable[[int], object]]:
         """Shows a progress bar, if asked to. Yields a function to call with the steps just done."""
         if not self.settings.progress:
             yield lambda steps: None

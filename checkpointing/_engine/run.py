@@ -53,7 +53,7 @@ def _checkpointed(
 def _plain(loop: Loop, carry: Any) -> tuple[Any, list[Tensor]]:
     call, axis = loop.block.run_eagerly, loop.axis
     pieces = []
-    with loop.progress("forward", loop.known_length) as advance_bar:
+    with loop.progress_bar("forward", loop.known_length) as advance_bar:
         if loop.condition is not None:
             for step in itertools.islice(itertools.count(), axis.length):
                 if not loop.condition(carry):

@@ -5,9 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
-from .._errors import CheckpointError
+from .._errors import CheckpointError, add_note
 from .._replay import scope
+from .._torch.graph import Edge, edge_of, new_nodes, next_node_number
 from .._torch.patches import watching_gradients, watching_module_calls
 from .._tree import Structure, flatten
 from .axis import Axis
@@ -15,6 +17,7 @@ from .block import Block
 
 # The first steps differ from the rest, while `requires_grad` spreads through the state.
 FIRST_STEPS = 3
+_MOST_OBSERVED = 16  # Steps that still differ after this many keep their graphs.
 
 # In eval mode and without grad, these modules take a fast path that gives other results.
 _HAVE_A_FAST_PATH = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
@@ -26,10 +29,11 @@ BROKEN_PROMISE = (
 
 
 class StaticBlock(Block):
-    """Builds graphs until a step leaves `requires_grad` as it found it, and then advances without.
+    """Builds graphs until a step is like the one before it, and then advances without.
 
-    A body that needs grad mode keeps its graphs, as it would by default. That is a body that takes
-    a gradient, adds a surrogate loss, or calls a module with a fast path for inference.
+    Two steps are alike if they capture the same tensors and leave `requires_grad` the same. A body
+    that needs grad mode keeps its graphs, as it would by default. That is a body that takes a
+    gradient, adds a hook or a surrogate loss, or calls a module with a fast path for inference.
     """
 
     def __init__(
@@ -41,6 +45,8 @@ class StaticBlock(Block):
         # Whether the tensor at each place of the state requires grad.
         self._state_flags: list[bool] = []
         self._differentiable_ys: set[int] = set()  # The leaves of `y` that have required grad.
+        self._captured: set[Edge] = set()  # What the latest observed step has captured.
+        self._checks_last_step = False
 
     @property
     def static(self) -> bool:
@@ -71,14 +77,36 @@ class StaticBlock(Block):
     ) -> tuple[Any, list[Tensor]]:
         if self._static_from is None or start < self._static_from:
             return self.record(carry, xs, start, stop)
+        if stop != self.axis.length or not self._checks_last_step:
+            return self._advance_without_grad(carry, xs, start, stop)
+        # If a result starts to require grad only later, as after a burn-in, no backward would come
+        # to notice it. Where that can happen, the forward pass builds its last step's graph too.
+        if start == stop - 1:
+            return self.record(carry, xs, start, stop)
+        windows = [self.axis.divide(x, [stop - 1 - start, 1]) for x in xs]
+        carry, early = self._advance_without_grad(carry, [x[0] for x in windows], start, stop - 1)
+        carry, last = self.record(carry, [x[1] for x in windows], stop - 1, stop)
+        return carry, [self.axis.unite(leaf) for leaf in zip(early, last)]
+
+    def finish(self) -> None:
+        super().finish()
+        self._observing, self._checks_last_step, self._captured = False, False, set()
+
+    def _advance_without_grad(
+        self, carry: Any, xs: Sequence[Tensor], start: int, stop: int
+    ) -> tuple[Any, list[Tensor]]:
         entered = flatten(carry).tensors
-        with torch.no_grad():
-            carry, ys = self.run_eagerly(carry, xs, start, stop)
+        try:
+            with torch.no_grad():
+                carry, ys = self.run_eagerly(carry, xs, start, stop)
+        except Exception as error:
+            add_note(error, f"This step ran without grad. {BROKEN_PROMISE}")
+            raise
         state = flatten(carry)
         places = state.structure.places()
         if len(places) != len(self._state_flags):
             raise _broken(stop, "the state holds another number of tensors than at first")
-        # A tensor that has come through keeps its identity, so that the guards can follow it.
+        # Return an unchanged input as it is, since the guards follow tensors by their identity.
         kept = {(id(tensor), tensor.requires_grad) for tensor in entered}
         flags = dict(zip(places, self._state_flags))
         tensors = [
@@ -86,10 +114,6 @@ class StaticBlock(Block):
             for i, t in enumerate(state.tensors)
         ]
         return state.with_tensors(tensors), ys
-
-    def finish(self) -> None:
-        super().finish()
-        self._observing = False
 
     def _observe(
         self, carry: Any, xs: Sequence[Tensor], start: int, stop: int
@@ -103,18 +127,48 @@ class StaticBlock(Block):
         def needs_grad_mode(*_: Any) -> None:
             self._observing = False
 
-        before = _state_flags(carry)
-        with watching_module_calls(on_module), watching_gradients(needs_grad_mode):
+        before, first = _state_flags(carry), next_node_number()
+        inputs = _edges([*flatten(carry).tensors, *xs])
+        with (
+            watching_module_calls(on_module),
+            watching_gradients(needs_grad_mode),
+            _WatchingHooks(needs_grad_mode),
+        ):
             carry, ys = self.run_eagerly(carry, xs, start, stop)
+        results = [*flatten(carry).tensors, *ys]
+        self._checks_last_step = any(t.is_floating_point() and not t.requires_grad for t in results)
+        exits = new_nodes(_edges(results), first, {None})[1]
+        captured, self._captured = self._captured, set(exits) - inputs
         if (log := scope.current().surrogate_log) is None or log.used:
             needs_grad_mode()
         self._state_flags = _state_flags(carry)
         self._differentiable_ys.update(i for i, y in enumerate(ys) if y.requires_grad)
         # If nothing required grad, there would be no backward pass to check the promise.
         settled = self._state_flags == before and (any(before) or self._differentiable_ys)
-        if self._observing and settled and stop >= FIRST_STEPS:
-            self._observing, self._static_from = False, stop
+        if self._observing and settled and captured == self._captured and stop >= FIRST_STEPS:
+            self._static_from = stop
+        if self.static or stop >= _MOST_OBSERVED:
+            self._observing = False
         return carry, ys
+
+
+class _WatchingHooks(TorchFunctionMode):
+    """Calls `callback` when a tensor is given a hook, which needs the tensor to have a graph."""
+
+    def __init__(self, callback: Callable[[], None]) -> None:
+        super().__init__()
+        self._callback = callback
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func is Tensor.register_hook or func is Tensor.retain_grad:
+            self._callback()
+        return func(*args, **(kwargs or {}))
+
+
+def _edges(tensors: Sequence[Tensor]) -> set[Edge]:
+    return {edge_of(tensor) for tensor in tensors if tensor.requires_grad}
 
 
 def _state_flags(carry: Any) -> list[bool]:

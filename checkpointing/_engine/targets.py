@@ -20,7 +20,7 @@ from .sums import Sum
 _LONGEST_SEARCH = 5000  # This many edges of the graph before the loop are searched.
 
 _UNEXPECTED = (
-    "a replay used a tensor that requires grad and that the forward pass did not use. Either a "
+    "a replay used a tensor that requires grad and that the forward pass did not use. {promise}A "
     "variable that the body reads was rebound before backward (bind it with a default argument or "
     "functools.partial), a captured tensor has been written to (write to a clone), or the body "
     "makes such a tensor and keeps it (detach what it keeps)."
@@ -92,7 +92,8 @@ class UnexpectedCaptures:
         self._captured = result.inputs.captured
         self._leaves: list[weakref.ref[Tensor]] = []
         static = result.loop.settings.static
-        self._message = f"{_UNEXPECTED} Also, {BROKEN_PROMISE}" if static else _UNEXPECTED
+        promise = f"{BROKEN_PROMISE} Otherwise: " if static else ""
+        self._message = _UNEXPECTED.format(promise=promise)
 
     def note(self, edges: Iterable[Edge]) -> None:
         for edge in edges:

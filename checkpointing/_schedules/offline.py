@@ -10,7 +10,8 @@ from .search import searching_tree
 from .simulator import Forecast, simulate
 from .tree import Tree
 
-# A half-used split wastes up to `state / step` executions. Search where that exceeds one in:
+# A half-used split wastes up to `state / step` executions. Better cuts are searched for where that
+# is more than one execution in this many.
 _NEGLIGIBLE = 100
 
 

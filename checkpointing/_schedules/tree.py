@@ -5,6 +5,10 @@ its start, advances to a cut, reverses the right part, then reloads and reverses
 a node's *depth*, the number of states stored before its start, is its number of right turns, and
 its *row*, how often its steps run if it is a leaf, is one more than its number of left turns.
 
+    steps 0-8 (depth 0, row 1)
+    |-- left:  steps 0-4 (depth 0, row 2): advanced over once, and recorded later
+    `-- right: steps 5-8 (depth 1, row 1): reversed first, while state 0 waits
+
 A leaf at depth `d` holds `L(d) = capacity.steps_beside(d)` steps. Splitting it makes room for
 `L(d + 1)` more, at `row + L(d) / L(d + 1)` executions each. The tree for a given length comes from
 splitting the cheapest leaves first: in *rounds*, one for each row. A round takes the *bands* of

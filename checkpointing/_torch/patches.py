@@ -1,4 +1,4 @@
-"""The three patches of eager PyTorch, for calls that it offers no hook on a single thread for.
+"""The three patches of eager PyTorch, which has no per-thread hook for these calls.
 
 A patch is installed only while a loop needs it, and it passes other threads' calls on unchanged.
 """

@@ -1,5 +1,6 @@
 """`static=True` skips the forward pass's graphs, and backward checks the caller's promise."""
 
+import contextlib
 import functools
 
 import pytest
@@ -120,7 +121,7 @@ def test_a_result_that_requires_grad_only_later_is_refused(where):
 
     def step(state, _):
         t, h, _ = state
-        late = h.sum() if t > 8 else torch.zeros(())
+        late = h.sum() if 8 < t < 16 else torch.zeros(())
         return (t + 1, h @ w, late if where == "state" else None), late if where == "y" else None
 
     (_, out, _), _ = scan(step, (0, leaf(4), None), length=20, static=True, verify=False)
@@ -147,3 +148,45 @@ def test_a_loop_whose_first_steps_need_no_gradient_finds_a_later_weight():
 def test_the_option_must_be_a_bool():
     with pytest.raises(TypeError, match="static must be True or False"):
         gradient_checkpointing(leaf(4), torch.sin, 3, static="yes")
+
+
+@pytest.mark.parametrize("carried", [False, True])
+def test_a_result_that_requires_grad_only_after_a_burn_in_is_refused(carried):
+    w = rotation()
+
+    def step(state, _):
+        t, h, total = state
+        loss = h.sum() if t >= 5 else torch.zeros(())
+        return (t + 1, h @ w, total + loss if carried else total), None if carried else loss
+
+    with pytest.raises(CheckpointError, match="static=True promises"):
+        scan(step, (0, torch.ones(4), torch.zeros(())), length=20, static=True)
+
+
+def test_hidden_state_in_the_first_steps_is_not_taken_for_static():
+    def scenario(scan):
+        cell = nn.GRUCell(4, 4)
+        cell.h = torch.zeros(4)
+
+        def step(carry, x):
+            cell.h = cell(x, cell.h)
+            return carry, cell.h
+
+        return grads(scan(step, None, torch.randn(20, 4))[1].sum(), cell.weight_hh)
+
+    with contextlib.suppress(CheckpointError):
+        scan_matches(scenario, static=True)
+
+
+def test_a_body_that_registers_hooks_keeps_its_graphs():
+    def scenario(scan):
+        w = rotation()
+
+        def step(h, x):
+            h = torch.sin(h @ w + x)
+            h.register_hook(lambda grad: grad.clamp(-0.1, 0.1))
+            return h, h.sum()
+
+        return grads(scan(step, torch.ones(4), torch.randn(20, 4))[1].sum(), w)
+
+    scan_matches(scenario, static=True)
