@@ -130,6 +130,7 @@ def test_equal_results_do_not_share_memory():
     compiled_matches(scenario)
 
 
+@pytest.mark.eager
 def test_captured_tensor_with_the_negative_bit():
     def scenario(scan):
         k = torch.randn(4, dtype=torch.cdouble).conj().imag
