@@ -7,6 +7,7 @@ import gc
 import inspect
 import logging
 import sys
+import sysconfig
 import types
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -18,8 +19,11 @@ from ._torch.objects import module_tables
 from ._tree import SCALARS
 
 _NOT_OPENED = (Tensor, type, types.ModuleType, types.CodeType, types.FrameType, logging.Logger)
-_LIBRARIES = frozenset({"torch", "numpy", "tree", "_pytest", __package__, *sys.stdlib_module_names})
-_MODULE_PLUMBING = frozenset(vars(nn.Module())) - {"training"}
+_PACKAGES = frozenset({"torch", "numpy", "tree", "_pytest", __package__})
+_SIZED = (list, tuple, dict, set, frozenset, collections.deque)
+MODULE_PLUMBING = frozenset(vars(nn.Module())) - {"training"}
+# A weak proxy passes for its target in `isinstance`, or raises if the target is gone.
+SKIPPED = SCALARS.union(weakref.ProxyTypes)
 
 
 class Found(NamedTuple):
@@ -46,9 +50,19 @@ class Found(NamedTuple):
         return path.lstrip(".")
 
 
+@functools.cache
 def is_library(module_name: str | None) -> bool:
-    """Whether code of that module is trusted to keep no state that a body depends on."""
-    return (module_name or "").partition(".")[0] in _LIBRARIES
+    """Whether that module belongs to PyTorch, NumPy or Python itself, and so not to the user."""
+    package = str(module_name).partition(".")[0]
+    if package not in sys.stdlib_module_names:
+        return package in _PACKAGES
+    # A user's `wave.py` or `signal.py` has the name of a standard module, but not its place.
+    file = getattr(sys.modules.get(package), "__file__", None)
+    roots = [
+        sysconfig.get_path("stdlib"),
+        sysconfig.get_config_var("DESTSHARED") or sys.base_prefix,
+    ]
+    return file is None or (file.startswith(tuple(roots)) and "-packages" not in file)
 
 
 def named_globals(code: types.CodeType, namespace: dict[str, Any]) -> list[tuple[str, Any]]:
@@ -71,19 +85,26 @@ def parts(item: Any) -> list[Any]:
     if isinstance(item, types.FunctionType):
         found = [*(item.__closure__ or ()), item.__defaults__, item.__kwdefaults__]
         found += vars(item).values()
-        if not is_library(item.__module__):
+        if not is_library(item.__globals__.get("__name__")):
             found += [value for _, value in named_globals(item.__code__, item.__globals__)]
         return found
     if isinstance(item, nn.Module):
         found = [value for table in module_tables(item) for value in table.values()]
-        return found + [value for name, value in vars(item).items() if name not in _MODULE_PLUMBING]
+        return found + [value for name, value in vars(item).items() if name not in MODULE_PLUMBING]
     if str(type(item).__module__).startswith("torch.distributed"):
         return []  # Collectives write to these objects' buffers, and free them, at any time.
     return gc.get_referents(item)
 
 
+def is_wider(item: Any, widest: int) -> bool:
+    """Whether `item` is a container of more than `widest` elements."""
+    return issubclass(type(item), _SIZED) and len(item) > widest
+
+
 def reachable(
-    roots: Iterable[Any], widest: int = sys.maxsize, open_up: Callable[[Any], list[Any]] = parts
+    roots: Iterable[Any],
+    widest: int = sys.maxsize,
+    open_up: Callable[[Any], list[Any]] = parts,
 ) -> Iterator[Found]:
     """Yields `roots` and all that they lead to, nearest first.
 
@@ -95,12 +116,11 @@ def reachable(
     while queue:
         parent, items = queue.popleft()
         for item in items:
-            # A weak proxy passes for its target in `isinstance`, or raises if the target is gone.
-            if type(item) in SCALARS or type(item) in weakref.ProxyTypes or id(item) in seen:
+            if type(item) in SKIPPED or id(item) in seen:
                 continue
             seen[id(item)] = item
             yield (found := Found(item, parent))
-            if type(item) not in (list, tuple, dict, set) or len(item) <= widest:
+            if not is_wider(item, widest):
                 queue.append((found, open_up(item)))
 
 

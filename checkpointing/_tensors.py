@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from ._torch.objects import is_lazy_zero
 
-SMALL = 1 << 16  # bytes: up to here a copy costs less than finding out whether it is needed
+SMALL = 1 << 16  # Up to this many bytes, a copy costs less than finding out whether it is needed.
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -60,7 +60,7 @@ def sharing_storage(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
 
 
 def strides_of(tensor: Tensor) -> list[int]:
-    """Those that matter: not of dimensions of size one."""
+    """The strides that matter, which leaves out those of dimensions of size one."""
     return [stride for stride, size in zip(tensor.stride(), tensor.shape) if size > 1]
 
 
@@ -82,3 +82,10 @@ def overlap(one: Tensor, other: Tensor) -> bool:
     marks = torch.zeros(size, dtype=torch.bool, device="cpu")
     marks.as_strided(one.shape, one.stride(), one.storage_offset()).fill_(True)
     return bool(marks.as_strided(other.shape, other.stride(), other.storage_offset()).any())
+
+
+def checksum(tensor: Tensor) -> Tensor:
+    """The sum of a plain tensor's bits, taken as integers. Any one changed element changes it."""
+    flat = resolved(tensor.detach()).reshape(-1).contiguous()
+    words = flat.view({1: torch.uint8, 2: torch.int16}.get(tensor.element_size(), torch.int32))
+    return words.sum(dtype=words.dtype)

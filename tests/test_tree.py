@@ -209,3 +209,73 @@ def test_xs_updated_before_backward_is_refused():
     xs.zero_()
     with pytest.raises(CheckpointError, match="xs was updated"):
         out.sum().backward()
+
+
+def test_a_state_with_a_back_pointer(schedule):
+    def scenario(loop):
+        w, h = rotation(), leaf(4)
+        world = types.SimpleNamespace(h=h)
+        world.agent = types.SimpleNamespace(world=world)
+
+        def body(world):
+            world.h = torch.sin(world.agent.world.h @ w)
+            return world
+
+        out = loop(world, body, 8)
+        assert out is world and world.agent.world is world
+        return grads(world.h.sum(), w, h)
+
+    matches(scenario, **schedule)
+
+
+def test_a_container_that_is_changed_through_another_reference_is_refused():
+    w, state = rotation(), {"h": leaf(4)}
+    body = lambda s: state.update(h=s["h"] @ w) or s
+    with pytest.raises(CheckpointError, match="another reference"):
+        gradient_checkpointing(state, body, 1)
+
+
+def test_nesting_deeper_than_the_recursion_limit():
+    def scenario(loop):
+        w, tail = rotation(), None
+        for _ in range(3000):
+            tail = [tail]
+        out, _ = loop((leaf(4), tail), lambda s: (torch.sin(s[0] @ w), [s[1]]), 5)
+        return grads(out.sum(), w)
+
+    matches(scenario)
+
+
+@pytest.mark.parametrize("odd", [np.float32("nan"), np.array([np.nan]), complex("nan")], ids=repr)
+def test_nan_in_a_python_value(odd):
+    def scenario(loop):
+        h = leaf(4)
+        return grads(loop((h, odd), lambda s: (s[0].sin(), s[1] * 1), 7)[0].sum(), h)
+
+    matches(scenario)
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+def test_a_distribution_as_y(dim):
+    step = lambda h, x: (h + x, torch.distributions.Normal(h + x, 1.0))
+    _, stacked = scan(step, leaf(3), torch.zeros(5, 3).movedim(0, dim), dim=dim)
+    assert stacked.batch_shape == stacked.sample().shape == ((5, 3), (3, 5))[dim]
+
+
+def test_a_distribution_whose_tensors_would_not_line_up_is_refused():
+    step = lambda h, _: (h, torch.distributions.MultivariateNormal(h, scale_tril=torch.eye(2)))
+    with pytest.raises(TypeError, match="batch shape"):
+        scan(step, leaf(3, 2), length=3)
+
+
+def test_jit_trace_around_a_loop():
+    w, xs = rotation(), torch.randn(5, 4)
+    run = lambda xs, w: scan(lambda h, x: (h := torch.sin(h @ w + x), h), xs[0], xs)[1]
+    with pytest.warns(UserWarning, match="saves no memory"):
+        traced = torch.jit.trace(run, (xs, w), check_trace=False)
+    torch.testing.assert_close(traced(2 * xs, w), run(2 * xs, w))
+
+
+def test_a_very_long_loop_starts_without_grad():
+    with torch.no_grad(), pytest.raises(ZeroDivisionError):
+        gradient_checkpointing(3, lambda n: n - n // n, 10**12)

@@ -48,8 +48,10 @@ def sequence_of(xs: Any, length: int | None, dim: int) -> tuple[Nest, int]:
             x = nest.tensors[leaf.detail]
             if not -x.dim() <= dim < x.dim():
                 raise ValueError(f"{path} has shape {tuple(x.shape)}, which has no dim={dim}")
-            lengths[path] = x.shape[dim]
-        elif leaf.kind == "value" and leaf.detail is not None and not _is_container(leaf.detail):
+            lengths[path] = int(x.shape[dim])  # It is a tensor under `torch.jit.trace`.
+        elif (
+            leaf.kind == "value" and leaf.detail is not None and not _makes_a_container(leaf.detail)
+        ):
             raise TypeError(f"xs must hold only tensors and None, but {path} is {leaf.detail!r}")
     if not lengths:
         raise ValueError("length is needed where xs holds no tensor")
@@ -59,7 +61,8 @@ def sequence_of(xs: Any, length: int | None, dim: int) -> tuple[Nest, int]:
     return nest, next(iter(lengths.values()))
 
 
-def _is_container(value: Any) -> bool:
+def _makes_a_container(value: Any) -> bool:
+    """Whether `value` is how the `Recipe` of a container, such as a named tuple, makes it."""
     return isinstance(value, type) and not value.__module__.startswith("numpy")
 
 

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
-
-from torch import nn
 
 from .._engine.axis import Axis
 from .launch import launch, make_loop, outside_dynamo, repeating, sequence_of
 from .options import CommonOptions, Options, count, integer, require_callable, settings_of
-from .region import run_region
+from .region import Checkpointed
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -138,11 +135,6 @@ def checkpoint(fn: Any = None, **options: Unpack[Options]) -> Any:
 
     def wrap(fn: Any) -> Any:
         require_callable(fn, "fn")
-
-        @functools.wraps(fn, updated=() if isinstance(fn, nn.Module) else ("__dict__",))
-        def checkpointed(*args: Any, **kwargs: Any) -> Any:
-            return run_region(fn, args, kwargs, settings)
-
-        return checkpointed
+        return Checkpointed(fn, settings)
 
     return wrap if fn is None else wrap(fn)

@@ -59,7 +59,7 @@ def profile(
     inputs = _inputs(xs, dim)
     is_body = not inputs.tensors and _takes_one_argument(step_fn)
     step = (lambda state, _: (step_fn(state), None)) if is_body else step_fn
-    return measure_step(step_fn, step, flatten(init), inputs, dim, settings)
+    return measure_step(step_fn, step, flatten(init, open_modules=False), inputs, dim, settings)
 
 
 def plan(profile: Profile, length: int, memory_budget: int | float | str) -> Plan:

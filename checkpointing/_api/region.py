@@ -1,14 +1,48 @@
 """One call of a function, as a loop of one step."""
 
-from collections.abc import Callable
+import functools
+import operator
+import sys
+import types
+from collections.abc import Callable, Iterator
 from typing import Any
+
+from torch import nn
 
 from .._engine.axis import Axis
 from .._engine.loop import Settings
 from .._engine.node import LoopNode
 from .._errors import CheckpointError
-from .._tree import flatten
+from .._tree import Nest, Part, flatten
 from .launch import launch, make_loop, outside_dynamo
+
+_NO_XS = flatten(None)
+
+
+class Checkpointed:
+    """What `checkpoint` returns. Unlike a closure, it is copied and pickled with its function.
+
+    It is no module, so a model that holds it keeps the keys of its state dict.
+    """
+
+    def __init__(self, fn: Callable[..., Any], settings: Settings) -> None:
+        functools.update_wrapper(
+            self, fn, updated=() if isinstance(fn, nn.Module) else ["__dict__"]
+        )
+        self.__wrapped__, self._settings = fn, settings
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return run_region(self.__wrapped__, args, kwargs, self._settings)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __reduce__(self) -> Any:
+        # As a decorator it has taken its function's name, so it is pickled by that name.
+        name, found = vars(self).get("__qualname__", ""), sys.modules.get(self.__module__)
+        for part in name.split("."):
+            found = getattr(found, part, None)
+        return name if found is self else (object.__new__, (type(self),), vars(self))
 
 
 @outside_dynamo
@@ -19,20 +53,56 @@ def run_region(
     settings: Settings,
     node: type[LoopNode] = LoopNode,
 ) -> Any:
+    pending = [(args, kwargs)]  # The forward pass takes this, so that the loop does not keep it.
+    write_backs: list[Callable[[], object]] = []
+
     def step(arguments: Any, _: None) -> tuple[Any, None]:
-        before = flatten(arguments)
+        if not pending or arguments[0] is pending[0][0]:
+            return fn(*arguments[0], **arguments[1]), None
+        copies: list[Any] = []
+        before = flatten(arguments, open_modules=False, containers=copies)
         result = fn(*arguments[0], **arguments[1])
-        # A container of tensors is rebuilt on the way in, so the caller would miss the change.
-        if arguments[0] is not args and _changed(before.tensors, flatten(arguments).tensors):
-            raise CheckpointError(
-                "the function puts other tensors into a container that it was passed (a cache, "
-                "say), but it was passed a copy. Build a new container and return it."
-            )
+        write_backs.extend(_write_backs(pending.pop(), arguments, before, copies))
         return result, None
 
-    loop = make_loop(fn, step, flatten(None), Axis(1), settings)
-    return launch(loop, (args, kwargs), node=node)[0]
+    loop = make_loop(fn, step, _NO_XS, Axis(1), settings)
+    try:
+        result = launch(loop, pending[0], node=node)[0]
+        for write_back in write_backs:
+            write_back()
+        return result
+    finally:
+        pending.clear()
+        write_backs.clear()
 
 
-def _changed(before: list[Any], after: list[Any]) -> bool:
-    return {id(tensor) for tensor in before} != {id(tensor) for tensor in after}
+def _write_backs(
+    given: Any, changed: Any, before: Nest, copies: list[Any]
+) -> Iterator[Callable[[], object]]:
+    """A container of tensors is copied on the way in, so the caller's own must get its changes.
+
+    `changed` is the copy of `given`. It was `before`, with the containers `copies`, at the start.
+    """
+    if len(copies) == 1:  # There is only the dict of keyword arguments.
+        return
+    now: list[Any] = []
+    after = flatten(changed, open_modules=False, containers=now)
+    parts = before.structure.parts, after.structure.parts
+    alike = len(parts[0]) == len(parts[1]) and all(map(_same_part, *parts))
+    if alike and all(map(operator.is_, before.tensors, after.tensors)):
+        return
+    containers: list[Any] = []
+    tensors = flatten(given, open_modules=False, containers=containers).tensors
+    originals = dict(zip(map(id, (*before.tensors, *copies)), (*tensors, *containers)))
+    if any(t.requires_grad and id(t) not in originals for t in after.tensors):
+        raise CheckpointError(
+            "the function puts other tensors into a container that it was passed (a cache, say), "
+            "and their graph is about to be freed. Build a new container and return it, detach "
+            "them, or use checkpointing.rematerialize."
+        )
+    refilled = {number: originals[id(c)] for number, c in enumerate(now) if id(c) in originals}
+    yield functools.partial(after.into, refilled, [originals.get(id(t), t) for t in after.tensors])
+
+
+def _same_part(one: Part, other: Part) -> bool:
+    return one.detail is other.detail if one.kind == other.kind == "value" else one == other

@@ -38,14 +38,14 @@ def surrogate_loss(
     loss = _scalar(loss_fn(state)) * (weight.reshape(()) if isinstance(weight, Tensor) else weight)
     if not loss.requires_grad:
         return state
-    nest = flatten(state)
+    nest = flatten(state, open_modules=False)
     tensors = list(nest.tensors)
     carriers = [i for i, t in enumerate(tensors) if t.requires_grad] or [
         i for i, t in enumerate(tensors) if t.is_floating_point() or t.is_complex()
     ]
     if not carriers:
         raise ValueError("state must hold a floating-point tensor, to carry the loss to backward")
-    if (log := scope.current().surrogate_log) is not None:
+    if (log := scope.current().log) is not None:
         log.losses.append(loss.detach())
     for index, tensor in zip(carriers, AddLoss.apply(loss, *(tensors[i] for i in carriers))):
         tensors[index] = tensor

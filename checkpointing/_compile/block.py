@@ -122,7 +122,8 @@ class CompiledBlock(Block):
         run a custom Function of these steps on zeros, even if the loss does not depend on it.
         """
         first = next_node_number()
-        carry, ys = self.run_eagerly(carry, xs, start, stop)
+        with self.surveyed_by(None):  # The tracer would see the walk's own operators.
+            carry, ys = self.run_eagerly(carry, xs, start, stop)
         roots = [edge_of(tensor) for tensor in flatten(carry).tensors if tensor.requires_grad]
         for node in new_nodes(roots, first, {None})[0]:
             if function_of(node) is not None:
@@ -133,8 +134,7 @@ class CompiledBlock(Block):
         """Runs exactly one step, and learns from it."""
         state, result = flatten(carry), None
         if self._watch is None:
-            values = [leaf.detail for _, leaf in state.structure.leaves("") if leaf.kind == "value"]
-            self._watch = PythonWatch([self._body, *values])
+            self._watch = PythonWatch([self._body, *state.structure.values()])
         watch = self._watch
         try:
             if self._python is None:
@@ -189,7 +189,7 @@ def _repeats(before: Nest, then: list[_Metadata], after: Nest, step: int) -> boo
     """Whether a step returned a state like the one it was given. Raises if no step is likely to."""
     now, structure = _metadata(after), before.structure
     if structure != after.structure:
-        leaves = zip(structure.leaves("state"), after.structure.leaves("state"))
+        leaves = zip(structure.paths("state"), after.structure.paths("state"))
         path = next((one[0] for one, other in leaves if one != other), "state")
         change = f"changes a Python value or the structure at {path}"
     elif now != then:

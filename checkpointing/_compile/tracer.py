@@ -11,10 +11,12 @@ from torch import Tensor
 
 from .._replay import scope
 from .._replay.generators import default_generators, generator_saver
-from .._replay.savers import Saver, TensorSaver, fork
+from .._replay.savers import Saver, fork
+from .._replay.tensor_saver import TensorSaver
 from .._tensors import is_plain, may_repeat_elements, strides_of
 from .._torch.dispatch import DispatchMode, operator_arguments
-from .._torch.objects import version, without_saved_tensor_hooks
+from .._torch.modes import without_saved_tensor_hooks
+from .._torch.objects import version
 from .blind_spots import BlindSpots
 from .graph_break import GraphBreak
 
@@ -220,7 +222,7 @@ class Tracer(DispatchMode):
                 if may_repeat_elements(other):
                     self._note(GraphBreak("updates in place a tensor whose elements share memory"))
                 elif self._forked:
-                    self._restore_on_exit(TensorSaver(other, copied=True, silent=True))
+                    self._restore_on_exit(TensorSaver(other).keep_copy(silent=True))
                     self._on_exit.callback(self._note_version, ref, version(other))
 
     def _note_version(self, ref: Ref, before: int) -> None:

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from .._replay.scope import SurrogateLog
-from .._replay.state import Snapshot
+from .._replay.scope import StepLog
 from .._schedules import Action, Advance, Free, Load, Progress, Record, Reverse, Store
 from .._tensors import blank_like, nbytes
+from .._torch.graph import Edge
 from .._tree import Nest, relocated
 from .block import BlockCall
 from .gradients import Cotangents, Wanted
@@ -44,12 +44,14 @@ class BackwardPass:
         self._state: Nest | None = None
         self._position = 0
         self._segment: Segment | None = None
-        # A snapshot of the caller's replay state, while a replay has its own in place.
-        self._live: Snapshot | None = None
+        self._log = StepLog()
+        self._survey = result.survey(self._log)
+        self._exits: list[Edge] = []  # The edges that leave the steps recorded so far.
         self._advance_guards: list[Guard] = [SharedMemory(replaying=True)]
         self._record_guards: list[Guard] = [
             *self._advance_guards,
             *filter(None, [result.verifier(has_tail=self._tail is not None)]),
+            *filter(None, [result.graph_verifier(self._targets.proxies)]),
             HookMover(result.tail_hooks if self._tail else None),
         ]
 
@@ -100,49 +102,51 @@ class BackwardPass:
             yield action
 
     def _load(self, position: int) -> None:
-        replay_state = self._result.replay.state
         self._state = None  # Free the old working state before the new one is allocated.
         self._state, snapshot = self._result.checkpoints.load(position)
         self._position = position
-        self._live = self._live or replay_state.save(live=True)
-        replay_state.load(snapshot)
+        self._result.replay.state.load(snapshot)
 
     def _advance(self, stop: int) -> None:
         assert self._state is not None
-        block, guards, log = self._result.loop.block, self._advance_guards, SurrogateLog()
+        block, guards = self._result.loop.block, self._advance_guards
         size, room = nbytes(self._state.tensors), self._result.schedule.span
-        with self._result.replay.modes(self._targets.proxies, log):
+        with self._result.replay.modes(self._targets.proxies, self._log):
             while self._position < stop:
                 segment = self._open(range(0), guards)
                 end = min(stop, self._position + block.steps_per_call(self._position, size, room))
-                self._report(segment, self._extend(segment, block.advance, end, log), guards)
+                self._report(segment, self._extend(segment, block.advance, end), guards)
                 for guard in guards:
                     guard.exit(segment)
                 self._state = segment.detached_state()
                 del segment
 
     def _record(self, stop: int) -> None:
-        guards, log = self._record_guards, SurrogateLog()
-        if self._segment is None:
-            self._segment = self._open(range(self._position, stop), guards)
-        with self._result.replay.modes(self._targets.proxies, log):
-            steps = self._extend(self._segment, self._result.loop.block.record, stop, log)
-        self._report(self._segment, steps, guards)
+        block, guards = self._result.loop.block, self._record_guards
+        segment = self._segment = self._segment or self._open(range(self._position, stop), guards)
+        with (
+            self._result.replay.modes(self._targets.proxies, self._log),
+            block.surveyed_by(segment.surveyor),
+        ):
+            steps = self._extend(segment, block.record, stop)
+        graph = segment.survey(walk=False)
+        self._exits += [*graph.state_exits, *graph.y_exits]
+        self._report(segment, steps._replace(graph=graph), guards)
 
     def _open(self, recorded: range, guards: list[Guard]) -> Segment:
         state, self._state = self._state, None
         assert state is not None
         with torch.enable_grad():
-            segment = Segment(state, self._position, recorded)
+            segment = Segment(state, self._position, recorded, survey=self._survey)
         for guard in guards:
             guard.enter(segment)
         return segment
 
-    def _extend(self, segment: Segment, call: BlockCall, stop: int, log: SurrogateLog) -> Steps:
+    def _extend(self, segment: Segment, call: BlockCall, stop: int) -> Steps:
         start, self._position = self._position, stop
         xs = self._result.loop.x_windows(start, stop)
         ys = segment.extend(functools.partial(self._result.replay.run, call), xs, stop)
-        return Steps(start, log.take(), ys)
+        return Steps(start, self._log.take(), ys)
 
     def _report(self, segment: Segment, steps: Steps, guards: list[Guard]) -> None:
         for guard in guards:
@@ -150,10 +154,9 @@ class BackwardPass:
 
     def _seal(self) -> Recording:
         segment, self._segment = self._segment, None
-        assert segment is not None and self._live is not None
+        assert segment is not None
         # Hooks and lazy surrogate losses must draw from the caller's generators (invariant 4).
-        self._result.replay.state.load(self._live)
-        self._live = None
+        self._result.replay.state.restore()
         for guard in self._record_guards:
             guard.exit(segment)
         with torch.enable_grad():
@@ -171,7 +174,10 @@ class BackwardPass:
         }
         windows = [window for window in segment.x_windows if window.leaf in self._wanted.xs]
         if tail is None:
-            exits = segment.walk([edge[:2] for edge, _ in roots], self._result.foreign_nodes)[1]
+            exits, self._exits = self._exits, []
+            if not (segment.is_surveyed and self._targets.knows(exits)):
+                # An unknown tensor matters only if a cotangent can reach it.
+                exits = segment.walk([edge[:2] for edge, _ in roots])[1]
             captured = self._targets.among(exits)
         else:
             captured = self._targets.every()

@@ -1,14 +1,17 @@
 """The unit that every pass runs: the user's step function over a range of steps."""
 
+import contextlib
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .._tree import Structure
 from .axis import Axis
 from .stacking import Stacker
+from .survey import Surveyor
 
 # The type of `Block.record` and `Block.advance`.
 BlockCall = Callable[[Any, Sequence[Tensor], int, int], tuple[Any, list[Tensor]]]
@@ -30,6 +33,7 @@ class Block:
     ) -> None:
         self.step_fn, self.x_structure, self.axis = step_fn, x_structure, axis
         self.stacker = Stacker(axis)
+        self.surveyor: Surveyor | None = None  # While one is set, it is shown each eager step.
 
     @property
     def static(self) -> bool:
@@ -60,10 +64,13 @@ class Block:
         self, carry: Any, xs: Sequence[Tensor], start: int, stop: int
     ) -> tuple[Any, list[Tensor]]:
         """Calls the step function once for each step. The result is differentiable to any order."""
-        step_fn, stacker = self.step_fn, self.stacker
+        step_fn, stacker, slices = self.step_fn, self.stacker, self._slices(xs, stop - start)
+        surveyor = self.surveyor if torch.is_grad_enabled() else None
         ys: list[Tensor] = []
-        versions: list[int] = []
-        for step, x in enumerate(self._slices(xs, stop - start), start):
+        stacker.begin()
+        if surveyor is not None:
+            surveyor.begin(carry)
+        for step, x in enumerate(slices, start):
             result = step_fn(carry, x)
             if not isinstance(result, (tuple, list)) or len(result) != 2:
                 raise TypeError(
@@ -71,15 +78,26 @@ class Block:
                     f"{type(result).__name__}"
                 )
             carry, y = result
-            stacker.collect(y, step, ys, versions)
-        return carry, stacker.stack(ys, versions, carry, start)
+            leaves = stacker.collect(y, step)
+            ys += leaves
+            if surveyor is not None:
+                surveyor.after_step(step, carry, leaves)
+        return carry, stacker.stack(ys, carry, start)
+
+    @contextlib.contextmanager
+    def surveyed_by(self, surveyor: Surveyor | None) -> Iterator[None]:
+        outer, self.surveyor = self.surveyor, surveyor
+        try:
+            yield
+        finally:
+            self.surveyor = outer
 
     def finish(self) -> None:
         """Ends the forward pass. Every later call is a replay."""
         self.stacker.finish()
 
     def _slices(self, xs: Sequence[Tensor], count: int) -> Iterable[Any]:
-        if self.x_structure.kind == "tensor":
+        if self.x_structure.parts[0].kind == "tensor":
             return self.axis.split(xs[0])
         rows = zip(*map(self.axis.split, xs)) if xs else itertools.repeat((), count)
         return map(self.x_structure.build, rows)

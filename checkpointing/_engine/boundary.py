@@ -16,13 +16,14 @@ from .._torch.graph import Node, edge_of, is_wanted
 
 _ESCAPED = (
     "backward reached a tensor that left the loop's body other than as state or y (through a list "
-    "or an attribute, say), and its graph was freed to save memory. Carry it in the state, return "
-    "it as a y of scan, add its loss with surrogate_loss, or detach it."
+    "or an attribute, say), and its graph was freed to save memory. Return it as a y of scan, "
+    "carry it in the state, add its loss with surrogate_loss, or detach it. Or use "
+    "checkpointing.rematerialize around the plain loop."
 )
-_REACHES_BACK = (
+REACHES_BACK = (
     "a gradient taken inside the body reaches back into earlier steps, whose graph was freed to "
     "save memory. Differentiate with respect to the step's own state (carry the weights in the "
-    "state), detach the state first, or run the plain loop with block_size=0."
+    "state), detach the state first, or use checkpointing.rematerialize around the plain loop."
 )
 
 
@@ -95,7 +96,7 @@ class Boundary:
             return
         # Crossing is harmless if it leads only to a weight that the state does not depend on yet.
         if history is None or any(map(is_wanted, (below[0], *below[2:], *history.sources))):
-            raise CheckpointError(_REACHES_BACK)
+            raise CheckpointError(REACHES_BACK)
 
 
 class Entry(Function):

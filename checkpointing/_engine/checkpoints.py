@@ -10,9 +10,9 @@ from torch import Tensor
 
 from .._replay.state import Snapshot
 from .._storage import Held, Tier, duplicate, open_tier
-from .._tensors import SMALL, is_plain
+from .._tensors import SMALL, is_plain, nbytes
 from .._torch.objects import version
-from .._tree import Nest, Structure
+from .._tree import Nest, Part, Structure
 from .segment import Recording
 
 
@@ -42,6 +42,8 @@ class Checkpoints:
         self.tier = tier
         self.tail: Recording | None = None
         self._at: dict[int, _Checkpoint] = {}
+        self._nbytes = [0]
+        self._arrays: list[bytes] = []  # The large values of the latest state, such as NumPy's.
         # A loop-invariant tensor is copied once, however often the state is stored.
         self._copies: dict[tuple[Any, ...], _Copy] = {}
 
@@ -51,13 +53,20 @@ class Checkpoints:
     def __len__(self) -> int:
         return len(self._at)
 
+    @property
+    def nbytes(self) -> int:
+        """What the large tensors of the stored states take on their own devices."""
+        return self._nbytes[0]
+
     def store(self, position: int, state: Nest, snapshot: Snapshot) -> None:
         tensors = [tensor.detach() for tensor in state.tensors]
         kept = [None if self.tier.offloads(t) else self._copy(t) for t in tensors]
         leaving = [tensor for tensor, copy in zip(tensors, kept) if copy is None]
         held = self.tier.put(leaving) if leaving else None
         flags = [tensor.requires_grad for tensor in state.tensors]
-        self._at[position] = _Checkpoint(state.structure, flags, kept, held, snapshot)
+        self._at[position] = _Checkpoint(
+            self._sharing_arrays(state.structure), flags, kept, held, snapshot
+        )
         self._remember(tensors, kept)
 
     def load(self, position: int) -> tuple[Nest, Snapshot]:
@@ -83,6 +92,7 @@ class Checkpoints:
         self.tail = None
         self._at.clear()
         self._copies.clear()
+        self._arrays = []
         memory = open_tier("cpu")
         try:
             if start is not None:
@@ -103,7 +113,20 @@ class Checkpoints:
             and (tensor.nbytes > SMALL or (tensor.is_cpu and torch.equal(tensor, copy)))
         ):
             return copy
-        return duplicate(tensor)
+        copy = duplicate(tensor)
+        if (size := nbytes([copy])) > SMALL:
+            self._nbytes[0] += size
+            weakref.finalize(copy, _subtract, self._nbytes, size)
+        return copy
+
+    def _sharing_arrays(self, structure: Structure) -> Structure:
+        """A NumPy array is stored as its bytes. Those of a constant array are kept only once."""
+        parts, earlier, self._arrays = list(structure.parts), self._arrays, []
+        for index, (_, value, _) in enumerate(parts):
+            if type(value) is bytes and len(value) > SMALL:
+                self._arrays.append(next((same for same in earlier if same == value), value))
+                parts[index] = Part("value", self._arrays[-1])
+        return Structure(tuple(parts)) if self._arrays else structure
 
     def _remember(self, tensors: list[Tensor], kept: list[Tensor | None]) -> None:
         self._copies = {
@@ -113,6 +136,10 @@ class Checkpoints:
             for tensor, copy in zip(tensors, kept)
             if copy is not None and is_plain(tensor)
         }
+
+
+def _subtract(total: list[int], size: int) -> None:
+    total[0] -= size
 
 
 def _window(tensor: Tensor) -> tuple[Any, ...]:

@@ -7,31 +7,36 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._replay import scope
 from .._replay.reference import Reference
+from .._replay.state import Snapshot
 from .._schedules import Advance, Free, Progress, Record, Schedule, Store
 from .._storage import open_tier
 from .._tensors import nbytes
 from .._torch.patches import watching_gradients
-from .._tree import Nest, flatten
+from .._tree import Nest, flatten, keep_whole
 from .block import BlockCall
 from .boundary import History
 from .checkpoints import Checkpoints
 from .guards import Guard, Steps
 from .guards.aliases import AliasedGradients
 from .guards.captures import Captures
+from .guards.graphs import GraphTaker
 from .guards.hooks import HookCollector
 from .guards.in_place import SharedMemory, UnchangedXs
 from .guards.initial import InitialCarry, InitialContainers
 from .guards.lineage import LineageTracker
+from .guards.reach import InitialReach
+from .guards.retention import LiveGraphs, StateWeight
 from .guards.verifier import ReferenceTaker
 from .loop import Loop
 from .outputs import Outputs
 from .replay import Replay, running_steps
 from .result import ForwardResult, NodeInputs, NodeOutputs
-from .segment import Graph, Segment
+from .segment import Segment
+from .survey import Graph, Survey
 
 
 class Planner:
@@ -52,6 +57,9 @@ class Planner:
     def measure(self, forward: "ForwardPass", segment: Segment, steps: Steps) -> None:
         """Takes in steps that have built a graph."""
 
+    def check_room(self, steps: int, cause: str) -> None:
+        """The graphs of that many steps have outlived their segments, for that reason."""
+
     def finish(self) -> None:
         """The forward pass is over."""
 
@@ -64,38 +72,55 @@ class ForwardPass:
 
     def __init__(self, loop: Loop, init: Any, planner: Planner) -> None:
         # In an enclosing loop's replay, the state or `xs` may hold a tensor that has a proxy.
-        proxies, state = scope.current().proxies, flatten(init)
+        proxies, containers = scope.current().proxies, list[Any]()
+        state = flatten(init, open_modules=False, containers=containers)
+        values = state.structure.values()
+        for module in (value for value in values if isinstance(value, nn.Module)):
+            keep_whole(module)
         tensors = [proxies.get(id(tensor), tensor) for tensor in state.tensors]
         has_proxies = any(id(tensor) in proxies for tensor in state.tensors)
         self.loop = loop = dataclasses.replace(loop, xs=[proxies.get(id(x), x) for x in loop.xs])
-        self.replay = Replay(loop)
+        self.replay = Replay(loop, values)
         self.checkpoints = Checkpoints(open_tier(loop.settings.offload))
         self.outputs = Outputs(loop.axis)
         self._planner = planner
         self._state: Nest | None = state._replace(tensors=tensors)
         self._segment: Segment | None = None
         self._position, self._ended = 0, False
-        self._log = scope.SurrogateLog()
+        self._log = scope.StepLog()
 
-        nearby = self.replay.state.tensors
-        self._lineage = LineageTracker(loop, tensors)
+        nearby = self.replay.state.inventory.tensors
+        self._lineage = LineageTracker(loop)
         self._history = History(_requiring_grad(tensors), _requiring_grad(loop.xs))
         self.initial = InitialCarry(tensors, self.checkpoints)
         # A proxy must not end up in a container that outlives the enclosing replay.
-        self.containers = InitialContainers(None if has_proxies else init, loop.block)
+        self.containers = InitialContainers([] if has_proxies else containers, state, loop.block)
         self.captures = Captures(loop.body, nearby, self._history)
-        self._aliases = AliasedGradients(tensors, self.captures, nearby, self._history)
+        self._aliases = AliasedGradients(tensors, loop.xs, self.captures, nearby, self._history)
         self._hooks = HookCollector()
-        self._reference = ReferenceTaker() if loop.settings.verify else None
+        self._reach = InitialReach(tensors, loop.block)
+        self._survey = Survey(self.captures.foreign, self._log)
+        self._survey.keeps_nodes = planner.measures
+        self._reference, self._graphs = None, None
+        if loop.settings.verify:
+            static = loop.settings.static and not loop.settings.compile
+            self._reference, self._graphs = (
+                ReferenceTaker(),
+                GraphTaker(self.captures, static=static),
+            )
         self._lasting_guards = (self.captures, SharedMemory(replaying=False), UnchangedXs(loop.xs))
         self._guards: list[Guard] = [self._lineage, self.containers, self._aliases, self.initial]
-        self._guards += [*self._lasting_guards, self._hooks, *filter(None, [self._reference])]
+        self._guards += [*self._lasting_guards, self._hooks, self._reach]
+        self._guards += filter(None, [self._reference, self._graphs])
+        self._guards.append(LiveGraphs(self.captures, planner.check_room))
+        if not planner.measures:  # A budget holds whatever the states weigh.
+            self._guards.append(StateWeight(self.checkpoints, self.captures))
 
     def run(self) -> tuple[ForwardResult, Nest]:
         """Also returns the final state. A failure leaves nothing changed and nothing stored."""
         try:
             with (
-                running_steps(dataclasses.replace(scope.current(), surrogate_log=self._log)),
+                running_steps(dataclasses.replace(scope.current(), log=self._log)),
                 self.replay.state.watching_modules(),
                 watching_gradients(self._aliases.check),
                 self.loop.progress_bar("forward", self.loop.known_length) as advance_bar,
@@ -134,8 +159,8 @@ class ForwardPass:
             state = self._close()
         else:  # The open segment holds static steps only, so it has no graph to drop.
             state = self._segment.state
-        self.replay.state.adopt(state.structure)
-        snapshot = self.replay.state.save() if self._position else {}
+        self.replay.state.adopt(state.structure.values())
+        snapshot = self.replay.state.save() if self._position else Snapshot()
         self.checkpoints.store(self._position, state, snapshot)
 
     def _step_towards(self, stop: int, *, record: bool) -> int:
@@ -147,11 +172,11 @@ class ForwardPass:
             del segment
             segment = self._open(range(start, stop) if record else range(0))
         stop = min(stop, start + self._steps_per_call(segment), self.loop.axis.length or stop)
-        with self._planner.watching(start):
+        with self._planner.watching(start), block.surveyed_by(segment.surveyor):
             self._extend(segment, block.record if record else block.advance, stop)
         self._position = segment.stop
         if self._position > start:
-            graph = segment.survey(self.captures.foreign) if builds_graph else Graph()
+            graph = segment.survey() if builds_graph else Graph()
             self._report(segment, Steps(start, self._log.take(), graph=graph), builds_graph)
             del graph
         del segment  # The graph must be free to go when the segment is closed.
@@ -187,7 +212,9 @@ class ForwardPass:
 
     def _open(self, recorded: range) -> Segment:
         state, self._state = self._close(), None
-        segment = Segment(state, self._position, recorded, self._history, self._lineage.latest)
+        segment = Segment(
+            state, self._position, recorded, self._history, self._lineage.latest, self._survey
+        )
         self._segment = segment
         for guard in self._guards:
             guard.enter(segment)
@@ -218,6 +245,8 @@ class ForwardPass:
         self._planner.finish()
         loop.block.finish()
         self.replay.state.finish(self.captures.tensors.values())
+        if self._position > 1:  # A replay of the later steps takes these from the cache.
+            self.captures.add_cached(self.replay.state.parametrizations.tensors.values())
         self.checkpoints.tier.flush()
         reference = None
         if self._reference is not None:
@@ -228,28 +257,35 @@ class ForwardPass:
         untouched = self.initial.untouched()
         tensors = [untouched.get(index, tensor) for index, tensor in enumerate(state.tensors)]
         computed = [i for i, t in enumerate(tensors) if t.requires_grad and i not in untouched]
+        handles = {i: t for i, t in self.initial.handles.items() if i not in self._reach.unreached}
         result = ForwardResult(
             loop,
             self._planner.schedule,
             self._position,
-            NodeInputs(self.initial.handles, xs, self.captures.tensors, self.initial.origins),
+            NodeInputs(
+                handles, xs, self.captures.tensors, [self.initial.origins[i] for i in handles]
+            ),
             NodeOutputs(computed, sorted(self.outputs.differentiable), state.structure.places()),
             self.checkpoints,
             self.replay,
             reference,
+            None if self._graphs is None else self._graphs.reference,
+            frozenset(self.captures.lasting),
             self._lasting_guards,
             self.captures.foreign,
             self._hooks.taken,
-            self._log.used,
+            self._log.has_surrogate,
         )
         return result, state._replace(tensors=tensors)
 
     def _tell_enclosing_loop(self, reference: Reference | None) -> None:
-        """Our surrogate losses are also those of the step that this loop runs in."""
-        if (outer := self.replay.outer_scope.surrogate_log) is not None:
-            outer.used |= self._log.used
+        """Our surrogate losses and graphs are also those of the step that this loop runs in."""
+        if (outer := self.replay.outer_scope.log) is not None:
+            outer.has_surrogate |= self._log.has_surrogate
             if reference is not None:
                 outer.losses += reference.surrogates.totals()
+            if self._graphs is not None:
+                outer.inner_shapes.append(self._graphs.reference.digest())
 
 
 def _requiring_grad(tensors: list[Tensor]) -> list[Tensor]:

@@ -21,7 +21,7 @@ from .._errors import CheckpointError
 from .._replay.compare import Comparison
 from .._replay.fingerprint import Fingerprint, fingerprint
 from .._replay.proxies import detached_proxy
-from .._replay.scope import SurrogateLog, SurrogateSwitch
+from .._replay.scope import StepLog, SurrogateSwitch
 from .._replay.state import Snapshot
 from .._schedules import Uniform
 from .._torch.graph import backpropagate, edge_of, new_nodes, next_node_number
@@ -31,6 +31,7 @@ from .guards import Steps
 from .guards.initial import graft
 from .result import ForwardResult
 from .sums import Sum
+from .survey import Surveyor
 from .targets import UnexpectedCaptures
 from .unused_inputs import spare_hooks
 
@@ -107,14 +108,14 @@ class _ChainLink:
         self.result, self.start, self.stop, self.switch = result, steps.start, steps.stop, switch
         self._structure, self._snapshot = structure, snapshot
         # What the first call ended with, from which the next link starts.
-        self.end: tuple[Structure, Snapshot, SurrogateLog] | None = None
+        self.end: tuple[Structure, Snapshot, StepLog] | None = None
         self.state_outputs = self.y_outputs = 0
         self.has_hooks = False
         self.unexpected = UnexpectedCaptures(result)
 
     def __call__(self, inputs: Values, used: Sequence[bool] = ()) -> Values:
         """Also checks that the outputs flagged in `used` depend on nothing but `inputs`."""
-        loop, replay, log = self.result.loop, self.result.replay, SurrogateLog()
+        loop, replay, log = self.result.loop, self.result.replay, StepLog()
         for guard in self.result.guards:
             guard.before_backward()
         captured = self.result.inputs.captured.values()
@@ -122,16 +123,25 @@ class _ChainLink:
         last = len(tensors) - len(captured)
         first = last - len(loop.xs)
         proxies, first_node = dict(zip(map(id, captured), tensors[last:])), next_node_number()
-        with replay.state.fork():
-            replay.state.load(self._snapshot)
-            with replay.modes(proxies, log, (self.switch,)) as mode:
+        is_first = self.end is None
+        surveyor = Surveyor(self.result.survey(log), first_node) if is_first else None
+        replay.state.load(self._snapshot)
+        try:
+            with (
+                replay.modes(proxies, log, (self.switch,)) as mode,
+                loop.block.surveyed_by(surveyor),
+            ):
                 # The body gets copies, since it may update its state in place.
                 carry = self._structure.build([tensor.clone() for tensor in tensors[:first]])
                 xs = tensors[first:last]
                 carry, ys = replay.run(loop.block.run_eagerly, carry, xs, self.start, self.stop)
             state = flatten(carry)
-            if self.end is None:
+            if is_first:
                 self.end = state.structure, replay.state.save(), log
+        finally:
+            replay.state.restore()
+        if surveyor is not None and (verifier := self.result.graph_verifier(proxies)) is not None:
+            verifier.check(surveyor.take().steps, self.stop)
         self.has_hooks |= mode.saw_hook
         self.state_outputs, self.y_outputs = len(state.tensors), len(ys)
         outputs = [*mode.swap(state.tensors), *ys]
@@ -225,6 +235,8 @@ def _fingerprint(values: Values) -> Fingerprint:
 class _Region(Function):
     """Computes `fn(values)`, and recomputes it in backward. `fn` runs the steps of `link`."""
 
+    graph_varies = True  # See `shape_of`.
+
     @staticmethod
     def forward(ctx: Any, fn: Map, link: _ChainLink, *values: Tensor | None) -> Values:
         ctx.fn, ctx.link = fn, link
@@ -251,7 +263,7 @@ class _Region(Function):
                 raise CheckpointError(_HOOKS)
             checked = functools.partial(_checked, ctx.fn, ctx.expected, link)
             product = functools.partial(_pull_back, checked, ctx.needs_input_grad[2:], link.switch)
-            with link.result.replay.state.trainable_as_before():
+            with link.result.replay.state.backward_pass():
                 if torch.is_grad_enabled():
                     results = _Region.apply(product, link, *inputs, *grads)
                 else:
@@ -267,7 +279,7 @@ class _Region(Function):
 def _checked(fn: Map, expected: Fingerprint | None, link: _ChainLink, values: Values) -> Values:
     results = fn(values)
     if expected is not None:
-        comparison = Comparison(link.result.replay.state.autocast_dtype)
+        comparison = Comparison(link.result.replay.state.conditions.autocast_dtype)
         comparison.states(expected, _fingerprint(results), link.start, link.stop, "result")
         comparison.finish()
     return results

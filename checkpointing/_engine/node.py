@@ -17,12 +17,6 @@ from .higher_order import differentiable_backward
 from .result import ForwardResult
 from .unused_inputs import spare_hooks
 
-_REBOUND = (
-    "the body no longer reaches a tensor of shape {shape} that required grad in the forward pass: "
-    "a variable that it reads was rebound before backward. Bind it with a default argument or "
-    "functools.partial."
-)
-
 
 class LoopNode(Function):
     """Connects a loop's results to its inputs.
@@ -30,6 +24,8 @@ class LoopNode(Function):
     The inputs include the tensors that the body captures, which are known only after the forward
     pass. So the node is made last, and its `forward` only hands out finished values.
     """
+
+    inputs_vary = True  # A tensor that is captured and carried too may be one input, or two.
 
     @classmethod
     def attach(cls, result: ForwardResult, values: list[Tensor]) -> Sequence[Tensor]:
@@ -57,13 +53,11 @@ class LoopNode(Function):
                 "loop's stored states. Give it retain_graph=True."
             )
         nodes = [node for node, _ in ctx.next_functions]
-        flags, replay_state = list(map(is_wanted, nodes)), result.replay.state
-        live = replay_state.save(live=True)
+        flags = list(map(is_wanted, nodes))
         try:
-            with replay_state.trainable_as_before():
+            with result.replay.state.backward_pass():
                 input_grads = _differentiate(ctx, result, grads, flags)
         except BaseException:
-            replay_state.load(live)
             # The initial state's own file may be what failed, and that error is raised already.
             with contextlib.suppress(CheckpointError):
                 result.checkpoints.close(keep_start=True)
@@ -93,11 +87,6 @@ def _differentiate(
     else:
         with torch.inference_mode(False), torch.no_grad():  # A replay has to build a graph.
             input_grads = BackwardPass(result, cotangents, wanted).run()
-    # If a variable was rebound to a detached alias, the values verify but its gradient is missing.
-    captured = zip(list(result.inputs.captured.values())[::-1], input_grads[::-1], flags[::-1])
-    unused = [tensor for tensor, grad, flag in captured if flag and grad is None]
-    for tensor in result.replay.state.out_of_reach(result.loop.body, unused):
-        raise CheckpointError(_REBOUND.format(shape=tuple(tensor.shape)))
     return input_grads
 
 

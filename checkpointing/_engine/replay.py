@@ -9,12 +9,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._errors import CheckpointError, add_note
 from .._replay import scope
+from .._replay.compare import REMEDIES
 from .._replay.generators import ConditionDraws
+from .._replay.inventory import SPARE_BYTES
 from .._replay.proxies import ProxyMode
 from .._replay.state import ReplayState
 from .block import BlockCall
 from .loop import Loop
+
+_ONLY_IN_A_REPLAY = (
+    "This was raised in backward, while a checkpointed loop ran its body again. The forward pass "
+    "ran the same step without it, so the body may use something that is used up or has changed, "
+    f"such as an iterator. {REMEDIES}"
+)
 
 
 class Replay:
@@ -23,16 +32,19 @@ class Replay:
     It is made before the first step, and learns them while the forward pass runs.
     """
 
-    def __init__(self, loop: Loop) -> None:
+    def __init__(self, loop: Loop, values: Sequence[Any]) -> None:
+        """`values` are the leaves of the initial state that are not tensors."""
+        budget = loop.settings.memory_budget
+        spare = SPARE_BYTES if budget is None else min(SPARE_BYTES, budget // 16)
         self.outer_scope = scope.current()  # That of an enclosing loop, if there is one.
-        self.state = ReplayState(loop.body, loop.settings.preserve)
-        self.condition_draws = ConditionDraws(self.state.generators)
+        self.state = ReplayState([loop.body, *values], loop.settings.preserve, spare)
+        self.condition_draws = ConditionDraws(self.state.inventory.generators)
 
     @contextlib.contextmanager
     def modes(
         self,
         proxies: Mapping[int, Tensor],
-        log: scope.SurrogateLog,
+        log: scope.StepLog,
         switches: tuple[scope.SurrogateSwitch, ...] = (),
     ) -> Iterator[ProxyMode]:
         """Enters the modes of the forward pass, and has the body use `proxies`."""
@@ -42,15 +54,14 @@ class Replay:
         inner = dataclasses.replace(
             self.outer_scope,
             recomputing=True,
-            surrogate_log=log,
+            log=log,
             switches=self.outer_scope.switches + switches,
             proxies=proxies,
         )
         mode = ProxyMode(proxies)
         with (
             running_steps(inner),
-            self.state.autocast(),
-            self.state.defaults(),
+            self.state.replaying(),
             mode.active() if proxies or switches else contextlib.nullcontext(),
         ):
             yield mode
@@ -59,6 +70,16 @@ class Replay:
         self, call: BlockCall, carry: Any, xs: Sequence[Tensor], start: int, stop: int
     ) -> tuple[Any, list[Tensor]]:
         """Makes that call of a block, and repeats what `cond_fn` drew between its steps."""
+        try:
+            return self.state.in_context(self._run, call, carry, xs, start, stop)
+        except Exception as error:
+            if not isinstance(error, CheckpointError):
+                add_note(error, _ONLY_IN_A_REPLAY)
+            raise
+
+    def _run(
+        self, call: BlockCall, carry: Any, xs: Sequence[Tensor], start: int, stop: int
+    ) -> tuple[Any, list[Tensor]]:
         draws = self.condition_draws
         first, last = (bisect.bisect_left(draws.steps, step) for step in (start, stop))
         for step in draws.steps[first:last]:

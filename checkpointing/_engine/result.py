@@ -4,18 +4,22 @@ import weakref
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from .._errors import CheckpointError
 from .._replay.reference import Reference
+from .._replay.scope import StepLog
 from .._schedules import Schedule
-from .._torch.graph import Edge, Node
+from .._torch.graph import Edge, Node, edge_of
 from .checkpoints import Checkpoints
 from .guards import Guard
+from .guards.graphs import GraphReference, GraphVerifier
 from .guards.hooks import TakenHooks
 from .guards.verifier import Verifier
 from .loop import Loop
 from .replay import Replay
+from .survey import Survey
 
 
 @dataclass(frozen=True)
@@ -58,8 +62,10 @@ class ForwardResult:
     checkpoints: Checkpoints
     replay: Replay
     reference: Reference | None  # None with `verify=False`.
+    graphs: GraphReference | None  # Likewise.
+    lasting: Collection[int]  # See `Captures.lasting`.
     guards: tuple[Guard, ...]  # Those that have something to check before a backward.
-    foreign_nodes: Collection[Node]  # See `Segment.walk`.
+    foreign_nodes: Collection[Node]  # See `Survey`.
     tail_hooks: TakenHooks | None
     has_surrogate: bool
 
@@ -74,5 +80,18 @@ class ForwardResult:
     def verifier(self, *, has_tail: bool = False) -> Verifier | None:
         if self.reference is None:
             return None
-        dtype = self.replay.state.autocast_dtype
+        dtype = self.replay.state.conditions.autocast_dtype
         return Verifier(self.loop, self.length, self.reference, dtype, has_tail=has_tail)
+
+    def survey(self, log: StepLog) -> Survey:
+        """For the replays of one backward pass."""
+        return Survey(self.foreign_nodes, log, () if self.graphs is None else self.graphs.constants)
+
+    def graph_verifier(self, proxies: Mapping[int, Tensor]) -> GraphVerifier | None:
+        """`proxies` are those that the replay uses, keyed by the id of the captured tensor."""
+        if self.graphs is None:
+            return None
+        ids = {edge: id(t) for edge, t in self.inputs.captured.items() if id(t) in self.lasting}
+        with torch.enable_grad():
+            ids.update({edge_of(proxies[key]): key for key in ids.values() if key in proxies})
+        return GraphVerifier(self.graphs, ids, static=self.loop.settings.static)

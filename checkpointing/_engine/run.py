@@ -1,6 +1,7 @@
 """Runs a loop: with checkpoints if there is a graph to save memory on, and otherwise plainly."""
 
 import itertools
+import warnings
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from .._errors import CheckpointError
 from .._torch.objects import active_transform
+from .batch_shapes import stacked
 from .forward import ForwardPass, Planner
 from .loop import Loop
 from .node import LoopNode
@@ -21,6 +23,13 @@ def run(
     """Returns the final state and the stacked `ys`. Without a `planner`, it is the plain loop."""
     if planner is None or not torch.is_grad_enabled() or torch.is_inference_mode_enabled():
         carry, ys = _plain(loop, init)
+    elif torch.jit.is_tracing():
+        warnings.warn(
+            "torch.jit.trace records the plain loop, so the traced code saves no memory. Trace the "
+            "step, and call it in the loop.",
+            stacklevel=2,
+        )
+        carry, ys = _plain(loop, init)
     elif (transform := active_transform()) is not None:
         raise CheckpointError(
             f"a checkpointed loop cannot run under {transform}. Use torch.autograd.grad around the "
@@ -29,7 +38,9 @@ def run(
     else:
         carry, ys = _checkpointed(loop, init, planner, node)
     structure = loop.block.stacker.structure
-    return carry, None if structure is None else structure.build(ys)
+    if structure is None:
+        return carry, None
+    return carry, stacked(structure, loop.axis.dim, loop.axis.length or 0).build(ys)
 
 
 def _checkpointed(
@@ -63,11 +74,15 @@ def _plain(loop: Loop, carry: Any) -> tuple[Any, list[Tensor]]:
             return carry, []
         assert axis.length is not None
         starts = range(0, axis.length, _STEPS_PER_PLAIN_CALL)
-        sizes = [min(_STEPS_PER_PLAIN_CALL, axis.length - start) for start in starts]
+
+        def size_at(start: int) -> int:
+            return min(_STEPS_PER_PLAIN_CALL, starts.stop - start)
+
         # Split once: the backward of each `narrow` would fill a gradient as large as all of `xs`.
-        windows = [axis.divide(x, sizes) for x in loop.xs]
-        for number, (start, size) in enumerate(zip(starts, sizes)):
+        windows = [axis.divide(x, list(map(size_at, starts))) for x in loop.xs]
+        for number, start in enumerate(starts):
+            size = size_at(start)
             carry, ys = call(carry, [x[number] for x in windows], start, start + size)
-            pieces.append(ys)
+            pieces += [ys] if ys else []
             advance_bar(size)
     return carry, [axis.unite(leaf) for leaf in zip(*pieces)]

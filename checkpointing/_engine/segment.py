@@ -1,6 +1,6 @@
 """Consecutive steps that share one autograd graph."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -21,6 +21,7 @@ from .._torch.graph import (
 from .._tree import Nest, flatten
 from .block import BlockCall
 from .boundary import Boundary, History, Phase
+from .survey import Graph, Survey, Surveyor
 
 # Groups of state tensors that share an entry node, each with the tensors that it was computed from.
 Lineage = list[tuple[list[int], list[int]]]
@@ -33,14 +34,6 @@ class Window(NamedTuple):
     start: int
     stop: int
     edge: GradientEdge
-
-
-class Graph(NamedTuple):
-    """The nodes that some steps have made, and their edges to tensors from outside the segment."""
-
-    nodes: Sequence[Node] = ()
-    state_exits: Sequence[Edge] = ()  # The state depends on these.
-    y_exits: Sequence[Edge] = ()  # A `y` depends on these.
 
 
 class Segment:
@@ -58,6 +51,7 @@ class Segment:
         recorded: range = range(0),
         history: History | None = None,
         lineage: Lineage | None = None,
+        survey: Survey | None = None,
     ) -> None:
         # Otherwise autocast would give this segment a weight's cast from another segment's graph.
         torch.clear_autocast_cache()
@@ -67,10 +61,13 @@ class Segment:
         self.x_windows: list[Window] = []
         self.y_windows: list[Window] = []
         self.opened_at = next_node_number()
-        self._boundary, self._history = Boundary(), history
+        self.boundary, self._history = Boundary(), history
+        self.surveyor = None if survey is None else Surveyor(survey, self.opened_at)
+        self.is_surveyed = True  # Whether the surveyor has been shown every step.
+        self._foreign = () if survey is None else survey.foreign
         self._seen: set[Node] = {None}
-        self._surveyed_ys = 0
-        self._earliest_nodes: list[Node] = []
+        self._surveyed = start, 0  # The step, and the index into `y_windows`, that come next.
+        self._earliest_nodes: Sequence[Node] = []
         tensors = self._enter_state(state.tensors, lineage)
         self._state: Nest | None = state._replace(tensors=tensors)
         self.carry = state.with_tensors(tensors)
@@ -89,11 +86,11 @@ class Segment:
         for index, x, edge in self._enter(xs, _requiring_grad(xs), history):
             xs[index] = x
             self.x_windows.append(Window(index, self.stop, stop, edge))
-        self._state, self._boundary.phase = None, Phase.RUNNING
+        self._state, self.boundary.phase = None, Phase.RUNNING
         try:
             self.carry, ys = call(self.carry, xs, self.stop, stop)
         finally:
-            self._boundary.phase = Phase.CLOSED
+            self.boundary.phase = Phase.CLOSED
         for index, y in enumerate(ys):
             if y.requires_grad:
                 self.y_windows.append(Window(index, self.stop, stop, gradient_edge(y)))
@@ -107,25 +104,32 @@ class Segment:
         ]
         return self.state._replace(tensors=tensors)
 
-    def survey(self, foreign: Collection[Node]) -> Graph:
-        """The part of the graph that is new since the last survey."""
-        roots = [edge_of(tensor) for tensor in self.state.tensors if tensor.requires_grad]
-        nodes, state_exits = self.walk(roots, foreign)
-        self._earliest_nodes = self._earliest_nodes or nodes
-        windows, self._surveyed_ys = self.y_windows[self._surveyed_ys :], len(self.y_windows)
-        y_nodes, y_exits = self.walk([window.edge[:2] for window in windows], foreign)
-        return Graph(nodes + y_nodes, state_exits, y_exits)
+    def survey(self, *, walk: bool = True) -> Graph:
+        """The part of the graph that is new since the last survey.
 
-    def walk(
-        self, roots: Sequence[Edge], foreign: Collection[Node]
-    ) -> tuple[list[Node], list[Edge]]:
-        """This segment's unseen nodes under `roots`, and the edges that leave the segment.
-
-        `foreign` are nodes from another thread. Threads number their nodes separately, so such a
-        node can have a number in this segment's range.
+        Compiled steps are not shown to the surveyor. With `walk`, their graph is walked as a whole.
         """
+        (step, count), self._surveyed = self._surveyed, (self.stop, len(self.y_windows))
+        assert self.surveyor is not None
+        is_complete, graph = self.surveyor.count == self.stop - step, self.surveyor.take()
+        self.is_surveyed &= is_complete
+        if walk and not is_complete:
+            roots = [edge_of(tensor) for tensor in self.state.tensors if tensor.requires_grad]
+            nodes, state_exits = self.walk(roots)
+            y_nodes, y_exits = self.walk([window.edge[:2] for window in self.y_windows[count:]])
+            graph = Graph(nodes + y_nodes, state_exits, y_exits)
+        self._earliest_nodes = self._earliest_nodes or graph.nodes
+        return graph
+
+    def has_made(self, node: Node) -> bool:
+        """Whether one of this segment's steps has made `node`."""
+        is_recent = self.first_node <= node_number(node) < next_node_number()
+        return is_recent and node not in self._foreign
+
+    def walk(self, roots: Sequence[Edge]) -> tuple[list[Node], list[Edge]]:
+        """This segment's unseen nodes under `roots`, and the edges that leave the segment."""
         now = next_node_number()
-        foreign = {node for node in foreign if self.first_node <= node_number(node) < now}
+        foreign = {node for node in self._foreign if self.first_node <= node_number(node) < now}
         self._seen |= foreign
         nodes, exits = new_nodes(roots, self.first_node, self._seen)
         if foreign:
@@ -142,7 +146,7 @@ class Segment:
         """Releases the state, and keeps only the graph."""
         tensors, structure, _ = self.state
         tensors = [proxies.get(id(tensor), tensor) for tensor in tensors]
-        self.carry, self._state = None, None
+        self.carry, self._state, self.surveyor = None, None, None
         self._seen = {None, *(edge.node for edge in self.entries.values())}
         self._seen.update(window.edge.node for window in self.x_windows)
         torch.clear_autocast_cache()
@@ -154,11 +158,11 @@ class Segment:
     ) -> Sequence[Tensor | None]:
         """Backpropagates from `roots`, each with its cotangent, and frees the graph."""
         self._seen.clear()
-        self._boundary.phase = Phase.REVERSING
+        self.boundary.phase = Phase.REVERSING
         try:
             return backpropagate([edge for edge, _ in roots], [grad for _, grad in roots], targets)
         finally:
-            self._boundary.phase = Phase.CLOSED
+            self.boundary.phase = Phase.CLOSED
 
     def _enter_state(self, state: list[Tensor], lineage: Lineage | None) -> list[Tensor]:
         # An in-place update must not attach the caller's own tensor to a graph that is dropped.
@@ -179,7 +183,7 @@ class Segment:
         """Takes the tensors at `indices` across the boundary, through one entry node."""
         if not indices:
             return []
-        entered = self._boundary.enter([tensors[index] for index in indices], history, parents)
+        entered = self.boundary.enter([tensors[index] for index in indices], history, parents)
         edge = gradient_edge(entered[0])
         self._seen.add(edge.node)
         return [(i, entered[nr], edge._replace(output_nr=nr)) for nr, i in enumerate(indices)]

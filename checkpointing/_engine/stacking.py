@@ -1,7 +1,8 @@
 """Stacks the `y`s that the steps return, and refuses those that cannot be stacked early."""
 
 import itertools
-from typing import Any, NamedTuple
+import weakref
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,20 +10,20 @@ from torch import Tensor
 from .._errors import CheckpointError
 from .._replay.compare import first_difference
 from .._tensors import is_plain
-from .._torch.objects import active_transform, version
-from .._tree import Structure, flatten
+from .._torch.objects import active_transform, is_view, version, version_witness
+from .._tree import Structure, flatten, tensors_in
 from .axis import Axis
+from .batch_shapes import check_stackable
 
 # The two commonest structures of `y`. They are recognised by identity, without flattening.
-_TENSOR, _NOTHING = Structure("tensor", 0), Structure("value", None)
+_TENSOR, _NOTHING = flatten(torch.empty(0, device="cpu")).structure, flatten(None).structure
+_NEGLIGIBLE = 1 << 12  # A `y` may keep alive this many bytes more than twice its own.
 
 
-class _Watched(NamedTuple):
-    """A leaf of a `y` that has been stacked, and that a later step could still update in place."""
-
-    y: Tensor
-    version: int
-    number: int  # Leaves are numbered through all steps: `step * leaves per step + index`.
+# A leaf of a `y` that was collected, and that a later step could still update in place: a tensor
+# with its version counter, its version then, its number (`step * leaves per step + index`), and its
+# storage if the tensor lacks that. This is a plain tuple, since one is made in every step.
+_Watched = tuple[Tensor, int, int, weakref.ref[Any] | None]
 
 
 class Stacker:
@@ -35,18 +36,43 @@ class Stacker:
     def __init__(self, axis: Axis) -> None:
         self.structure: Structure | None = None  # That of `y`, once a step has run.
         self.watching = True  # Whether to look for in-place updates.
+        self.latest: list[Tensor] = []  # The last step's leaves, detached, while it is watching.
         self._axis = axis
         self._slots: list[tuple[torch.Size, torch.device]] = []  # One for each leaf of `y`.
         self._watched: list[_Watched] = []
+        self._has_storages = False
+        # A detached slice is no view, so each call looks at the memory of its first step's leaves.
+        self._may_be_slices = self._saw_slice = False
 
-    def collect(self, y: Any, step: int, ys: list[Tensor], versions: list[int]) -> None:
-        """Appends the leaves of one step's `y` to `ys`, and their versions to `versions`."""
+    def begin(self) -> None:
+        """A call of the block begins."""
+        self._may_be_slices = True
+        self._has_storages = not (
+            torch.compiler.is_compiling() or torch.jit.is_tracing() or active_transform()
+        )
+
+    def collect(self, y: Any, step: int) -> list[Tensor]:
+        """The leaves of one step's `y`. A small slice is copied, so that it keeps no more alive."""
         if type(y) is Tensor and self.structure is _TENSOR:
-            ys.append(y)
-        elif y is not None or self.structure is not _NOTHING:
-            ys += self.leaves(y, step)
-        if self.watching:
-            versions += map(version, ys[len(versions) :])
+            leaves = [y]
+        elif y is None and self.structure is _NOTHING:
+            return []
+        else:
+            leaves = self.leaves(y, step)
+        number = step * len(leaves)
+        for index, leaf in enumerate(leaves):
+            witness, storage = leaf, None
+            if (self._may_be_slices or is_view(leaf)) and self._is_slice(leaf):
+                leaves[index], self._saw_slice = leaf.clone(), True
+                witness, storage = version_witness(leaf), weakref.ref(leaf.untyped_storage())
+            if self.watching:
+                self._watched.append((witness, version(leaf), number + index, storage))
+        self._may_be_slices = self._saw_slice
+        return leaves
+
+    def _is_slice(self, y: Tensor) -> bool:
+        is_readable = self._has_storages and is_plain(y)
+        return is_readable and y.untyped_storage().nbytes() > 2 * y.nbytes + _NEGLIGIBLE
 
     def leaves(self, y: Any, step: int) -> list[Tensor]:
         leaves, structure, _ = flatten(y, share=False, lift=_number_as_tensor)
@@ -56,17 +82,15 @@ class Stacker:
             raise ValueError(f"the ys cannot be stacked: {path} of step {step} is unlike step 0's")
         return leaves
 
-    def stack(self, ys: list[Tensor], versions: list[int], carry: Any, start: int) -> list[Tensor]:
+    def stack(self, ys: list[Tensor], carry: Any, start: int) -> list[Tensor]:
         """One window for each leaf of `y`, from what was collected from step `start` on."""
         if not ys:
             return []
         width = len(self._slots)
         if self.watching:
             self._check_watched()
-            for number, (y, then) in enumerate(zip(ys, versions), start * width):
-                if version(y) != then:
-                    raise self._overwritten(number)
-            self._watch(carry, ys, versions, start * width)
+            self._keep_watching(carry)
+            self.latest = [y.detach() for y in ys[-width:]]
         self._check_slots(ys[:width], start * width)
         try:
             return [self._axis.join(ys[index::width]) for index in range(width)]
@@ -74,15 +98,10 @@ class Stacker:
             self._check_slots(ys, start * width)
             raise
 
-    @property
-    def latest(self) -> list[Tensor]:
-        """The leaves of the latest step's `y`, detached, while it is watching."""
-        return [watched.y for watched in self._watched[len(self._watched) - len(self._slots) :]]
-
     def finish(self) -> None:
         """Stops watching: a replay updates in place only what the forward pass did."""
         self._check_watched()
-        self._watched, self.watching = [], False
+        self._watched, self.latest, self.watching = [], [], False
 
     def _learn(self, leaves: list[Tensor], structure: Structure, step: int) -> None:
         for path, leaf in structure.leaves("y"):
@@ -95,25 +114,23 @@ class Stacker:
                     f"{structure.path('y', index)} of step {step} has shape {tuple(tensor.shape)}"
                 )
         self._slots = [(tensor.shape, tensor.device) for tensor in leaves]
-        if structure.kind == "tensor":
-            structure = _TENSOR
-        elif structure.kind == "value" and structure.detail is None:
-            structure = _NOTHING
+        check_stackable(structure, leaves, self._axis.dim)
+        if len(structure.parts) == 1 and (leaves or structure.values()[0] is None):
+            structure = _TENSOR if leaves else _NOTHING
         self.structure = structure
 
-    def _watch(self, carry: Any, ys: list[Tensor], versions: list[int], first: int) -> None:
+    def _keep_watching(self, carry: Any) -> None:
         """Watches the last step's `y`, and the earliest `y` on each storage that the carry has."""
-        width, earlier, self._watched = len(self._slots), self._watched, []
-        carried = _storages(carry)
-
-        def is_first_on_storage(y: Tensor) -> bool:
-            return is_plain(y) and carried.pop(y.untyped_storage(), False)
-
-        if carried:
-            self._watched += [watched for watched in earlier if is_first_on_storage(watched.y)]
-        for index, y in enumerate(ys):
-            if (carried and is_first_on_storage(y)) or index >= len(ys) - width:
-                self._watched.append(_Watched(y.detach(), versions[index], first + index))
+        tensors = tensors_in(carry) if self._has_storages else []
+        carried: dict[Any, bool] = {
+            tensor.untyped_storage(): True for tensor in tensors if is_plain(tensor)
+        }
+        watched, width = self._watched, len(self._slots)
+        self._watched = []
+        for place, (y, then, number, ref) in enumerate(watched, width - len(watched)):
+            storage = ref() if ref else y.untyped_storage() if carried and is_plain(y) else None
+            if carried.pop(storage, False) or place >= 0:
+                self._watched.append((y.detach(), then, number, ref))
 
     def _check_slots(self, ys: list[Tensor], first: int) -> None:
         for number, (y, (shape, device)) in enumerate(zip(ys, itertools.cycle(self._slots)), first):
@@ -124,8 +141,8 @@ class Stacker:
                 )
 
     def _check_watched(self) -> None:
-        for y, then, number in self._watched:
-            if version(y) != then:
+        for witness, then, number, _ in self._watched:
+            if version(witness) != then:
                 raise self._overwritten(number)
 
     def _overwritten(self, number: int) -> CheckpointError:
@@ -138,13 +155,6 @@ class Stacker:
         assert self.structure is not None
         step, index = divmod(number, len(self._slots))
         return f"{self.structure.path('y', index)} of step {step}"
-
-
-def _storages(carry: Any) -> dict[object, bool]:
-    if torch.compiler.is_compiling() or active_transform() is not None:
-        return {}  # Tensors have no storage there.
-    tensors = [carry] if type(carry) is Tensor else flatten(carry).tensors
-    return {tensor.untyped_storage(): True for tensor in tensors if is_plain(tensor)}
 
 
 def _number_as_tensor(value: Any) -> Any:

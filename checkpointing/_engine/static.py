@@ -139,7 +139,7 @@ class StaticBlock(Block):
         self._checks_last_step = any(t.is_floating_point() and not t.requires_grad for t in results)
         exits = new_nodes(_edges(results), first, {None})[1]
         captured, self._captured = self._captured, set(exits) - inputs
-        if (log := scope.current().surrogate_log) is None or log.used:
+        if (log := scope.current().log) is None or log.has_surrogate:
             needs_grad_mode()
         self._state_flags = _state_flags(carry)
         self._differentiable_ys.update(i for i, y in enumerate(ys) if y.requires_grad)

@@ -4,7 +4,6 @@ import gc
 import weakref
 from collections.abc import Iterable
 
-import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
@@ -17,12 +16,14 @@ from .segment import Recording
 from .static import BROKEN_PROMISE
 from .sums import Sum
 
-_LONGEST_SEARCH = 5000  # This many edges of the graph before the loop are searched.
+# The graph before the loop is searched for this many edges, and this many more for each step. If
+# that settles nothing, the replay takes the safe way, with proxies, which is slower.
+_SEARCHED, _SEARCHED_PER_STEP = 50, 20
 
 _UNEXPECTED = (
-    "a replay used a tensor that requires grad and that the forward pass did not use. {promise}A "
-    "variable that the body reads was rebound before backward (bind it with a default argument or "
-    "functools.partial), a captured tensor has been written to (write to a clone), or the body "
+    "a replay used a tensor that requires grad and that the forward pass did not use. {promise}An "
+    "element or attribute that the body reads was rebound before backward (bind the tensor to a "
+    "variable), a captured tensor has been written to (write to a clone), or the body "
     "makes such a tensor and keeps it (detach what it keeps)."
 )
 _BYPASSED = (
@@ -44,17 +45,18 @@ class Targets:
         self.proxies: dict[int, Tensor] = {}  # Keyed by the id of the captured tensor.
         self.unwanted: set[Edge] = set()
         self.unexpected = UnexpectedCaptures(result)
-        self._inputs = result.inputs
+        self._inputs, self._limit = result.inputs, _SEARCHED + _SEARCHED_PER_STEP * result.length
         self._sums = {edge: Sum() for edge in wanted}
         self._nodes = {node for node, _ in self._sums}
         self._targets: dict[Edge, tuple[GradientEdge, Sum]] = {}  # Keyed by a replay's edge to it.
-        tangled = _may_lead_to(self._nodes, self._nodes)
+        tangled = self._may_lead_to_wanted(self._nodes)
         for edge, tensor in result.inputs.captured.items():
             total = self._sums.get(edge)
             if total and (_may_fire_hooks(edge, tensor) or (tangled and not tensor.is_leaf)):
                 self.proxies[id(tensor)] = detached_proxy(tensor)
-            with torch.enable_grad():
-                target = gradient_edge(self.proxies.get(id(tensor), tensor))
+                target = gradient_edge(self.proxies[id(tensor)])
+            else:
+                target = GradientEdge(*edge)
             if total:
                 self._targets[target[:2]] = (target, total)
             else:
@@ -67,10 +69,13 @@ class Targets:
         """
         nodes = [node for _, node in self._inputs.initial]
         nodes += [x.grad_fn for x in self._inputs.xs.values() if x.grad_fn is not None]
-        return not (self.proxies or _may_lead_to(nodes, self._nodes) or tail.segment.is_reached())
+        return not (self.proxies or self._may_lead_to_wanted(nodes) or tail.segment.is_reached())
 
     def every(self) -> list[tuple[GradientEdge, Sum]]:
         return list(self._targets.values())
+
+    def knows(self, exits: Iterable[Edge]) -> bool:
+        return all(edge in self._targets or edge in self.unwanted for edge in exits)
 
     def among(self, exits: Iterable[Edge]) -> list[tuple[GradientEdge, Sum]]:
         """The targets that a replayed graph with those exits has used. Checks its other exits."""
@@ -80,6 +85,11 @@ class Targets:
 
     def totals(self) -> dict[Edge, Tensor | None]:
         return {edge: total.result() for edge, total in self._sums.items()}
+
+    def _may_lead_to_wanted(self, nodes: Iterable[Node]) -> bool:
+        """Whether a wanted tensor may lie under one of `nodes`. True if the search is cut short."""
+        found = search((edge for node in nodes for edge in node.next_functions), limit=self._limit)
+        return found.truncated or any(node in self._nodes for node, _ in found.edges)
 
 
 class UnexpectedCaptures:
@@ -117,9 +127,3 @@ def _may_fire_hooks(edge: Edge, tensor: Tensor) -> bool:
     if edge[1] > 0 or tensor_hooks(tensor) or tensor.retains_grad:
         return True
     return len(gradient_shapes(edge[0])) > 1
-
-
-def _may_lead_to(nodes: Iterable[Node], ancestors: set[Node]) -> bool:
-    """Whether one of `ancestors` may lie under one of `nodes`. True if the search is cut short."""
-    found = search((e for node in nodes for e in node.next_functions), limit=_LONGEST_SEARCH)
-    return found.truncated or any(node in ancestors for node, _ in found.edges)

@@ -5,21 +5,22 @@ hooks with None, where the plain loop's backward would not have come at all.
 """
 
 import functools
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from .._torch.graph import Node, after_backward, is_leaf_node, search
+from .._torch.graph import Edge, Node, after_backward, backward_id, is_leaf_node, search
 from .._torch.objects import accumulation_hooks, tensor_hooks
 
-_LONGEST_SEARCH = 1000  # This many edges of the graph before the loop are searched.
+# The edges that each running backward has searched, so that many loops in a row search them once.
+_searched: weakref.WeakValueDictionary[int, set[Edge]] = weakref.WeakValueDictionary()
 
 
 def spare_hooks(tensors: Iterable[Tensor | None], nodes: Iterable[Node]) -> None:
     """Makes the hooks of `tensors`, and of the leaves under `nodes`, skip a gradient of None."""
-    # Beyond the limit a hook is called with None, as it is after any Function that returns None.
-    edges = search(((node, 0) for node in nodes), limit=_LONGEST_SEARCH).edges
+    edges = _unsearched([(node, 0) for node in nodes])
     leaves = {node: node.variable for node, _ in edges if is_leaf_node(node)}
     for tensor in (*tensors, *leaves.values()):
         if tensor is not None:
@@ -27,6 +28,18 @@ def spare_hooks(tensors: Iterable[Tensor | None], nodes: Iterable[Node]) -> None
     for node, leaf in leaves.items():
         if hooks := accumulation_hooks(leaf):
             _make_conditional(hooks, _arrival(node))
+
+
+def _unsearched(roots: list[Edge]) -> list[Edge]:
+    if not roots:
+        return []
+    if (searched := _searched.get(key := backward_id())) is None:
+        searched = _searched[key] = set()
+        after_backward(searched.clear)  # The callback is what keeps the set alive.
+    found = search(roots, follow=lambda edge: () if edge in searched else edge[0].next_functions)
+    edges = [edge for edge in found.edges if edge not in searched]
+    searched.update(edges)
+    return edges
 
 
 class _ConditionalHook(NamedTuple):

@@ -55,6 +55,14 @@ class Budget(Planner):
             self._stored = {at: self._stored.get(at, before.state) for at in forward.checkpoints}
             self._grow(costs, start)
 
+    def check_room(self, steps: int, cause: str) -> None:
+        # The plan may use the whole budget, so these graphs cannot be left to grow.
+        if (held := steps * self.meter.step_bytes) > self._limit // 8:
+            raise CheckpointError(
+                f"memory_budget={self._limit} ({format_bytes(self._limit)}) cannot be held, as "
+                f"about {format_bytes(held)} could not be freed: {cause}"
+            )
+
     def finish(self) -> None:
         require_room(self._limit, self.meter.costs)
 

@@ -125,7 +125,7 @@ class Meter:
 
         known = [
             *forward.loop.xs,
-            *forward.replay.state.tensors.values(),
+            *forward.replay.state.inventory.tensors.values(),
             *forward.captures.known(),
         ]
         self._outside.update(map(storage_of, known))
@@ -162,7 +162,10 @@ class Meter:
     def _learn_casts(
         self, watched: Allocations, forward: ForwardPass, nodes: Sequence[Node]
     ) -> None:
-        if forward.replay.state.autocast_dtype is not None and torch.is_autocast_cache_enabled():
+        if (
+            forward.replay.state.conditions.autocast_dtype is not None
+            and torch.is_autocast_cache_enabled()
+        ):
             captured = set(map(id, forward.captures.known()))
             for leaf, storage in saved_casts(nodes).items():
                 # A cast that the function mode saw is the body's own, and is made in every step.

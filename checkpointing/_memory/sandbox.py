@@ -2,15 +2,18 @@
 
 import contextlib
 import dataclasses
+import itertools
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from .._objects import reachable
 from .._replay import scope
 from .._replay.state import ReplayState
+from .._replay.surroundings import MOST_OBJECTS
 from .._storage import duplicate
 from .._torch.objects import tensor_hooks, version
 from .._tree import Nest
@@ -19,9 +22,13 @@ from .._tree import Nest
 @contextlib.contextmanager
 def sandbox(body: Callable[..., Any], state: Nest, preserve: Iterable[Any]) -> Iterator[None]:
     """Restores random generators, buffers and `.grad`, and silences the hooks of tensors."""
-    replay_state = ReplayState(body, preserve)
-    replay_state.adopt(state.structure)
-    versions = [(tensor, version(tensor)) for tensor in replay_state.tensors.values()]
+    roots = [body, *state.structure.values()]
+    replay_state = ReplayState(roots, preserve)
+    replay_state.adopt(roots[1:])
+    items = (found.item for found in itertools.islice(reachable(roots, 256), MOST_OBJECTS))
+    tensors = {id(t): t for t in items if isinstance(t, Tensor) and not nn.parameter.is_lazy(t)}
+    tensors.update(replay_state.inventory.tensors)
+    versions = [(tensor, version(tensor)) for tensor in tensors.values()]
     with contextlib.ExitStack() as stack:
         for tensor, _ in versions:
             if tensor.requires_grad:

@@ -144,7 +144,7 @@ class Trial:
 
     def __exit__(self, *_: object) -> None:
         self._result.checkpoints.close(keep_start=False)
-        self._result.replay.state.load({})
+        self._result.replay.state.roll_back()
 
     def times(self) -> Times:
         """Runs a backward pass, and divides the time of both passes among their parts."""
@@ -196,7 +196,7 @@ class Trial:
     def _backward(self, inspect: Callable[[Roots], None]) -> tuple[list[float], list[Any]]:
         self._result.check_replayable()
         backward = _TimedBackward(self._result, self._cotangents, inspect)
-        with torch.no_grad():
+        with torch.no_grad(), self._result.replay.state.backward_pass():
             return backward.seconds, backward.run()
 
 

@@ -28,8 +28,8 @@ def join_scope(ctx: Any) -> None:
     """Tells the running loop of a surrogate loss, and lets the loop mute it later."""
     ctx.set_materialize_grads(False)
     ctx.switches = scope.current().switches
-    if (surrogate_log := scope.current().surrogate_log) is not None:
-        surrogate_log.used = True
+    if (log := scope.current().log) is not None:
+        log.has_surrogate = True
 
 
 def adds(ctx: Any, grads: Sequence[Tensor | None]) -> bool:

@@ -9,16 +9,20 @@ import torch
 from torch import Tensor
 
 from .._errors import CheckpointError
-from .._tree import SCALARS, Structure
+from .._tree import SCALARS, Part, Structure
 from .fingerprint import Fingerprint
 
 _MOST_PENDING = 4096
 
-_REMEDY = (
+REMEDIES = (
+    "Carry what changes in the state, or use checkpointing.rematerialize around the plain loop, "
+    "which runs the Python only once."
+)
+_CAUSES = (
     "The body reads something that has changed since, or draws from a generator that was not "
-    "restored. Carry it in the state, or pass it in preserve=[...]. If its kernels are not "
-    "deterministic and the loop amplifies that, use torch.use_deterministic_algorithms(True) or "
-    "verify=False."
+    f"restored. {REMEDIES} A generator, a tensor that is updated in place, or an object with a "
+    "state_dict can also be passed in preserve=[...]. If the body's kernels are not deterministic "
+    "and the loop amplifies that, use torch.use_deterministic_algorithms(True) or verify=False."
 )
 
 
@@ -32,7 +36,7 @@ def tolerance(dtype: torch.dtype) -> float:
 def mismatch(start: int, stop: int, what: str, detail: str = "") -> CheckpointError:
     steps = f"step {start}" if stop == start + 1 else f"steps {start}-{stop - 1}"
     return CheckpointError(
-        f"replaying {steps} gave a different {what} than the forward pass{detail}. {_REMEDY}"
+        f"replaying {steps} gave a different {what} than the forward pass{detail}. {_CAUSES}"
     )
 
 
@@ -114,23 +118,23 @@ def first_difference(one: Structure, other: Structure, root: str = "state") -> s
     if _same_structure(one, other):
         return None
     for a, b in itertools.zip_longest(one.leaves(root), other.leaves(root)):
-        if a is None or b is None or a[0] != b[0] or not _same_structure(a[1], b[1]):
+        if a is None or b is None or a[0] != b[0] or not _same_part(a[1], b[1]):
             return (a or b)[0]
-    return root
+    return next(a[0] for a, b in zip(one.paths(root), other.parts) if not _same_part(a[1], b))
 
 
-def _without_sharing(at: Structure) -> Structure:
-    if at.kind == "tensor":
-        return at._replace(detail=0)
-    return at._replace(children=tuple(map(_without_sharing, at.children)))
+def _without_sharing(structure: Structure) -> Structure:
+    return Structure(tuple(Part("tensor", 0) if p.kind == "tensor" else p for p in structure.parts))
 
 
 def _same_structure(one: Structure, other: Structure) -> bool:
-    if one.kind != other.kind or len(one.children) != len(other.children):
-        return False
-    if one.kind == "value":
+    return len(one.parts) == len(other.parts) and all(map(_same_part, one.parts, other.parts))
+
+
+def _same_part(one: Part, other: Part) -> bool:
+    if one.kind == other.kind == "value":
         return _same_value(one.detail, other.detail)
-    return one.detail == other.detail and all(map(_same_structure, one.children, other.children))
+    return one.kind == other.kind and one == other
 
 
 def _same_value(one: Any, other: Any) -> bool:
@@ -141,4 +145,6 @@ def _same_value(one: Any, other: Any) -> bool:
         return close or (math.isnan(one) and math.isnan(other))
     # A step may make a new function or opaque object each time, and those cannot be compared.
     comparable = type(one) in SCALARS or type(one).__eq__ is not object.__eq__
-    return not comparable or callable(one) or bool(one == other)
+    if not comparable or callable(one) or bool(one == other):
+        return True
+    return bool(one != one) and bool(other != other)  # NumPy's and complex NaNs.

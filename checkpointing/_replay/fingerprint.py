@@ -17,6 +17,7 @@ from .._torch.objects import without_autocast
 from .._tree import Nest, Structure
 
 _WIDTH = 2048
+_TINY = 1 << 11  # A state of this many bytes is always copied.
 _CHUNK = 1 << 16  # This many elements of a sequence are copied at a time.
 
 
@@ -43,6 +44,7 @@ def view_of(state: Nest) -> Fingerprint:
 def fingerprint(state: Nest, *, whole: bool = False) -> Fingerprint:
     """With `whole`, it is a copy of the state: on a CPU that is quicker to take and to compare."""
     seen = view_of(state)
+    whole = whole or sum(tensor.nbytes for tensor in seen.numbers) <= _TINY
     if whole and all(tensor.is_cpu for tensor in seen.numbers):
         return seen._replace(numbers=[tensor.clone() for tensor in seen.numbers])
     return seen._replace(numbers=list(map(seen.sketch, range(len(seen.metadata)))), whole=False)

@@ -1,5 +1,6 @@
 """Saves and restores random generators, and tells cheaply whether one has been drawn from."""
 
+import copy
 import ctypes
 import functools
 import random
@@ -10,9 +11,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._torch.objects import global_python_generator, raw_state
+from .._torch.objects import global_numpy_generator, global_python_generator, raw_fields
 
 _MT19937_BYTES = 624 * 4 + 4
+_NATIVE_RANDOM = random.Random.__mro__[1]
 
 
 class _Saved(NamedTuple):
@@ -34,6 +36,13 @@ class GeneratorSaver:
         self._last = _Saved(mark(), get())
         self._moved = False
 
+    def renewed(self) -> "GeneratorSaver":
+        """A saver of the same generator for another loop. It shares an unchanged snapshot."""
+        self.save()
+        other = copy.copy(self)
+        other._moved = False
+        return other
+
     @property
     def nbytes(self) -> int:
         return self._nbytes * self._moved
@@ -54,7 +63,7 @@ def generator_saver(generator: Any) -> GeneratorSaver | None:
         return _torch_saver(generator.get_state, generator.set_state)
     if isinstance(generator, random.Random) and not isinstance(generator, random.SystemRandom):
         return GeneratorSaver(
-            lambda: (raw_state(generator), generator.gauss_next),  # type: ignore[attr-defined]
+            lambda: (raw_fields(generator, _NATIVE_RANDOM), vars(generator)["gauss_next"]),
             generator.getstate,
             generator.setstate,
             28_000,
@@ -75,16 +84,24 @@ def generator_saver(generator: Any) -> GeneratorSaver | None:
 
 def host_generators() -> list[GeneratorSaver]:
     """The global generators of Python and of NumPy."""
-    savers = [generator_saver(global_python_generator())]
+    savers = [_global_saver(global_python_generator())]
     # Importing `numpy.random` seeds it, so a body must not be the first to do so.
     if (numpy := sys.modules.get("numpy")) is not None:
-        savers.append(_legacy_saver(numpy.random, numpy.random.get_bit_generator()))
-    return [saver for saver in savers if saver is not None]
+        bits = numpy.random.get_bit_generator()
+        savers.append(_global_saver(global_numpy_generator(numpy), bits))
+    return [saver.renewed() for saver in savers]
+
+
+@functools.lru_cache(4)
+def _global_saver(generator: Any, bits: Any = None) -> GeneratorSaver:
+    saver = generator_saver(generator) if bits is None else _legacy_saver(generator, bits)
+    assert saver is not None
+    return saver
 
 
 def default_generators() -> list[GeneratorSaver]:
     """The default generators of torch on every device in use, and the `host_generators`."""
-    savers = [generator_saver(torch.default_generator), *host_generators()]
+    savers = [_global_saver(torch.default_generator).renewed(), *host_generators()]
     if (accelerator := torch.accelerator.current_accelerator()) is not None:
         backend = torch.get_device_module(accelerator)
         if getattr(backend, "is_initialized", backend.is_available)():
@@ -94,7 +111,7 @@ def default_generators() -> list[GeneratorSaver]:
                 savers.append(
                     _torch_saver(get, functools.partial(backend.set_rng_state, device=device))
                 )
-    return [saver for saver in savers if saver is not None]
+    return savers
 
 
 def _torch_saver(get: Callable[[], Tensor], put: Callable[[Tensor], object]) -> GeneratorSaver:
@@ -108,28 +125,18 @@ def _torch_saver(get: Callable[[], Tensor], put: Callable[[Tensor], object]) -> 
 def _legacy_saver(generator: Any, bits: Any) -> GeneratorSaver:
     """A saver for NumPy's `RandomState`, whose `get_state` takes over 100 µs.
 
-    The raw bytes of its Mersenne Twister serve as the mark, unless it holds a spare normal sample,
-    which it hands out without changing those bytes.
+    The mark is its raw memory, which holds any spare normal sample, and that of its `bits`.
     """
     get = functools.partial(generator.get_state, legacy=False)
-    quick = type(bits).__name__ == "MT19937"
-    spareless: dict[bytes, object] = {}  # The latest bytes without a spare, and their mark.
+    native = sys.modules["numpy.random"].RandomState
 
     def mark() -> object:
-        raw = ctypes.string_at(bits.ctypes.state_address, _MT19937_BYTES) if quick else b""
-        if raw in spareless:
-            return spareless[raw]
-        state = get()
-        spareless.clear()
-        if quick and not state["has_gauss"]:
-            spareless[raw] = _frozen(state)
-        return _frozen(state)
+        if type(bits).__name__ != "MT19937":
+            return _frozen(get())
+        twister = ctypes.string_at(bits.ctypes.state_address, _MT19937_BYTES)
+        return twister, raw_fields(generator, native)
 
-    def put(state: Any) -> None:
-        spareless.clear()
-        generator.set_state(state)
-
-    return GeneratorSaver(mark, get, put, 6000)
+    return GeneratorSaver(mark, get, generator.set_state, 6000)
 
 
 def _frozen(state: Any) -> object:

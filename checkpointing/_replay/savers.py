@@ -1,17 +1,18 @@
 """Saves and restores the things that a body can change as a side effect."""
 
 import contextlib
+import contextvars
 import copy
-import weakref
+import operator
+import types
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from .._tensors import SMALL, is_freed, nbytes
-from .._torch.objects import module_tables, set_version, version
-from .._tree import SCALARS, flatten
+from .._tensors import nbytes
+from .._torch.modes import parametrization_cache, set_parametrization_cache
+from .._tree import flatten
 
 
 class Saver(Protocol):
@@ -42,155 +43,6 @@ def fork(savers: Iterable[Saver]) -> Iterator[None]:
             saver.load(snapshot)
 
 
-class _Value(NamedTuple):
-    version: int
-    copy: Tensor | None
-    grad: Tensor | None = None
-
-
-class TensorSaver:
-    """Saves a tensor that the body may update in place. It holds the tensor weakly.
-
-    With `copied`, snapshots hold the values, so a replay finds what the forward pass found.
-    Without it, only live snapshots do, which keeps a replay from leaving the tensor changed.
-    `silent` says that updates may bypass the version counter, as batch norm's do.
-    """
-
-    def __init__(self, tensor: Tensor, *, copied: bool, silent: bool = False) -> None:
-        self._tensor = weakref.ref(tensor)
-        self._copied, self._silent = copied and not is_freed(tensor), silent
-        self._size = nbytes([tensor])
-        self._last = _Value(version(tensor), tensor.detach().clone() if self._copied else None)
-        self._first = self._last.version
-        self._grad = _grad_mark(tensor)
-        self._written = self._accumulates = False
-
-    @property
-    def nbytes(self) -> int:
-        return self._size * (self._copied and (self._silent or self._written))
-
-    def _readable(self) -> Tensor | None:
-        tensor = self._tensor()
-        return None if tensor is None or is_freed(tensor) else tensor
-
-    def settle(self, *, insist: bool) -> bool:
-        """Learns whether the first steps wrote to the tensor. Returns whether a copy is kept."""
-        if (tensor := self._readable()) is None or self.notice() or not self._copied:
-            return True
-        if self._size > SMALL and not (insist or self._silent):
-            self._copied, self._last = False, _Value(self._last.version, None)
-        elif not self._silent and self._last.copy is not None:
-            # Reading an accelerator would stall it.
-            self._silent = not tensor.is_cpu or not torch.equal(tensor, self._last.copy)
-        return self._copied
-
-    def notice(self) -> bool:
-        """Whether the forward pass has written to the tensor so far."""
-        if (tensor := self._tensor()) is not None:
-            self._written |= version(tensor) != self._first
-            self._accumulates |= _grad_mark(tensor) != self._grad
-        return self._written
-
-    @property
-    def idle(self) -> bool:
-        return not (self._copied or self._written or self._accumulates)
-
-    def save(self, live: bool = False) -> _Value:
-        if (tensor := self._readable()) is None:
-            return self._last
-        now = version(tensor)
-        if not self._copied:
-            value = _Value(now, tensor.detach().clone() if live and self._written else None)
-        elif self._silent or now != self._last.version:
-            value = self._last = _Value(now, tensor.detach().clone())
-        else:
-            value = self._last
-        return value._replace(grad=tensor.grad) if live and self._accumulates else value
-
-    def load(self, saved: _Value) -> None:
-        if (tensor := self._readable()) is None:
-            return
-        if self._accumulates:  # The body calls `backward`, and that must count only once.
-            tensor.grad = saved.grad
-        # Versions are rewound, so an equal one proves nothing about a tensor that is written to.
-        changed = self._silent or self._written or version(tensor) != saved.version
-        if saved.copy is not None and changed:
-            if tensor.shape == saved.copy.shape:
-                tensor.data.copy_(saved.copy)
-            else:
-                tensor.data = saved.copy.clone()
-            # Restore the version too, so that autograd's check of saved tensors is unaffected.
-            set_version(tensor, saved.version)
-            self._last = _Value(saved.version, saved.copy)
-
-
-def _grad_mark(tensor: Tensor) -> tuple[int, int] | None:
-    grad = tensor.grad if tensor.is_leaf else None
-    return None if grad is None else (id(grad), version(grad))
-
-
-class _Bindings(NamedTuple):
-    attributes: dict[str, Any]
-    parameters: dict[str, Any]
-    buffers: dict[str, Any]
-    names: tuple[str, ...] = ()  # The names of all attributes, also of those that were left out.
-
-
-class ModuleSaver:
-    """Saves which object each attribute, parameter and buffer of a module is bound to.
-
-    That keeps a replay right after `eval()`, or after a `functional_call` has ended. It holds the
-    module weakly.
-    """
-
-    def __init__(self, module: nn.Module) -> None:
-        self._module = weakref.ref(module)
-        self._first = self.save(live=True)
-        self._added: set[str] = set()
-        self.nbytes = 0
-
-    def notice(self) -> None:
-        """Learns which attributes the forward pass has made, for a replay to make them again."""
-        if (module := self._module()) is not None:
-            self._added = vars(module).keys() - self._first.names
-
-    def save(self, live: bool = False) -> _Bindings:
-        if (module := self._module()) is None:
-            return _Bindings({}, {}, {})
-        parameters, buffers, _ = module_tables(module)
-        if live:
-            return _Bindings(
-                dict(vars(module)), dict(parameters), dict(buffers), tuple(vars(module))
-            )
-        return _Bindings(
-            self._lasting(vars(module), self._first.attributes),
-            dict(parameters),
-            self._lasting(buffers, self._first.buffers),
-            tuple(vars(module)),
-        )
-
-    def _lasting(self, table: dict[str, Any], first: dict[str, Any]) -> dict[str, Any]:
-        """Leaves out the objects that a step has assigned, which may hold its whole graph."""
-        kept = {}
-        for name, value in table.items():
-            if value is first.get(name) or type(value) in SCALARS:
-                kept[name] = value
-            elif isinstance(value, Tensor) and not value.requires_grad:
-                kept[name] = value
-                self.nbytes = max(self.nbytes, nbytes([value]))
-        return kept
-
-    def load(self, saved: _Bindings) -> None:
-        if (module := self._module()) is not None:
-            parameters, buffers, _ = module_tables(module)
-            for name in self._added:
-                if name not in saved.names:
-                    vars(module).pop(name, None)
-            vars(module).update(saved.attributes)
-            parameters.update(saved.parameters)
-            buffers.update(saved.buffers)
-
-
 class StateDictSaver:
     """Saves anything that has `state_dict` and `load_state_dict`."""
 
@@ -206,3 +58,73 @@ class StateDictSaver:
     def load(self, saved: Any) -> None:
         # A copy, since the owner may adopt what it is given and then update it.
         self._owner.load_state_dict(copy.deepcopy(saved))
+
+
+class ContentsSaver:
+    """Undoes what a replay does to a list, dict, set, deque or closure cell. It stores nothing."""
+
+    nbytes = 0
+
+    def __init__(self, container: Any) -> None:
+        self._container = container
+
+    def save(self, live: bool = False) -> Any:
+        if isinstance(self._container, types.CellType):
+            return self._container.cell_contents
+        return dict(self._container) if isinstance(self._container, dict) else list(self._container)
+
+    def load(self, saved: Any) -> None:
+        container = self._container
+        if isinstance(container, types.CellType):
+            container.cell_contents = saved
+        elif len(saved) != len(container) or not _same_contents(saved, container):
+            container.clear()
+            (container.update if isinstance(container, (dict, set)) else container.extend)(saved)
+
+
+def _same_contents(one: Any, other: Any) -> bool:
+    pairs = (one.values(), other.values()) if isinstance(one, dict) else (one, other)
+    return all(map(operator.is_, *pairs))
+
+
+class ContextSaver:
+    """Saves the context variables. A replay runs in `context`, which leaves the caller's alone."""
+
+    nbytes = 0
+
+    def __init__(self) -> None:
+        self.context: contextvars.Context | None = None
+
+    def save(self, live: bool = False) -> contextvars.Context | None:
+        if live:
+            return self.context
+        return contextvars.copy_context() if self.context is None else self.context.copy()
+
+    def load(self, saved: contextvars.Context | None) -> None:
+        self.context = None if saved is None else saved.copy()
+
+
+class ParametrizationSaver:
+    """Saves which weights `parametrize.cached()` holds.
+
+    A replay may compute a weight again, but later steps must get the forward pass's tensor, since
+    that is an input of the loop's node. So a snapshot has only the keys, and `tensors` the values.
+    """
+
+    nbytes = 0
+
+    def __init__(self) -> None:
+        self.tensors: dict[Any, Tensor] = {}
+
+    def finish(self) -> None:
+        self.tensors = dict(parametrization_cache()[1])
+
+    def save(self, live: bool = False) -> tuple[int, Any]:
+        depth, cache = parametrization_cache()
+        return depth, cache if live else tuple(cache)
+
+    def load(self, saved: tuple[int, Any]) -> None:
+        depth, cache = saved
+        if isinstance(cache, tuple):
+            cache = {key: self.tensors[key] for key in cache if key in self.tensors}
+        set_parametrization_cache(depth, cache)

@@ -26,19 +26,24 @@ def untraceable(reason: str) -> Callable[[F], F]:
 
 
 @dataclass
-class SurrogateLog:
-    """Collects the surrogate losses of the running steps, for verification.
+class StepLog:
+    """Collects, for verification, what the running steps do that shows in neither state nor `ys`.
 
-    They need a log of their own because they appear in neither the state nor the `ys`.
+    That is their surrogate losses, and the shapes of the graphs of the loops that run inside them.
     """
 
-    used: bool = False
+    has_surrogate: bool = False
     losses: list[Tensor] = field(default_factory=list)
+    inner_shapes: list[int | None] = field(default_factory=list)
 
     def take(self) -> list[Tensor]:
-        """Returns the losses so far, and forgets them."""
-        losses, self.losses = self.losses, []
+        """Returns the losses so far, and forgets them and any shapes that nobody took."""
+        losses, self.losses, self.inner_shapes = self.losses, [], []
         return losses
+
+    def take_inner_shapes(self) -> list[int | None]:
+        shapes, self.inner_shapes = self.inner_shapes, []
+        return shapes
 
 
 @dataclass
@@ -53,7 +58,7 @@ class Scope:
     """What the innermost running loop of this thread tells the code in its body."""
 
     recomputing: bool = False
-    surrogate_log: SurrogateLog | None = None
+    log: StepLog | None = None
     switches: tuple[SurrogateSwitch, ...] = ()
     proxies: Mapping[int, Tensor] = field(default_factory=dict)  # Keyed by the original's id.
 

@@ -1,276 +1,275 @@
 """The replay state: what a body reads and changes outside its explicit state."""
 
+import bisect
 import contextlib
-import itertools
 import sys
 import weakref
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, TypeVar
 
-import torch
 from torch import Tensor, nn
 
 from .._errors import CheckpointError
-from .._objects import reachable
-from .._tensors import SMALL, is_plain, nbytes
-from .._torch.objects import module_tables
 from .._torch.patches import watching_module_calls
-from .._tree import Structure, is_stateful
-from .generators import GeneratorSaver, default_generators, generator_saver
-from .savers import ModuleSaver, Saver, StateDictSaver, TensorSaver, fork
+from .._tree import is_stateful
+from .bindings import ModuleSaver
+from .conditions import Conditions
+from .generators import GeneratorSaver
+from .inventory import SPARE_BYTES, Inventory, contents_savers
+from .lazy_modules import InitialisationDraws
+from .savers import ContextSaver, ParametrizationSaver, Saver
+from .tensor_saver import TensorSaver
 
-Snapshot = dict[Saver, Any]
+T = TypeVar("T")
 
-# A body can reach the whole program. What lies beyond these limits is left to verification.
-_MOST_OBJECTS, _WIDEST_CONTAINER = 1000, 256
+
+class Snapshot(NamedTuple):
+    """The replay state at one position. The default stands for the start of the loop."""
+
+    values: dict[Saver, Any] = {}  # noqa: RUF012
+    time: int = 0  # How many snapshots the forward pass had taken. See `ReplayState._history`.
 
 
 class ReplayState:
-    """Finds, saves and restores the generators, modules and tensors that a body can reach.
+    """Saves and restores the generators, modules and tensors that a body can reach.
 
-    It also remembers autocast and the default device and dtype. A snapshot of it is stored beside
-    each state, and is loaded before the steps from that state are replayed.
+    A snapshot is stored beside each state, and is loaded before the steps from there are replayed.
+
+    What the first step reaches is in every snapshot. A module that is first called later may be one
+    of thousands, one for each step, so it is *late*: it is saved only after steps that have called
+    it, and is loaded only when a replay calls it.
     """
 
-    def __init__(self, body: Any, preserve: Iterable[Any] = ()) -> None:
-        self.generators: list[GeneratorSaver] = default_generators()
-        self.tensors: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+    def __init__(
+        self, roots: Iterable[Any], preserve: Iterable[Any] = (), spare_bytes: int = SPARE_BYTES
+    ) -> None:
+        self.conditions = Conditions()
+        self.inventory = Inventory(spare_bytes)
+        self.parametrizations, self._context = ParametrizationSaver(), ContextSaver()
+        self._lazy = InitialisationDraws(self.inventory.generators)
         # Each saver's first snapshot. It is also used for stored states that predate the saver.
-        self._baselines: Snapshot = {saver: saver.save() for saver in self.generators}
-        # By the id of each object: a weak reference to it or the object itself, and its saver.
-        self._met: dict[int, tuple[Any, Saver | None]] = {}
-        self._called: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-        self._unsettled: list[tuple[Saver, bool]] = []
-        self._autocast = _autocast_state()
-        self._defaults = _defaults()
-        for item in preserve:
-            self.preserve(item)
-        self._reached = self._scan(body)
+        self._baselines: dict[Saver, Any] = {}
+        self._always: dict[Saver, None] = {}
+        self._called: dict[int, tuple[weakref.ref[nn.Module], list[Saver]]] = {}  # Its late savers.
+        self._touched: dict[Saver, None] = {}  # The late savers used since the last save or load.
+        self._history: dict[Saver, list[tuple[int, Any]]] = {}  # Late savers' values, by `time`.
+        self._unsettled: list[Saver] = []
+        self._met_in_step: list[Saver] = []
+        self._first_step, self._time, self._finished = True, 0, False
         self._trainable: list[tuple[weakref.ref[Tensor], bool]] = []
+        self._collectors: list[Saver] = []
+        self._loaded = Snapshot()
+        self._displaced: dict[Saver, Any] | None = None  # The caller's state, during a replay.
+        self._join([*self.inventory.generators, self.parametrizations, self._context])
+        for item in preserve:
+            self._join(self.inventory.preserve(item))
+        self._join(self.inventory.scan(roots, None, late=False))
 
-    def preserve(self, item: Any) -> None:
-        """Saves all of `item` from now on, whatever its size."""
-        if isinstance(item, nn.Module):
-            for tensor in item.buffers():
-                self._add_tensor(tensor, buffer_of=item, insist=True)
-            for part in (*item.parameters(), *item.modules()):
-                self._add(part, insist=True)
-            for module in item.modules():
-                if type(module).get_extra_state is not nn.Module.get_extra_state:
-                    self._join(object(), StateDictSaver(_ExtraState(module)))
-        else:
-            self._add(item, insist=True)
+    # The forward pass.
 
-    def adopt(self, state: Structure) -> None:
-        """Saves from now on the modules, generators and state-dict owners in a state."""
-        for _, leaf in state.leaves(""):
-            if isinstance(leaf.detail, nn.Module):
-                self._scan(leaf.detail)
-            elif is_stateful(leaf.detail):
-                self._add(leaf.detail, insist=True)
+    def adopt(self, values: Iterable[Any]) -> None:
+        """Saves from now on the modules, generators and state-dict owners in a state's values."""
+        for value in filter(is_stateful, values):
+            if not isinstance(value, nn.Module):
+                self._join(self.inventory.preserve(value))
+            elif not self.inventory.knows(value):
+                self._join(self.inventory.scan([value], None, late=not self._first_step))
 
-    @contextlib.contextmanager
-    def watching_modules(self) -> Iterator[None]:
+    def watching_modules(self) -> contextlib.AbstractContextManager[None]:
         """Starts to save each module that this thread calls, before the call can change it."""
+        return watching_module_calls(self._meet)
 
-        def before_call(module: nn.Module) -> None:
-            if module not in self._called:
-                self._called.add(module)
-                _refuse_sharded(module)
-                if not self._knows(module):
-                    self._scan(module)
+    def _meet(self, module: nn.Module) -> None:
+        known, late = self._called.get(id(module), (None, []))
+        if known is None or known() is not module:
+            _refuse_sharded(module)
+            if self._lazy.defer(module, self._meet):
+                return
+            savers = self.inventory.scan((), module, late=not self._first_step)
+            self._met_in_step += [saver for saver in savers if saver not in self._baselines]
+            self._join(savers, late=not self._first_step)
+            late = [saver for saver in savers if saver not in self._always]
+            self._called[id(module)] = weakref.ref(module), late
+        if late:
+            self._touched.update(dict.fromkeys(late))
 
-        with watching_module_calls(before_call):
-            yield
+    def _join(self, savers: Iterable[Saver], *, late: bool = False) -> None:
+        for saver in savers:
+            if saver not in self._baselines:
+                own = isinstance(saver, (TensorSaver, ModuleSaver))
+                self._baselines[saver] = None if own else saver.save()
+            if not late or isinstance(saver, GeneratorSaver):
+                self._always[saver] = None
+            self._unsettled.append(saver)
 
     def settle(self) -> None:
         """Learns what the latest steps changed. The forward pass calls it between steps."""
-        if not self._unsettled:
-            return
-        for saver, insist in self._unsettled:
-            if isinstance(saver, TensorSaver) and not saver.settle(insist=insist):
-                self._baselines[saver] = saver.save()
-            elif isinstance(saver, ModuleSaver):
-                # It may have been met inside a `functional_call`, with borrowed parameters.
-                now = saver.save().parameters
-                self._baselines[saver] = self._baselines[saver]._replace(parameters=now)
-        self._unsettled.clear()
-        for key, (held, kept) in list(self._met.items()):
-            if isinstance(held, weakref.ref) and held() is None:  # A step made and dropped it.
-                del self._met[key]
-                self._baselines.pop(kept, None)  # type: ignore[arg-type]
+        self._first_step = False
+        for saver in self._unsettled:
+            if isinstance(saver, TensorSaver):
+                saver.settle()
+        for saver in self._met_in_step:
+            if isinstance(saver, ModuleSaver):
+                saver.forget_borrowed_parameters()
+        self._unsettled, self._met_in_step = [], []
+        for key, saver in self.inventory.take_dead():  # A step made its object and dropped it.
+            self._forget(saver)
+            if key in self._called and self._called[key][0]() is None:
+                del self._called[key]
+
+    def _forget(self, saver: Saver) -> None:
+        for table in (self._baselines, self._always, self._touched, self._history):
+            table.pop(saver, None)
 
     def finish(self, captured: Iterable[Tensor] = ()) -> None:
         """Ends the forward pass, and stops saving the tensors that it did not change."""
         self.settle()
-        leaves = {id(t): t for t in (*self.tensors.values(), *captured) if t.is_leaf}
+        self._finished, self._touched = True, {}
+        tensors = (*self.inventory.tensors.values(), *captured)
+        leaves = {id(tensor): tensor for tensor in tensors if tensor.is_leaf}
         self._trainable = [(weakref.ref(leaf), leaf.requires_grad) for leaf in leaves.values()]
+        self.inventory.variables.finish()
+        self.parametrizations.finish()
         for saver in list(self._baselines):
-            if isinstance(saver, (TensorSaver, ModuleSaver)):
-                saver.notice()
-            if isinstance(saver, TensorSaver) and saver.idle:
-                del self._baselines[saver]
+            if isinstance(saver, ModuleSaver):
+                saver.finish()
+            elif isinstance(saver, TensorSaver):
+                saver.finish(insist=saver in self.inventory.insisted)
+                if saver.idle:
+                    self._forget(saver)
 
     def roll_back(self) -> None:
         """Restores the start of the loop, after a forward pass that has failed."""
         self.finish()
         # No snapshot holds gradients, so loading one would clear those that the body adds to.
-        grads = [(tensor, tensor.grad) for tensor in self.tensors.values() if tensor.is_leaf]
-        self.load({})
+        grads = [(t, t.grad) for t in self.inventory.tensors.values() if t.is_leaf]
+        for saver in self._baselines:
+            saver.load(self._baseline(saver))
         for tensor, grad in grads:
             if tensor.grad is not grad:
                 tensor.grad = grad
 
+    # Snapshots.
+
     @property
     def nbytes(self) -> int:
         """What one more snapshot is expected to hold."""
-        return sum(saver.nbytes for saver in self._baselines)
+        return sum(saver.nbytes for saver in (*self._always, *self._touched))
 
-    @property
-    def autocast_dtype(self) -> torch.dtype | None:
-        """What autocast rounds to, if it is on."""
-        return next((dtype for _, dtype, enabled, _ in self._autocast[::-1] if enabled), None)
+    def save(self) -> Snapshot:
+        values = {saver: saver.save() for saver in self._always}
+        late = {saver: saver.save() for saver in self._touched if saver in self._baselines}
+        if self._finished:
+            return Snapshot({**self._loaded.values, **values, **late}, self._loaded.time)
+        self._time, self._touched = self._time + 1, {}
+        for saver, value in late.items():
+            self._history.setdefault(saver, []).append((self._time, value))
+        return Snapshot(values, self._time)
 
-    def save(self, live: bool = False) -> Snapshot:
-        return {saver: saver.save(live) for saver in self._baselines}
+    def _baseline(self, saver: Saver) -> Any:
+        own = isinstance(saver, (TensorSaver, ModuleSaver))
+        return saver.baseline if own else self._baselines[saver]  # type: ignore[attr-defined]
 
-    def load(self, snapshot: Snapshot) -> None:
-        """Restores `snapshot`. The empty one stands for the start of the loop."""
-        for saver, baseline in self._baselines.items():
-            saver.load(snapshot.get(saver, baseline))
+    def _value(self, saver: Saver) -> Any:
+        """What the loaded snapshot says of `saver`."""
+        if saver in self._loaded.values:
+            return self._loaded.values[saver]
+        history = self._history.get(saver, ())
+        count = bisect.bisect_right(history, self._loaded.time, key=lambda entry: entry[0])
+        return history[count - 1][1] if count else self._baseline(saver)
 
-    def fork(self) -> contextlib.AbstractContextManager[None]:
-        """On exit, restores the replay state to what it was on entry."""
-        return fork(self._baselines)
-
-    @contextlib.contextmanager
-    def autocast(self) -> Iterator[None]:
-        """Autocast as it was in the forward pass."""
-        with contextlib.ExitStack() as stack:
-            for then, now in zip(self._autocast, _autocast_state()):
-                if then != now:
-                    stack.enter_context(torch.autocast(*then))
-            yield
+    # Replays.
 
     @contextlib.contextmanager
-    def defaults(self) -> Iterator[None]:
-        """The default device and dtype as they were in the forward pass."""
-        (device, dtype), (present_device, present_dtype) = self._defaults, _defaults()
-        with contextlib.ExitStack() as stack:
-            if device != present_device:  # This is a function mode, which slows every operation.
-                stack.enter_context(device)
-            if dtype != present_dtype:
-                stack.callback(torch.set_default_dtype, present_dtype)
-                torch.set_default_dtype(dtype)
-            yield
+    def backward_pass(self) -> Iterator[None]:
+        """Undoes the freezing and unfreezing of weights since the forward pass, and finds hooks.
 
-    @contextlib.contextmanager
-    def trainable_as_before(self) -> Iterator[None]:
-        """Undoes the freezing and unfreezing of weights since the forward pass."""
+        A replay calls a module's hooks again. If a hook has been removed since, or collects for a
+        backward hook as in Opacus, then what it collects in the replay is taken out again.
+        """
+        hooks, modules = self.conditions.collecting_hooks(), []
+        for saver in self._baselines:
+            if isinstance(saver, ModuleSaver):
+                if changed := saver.hooks_have_changed():
+                    self._always[saver] = None  # A module looks up its hooks before ours is called.
+                if (changed or saver.has_backward_hooks()) and (
+                    module := saver.module()
+                ) is not None:
+                    hooks += saver.forward_hooks()
+                    modules.append(module)
+        self._collectors = contents_savers(hooks, modules) if hooks else []
         flipped = [
             (leaf, flag)
             for ref, flag in self._trainable
             if (leaf := ref()) is not None and leaf.requires_grad != flag and leaf.is_leaf
         ]
+        generators = [(saver, saver.save()) for saver in self.inventory.generators]
         try:
             for leaf, flag in flipped:
                 leaf.requires_grad_(flag)
             yield
+        except BaseException:
+            self.restore()
+            for (
+                generator,
+                snapshot,
+            ) in generators:  # A hook or a surrogate loss may have drawn.
+                generator.load(snapshot)
+            raise
         finally:
+            self.restore()
+            self._collectors = []
             for leaf, flag in flipped:
                 leaf.requires_grad_(not flag)
 
-    def out_of_reach(self, body: Any, tensors: Iterable[Tensor]) -> list[Tensor]:
-        """Those of `tensors` that the body could reach in the forward pass, and a replay cannot."""
-        suspects = [tensor for tensor in tensors if id(tensor) in self._reached]
-        if not suspects:
-            return []
-        with self.fork():
-            self.load({})
-            found = set(map(id, _surroundings(body)))
-        return [t for t in suspects if id(t) not in found] if len(found) < _MOST_OBJECTS else []
+    def load(self, snapshot: Snapshot) -> None:
+        """Puts `snapshot` in place until `restore`."""
+        if self._displaced is None:
+            savers = (*self._always, *self._collectors)
+            self._displaced = {saver: saver.save(live=True) for saver in savers}
+        self._loaded, self._touched = snapshot, {}
+        for saver in self._always:
+            saver.load(self._value(saver))
 
-    def _scan(self, root: Any) -> set[int]:
-        """Returns the ids of the tensors that it met."""
-        items = list(_surroundings(root))
-        for item in items:
-            self._add(item, insist=False)
-        return {id(item) for item in items if isinstance(item, Tensor)}
+    def restore(self) -> None:
+        """Puts the caller's own state back."""
+        displaced, self._displaced, self._loaded, self._touched = (
+            self._displaced,
+            None,
+            Snapshot(),
+            {},
+        )
+        for saver, value in (displaced or {}).items():
+            saver.load(value)
 
-    def _knows(self, item: Any) -> bool:
-        held, _ = self._met.get(id(item), (None, None))
-        return (held() if isinstance(held, weakref.ref) else held) is item
+    @contextlib.contextmanager
+    def replaying(self) -> Iterator[None]:
+        """The context in which steps are replayed from the loaded snapshot."""
+        # An earlier segment's replay may have filled the cache with tensors of its own.
+        self.parametrizations.load(self.parametrizations.save())
+        with (
+            self.conditions.entered(),
+            self.inventory.variables.as_before(),
+            watching_module_calls(self._load_late),
+        ):
+            yield
 
-    def _add(self, item: Any, *, insist: bool) -> None:
-        if self._knows(item):
+    def in_context(self, function: Callable[..., T], *args: Any) -> T:
+        """Calls `function` with the context variables of the loaded snapshot."""
+        assert self._context.context is not None
+        return self._context.context.run(function, *args)
+
+    def _load_late(self, module: nn.Module) -> None:
+        self._lazy.repeat(module)
+        known, late = self._called.get(id(module), (None, []))
+        if known is None or known() is not module or self._displaced is None:
             return
-        if isinstance(item, Tensor):
-            self._add_tensor(item, insist=insist)
-        elif isinstance(item, nn.Module):
-            self._join(item, ModuleSaver(item))
-            for buffer in module_tables(item)[1].values():
-                if buffer is not None:
-                    self._add_tensor(buffer, buffer_of=item)
-        elif (saver := generator_saver(item)) is not None:
-            self.generators.append(saver)
-            self._join(item, saver)
-        elif insist:
-            self._join(item, StateDictSaver(item))
-
-    def _add_tensor(
-        self, tensor: Tensor, *, buffer_of: nn.Module | None = None, insist: bool = False
-    ) -> None:
-        if self._knows(tensor) or nn.parameter.is_lazy(tensor):
-            return
-        # A tensor that a `torch.func` transform has wrapped ends with that transform.
-        if torch.func.debug_unwrap(tensor, recurse=False) is not tensor:
-            return
-        self.tensors[id(tensor)] = tensor
-        if not is_plain(tensor) or not tensor.is_leaf or tensor.is_meta or tensor.is_inference():
-            return
-        small = nbytes([tensor]) <= SMALL
-        if buffer_of is not None:
-            statistics = buffer_of.training and (small or tensor.dim() == 1)
-            saver = TensorSaver(tensor, copied=True, silent=statistics)
-        else:
-            weight = tensor.requires_grad or isinstance(tensor, nn.Parameter)
-            saver = TensorSaver(tensor, copied=insist or (small and not weight))
-        self._join(tensor, saver, insist)
-
-    def _join(self, item: Any, saver: Saver, insist: bool = False) -> None:
-        _, dead = self._met.get(id(item), (None, None))
-        if dead is not None:
-            self._baselines.pop(dead, None)
-            self._unsettled = [entry for entry in self._unsettled if entry[0] is not dead]
-        weak = isinstance(item, (Tensor, nn.Module))
-        self._met[id(item)] = (weakref.ref(item) if weak else item, saver)
-        self._baselines[saver] = saver.save()
-        self._unsettled.append((saver, insist))
-
-
-class _ExtraState:
-    def __init__(self, module: nn.Module) -> None:
-        self.state_dict, self.load_state_dict = module.get_extra_state, module.set_extra_state
-
-
-def _surroundings(root: Any) -> Iterator[Any]:
-    walk = itertools.islice(reachable([root], _WIDEST_CONTAINER), _MOST_OBJECTS)
-    return (found.item for found in walk)
-
-
-def _autocast_state() -> list[tuple[str, torch.dtype, bool, bool]]:
-    accelerator = torch.accelerator.current_accelerator()
-    cached = torch.is_autocast_cache_enabled()
-    return [
-        (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind), cached)
-        for kind in (["cpu"] if accelerator is None else ["cpu", accelerator.type])
-        if torch.amp.is_autocast_available(kind)
-    ]
-
-
-def _defaults() -> tuple[torch.device, torch.dtype]:
-    # Backward suspends the default device, but `get_default_device` would still report it.
-    return torch.empty(0).device, torch.get_default_dtype()
+        for saver in late:
+            if saver in self._baselines and not (saver in self._touched or saver in self._always):
+                if saver not in self._displaced:
+                    self._displaced[saver] = saver.save(live=True)
+                self._touched[saver] = None
+                saver.load(self._value(saver))
 
 
 def _refuse_sharded(module: nn.Module) -> None:

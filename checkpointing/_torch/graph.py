@@ -18,6 +18,10 @@ def is_leaf_node(node: Node) -> bool:
     return type(node) is torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 
 
+def cast_node_type() -> type:
+    return torch._C._functions.ToCopyBackward0  # type: ignore[attr-defined]
+
+
 def gradient_edge(tensor: Tensor) -> GradientEdge:
     """An edge that keeps its node alive. Unlike PyTorch's, it also works for a sparse tensor."""
     if tensor.layout == torch.strided:
@@ -59,8 +63,8 @@ def is_reentrant_checkpoint(node_type: type) -> bool:
 def new_nodes(roots: Iterable[Edge], first: int, seen: set[Node]) -> tuple[list[Node], list[Edge]]:
     """The nodes under `roots` that this thread made from number `first` on, and the edges out.
 
-    Nodes in `seen` are not entered, and the others are added to it. This is the package's hottest
-    loop, which is why it is separate from `search` and calls no helper.
+    Nodes in `seen` are not entered, and the others are added to it. It walks whole segments, which
+    is why it is separate from `search` and calls no helper.
     """
     last, nodes, exits, pending = next_node_number(), [], [], [roots]
     for edges in pending:
@@ -110,6 +114,20 @@ def _saved_names(kind: type) -> list[str]:
     return [name for name in dir(kind) if name.startswith("_raw_saved_")]
 
 
+@functools.cache
+def saved_scalar_names(kind: type) -> list[str]:
+    """The attributes of that kind of node that can hold a factor, a bound or an exponent."""
+    tensors = {name.removeprefix("_raw") for name in _saved_names(kind)}
+    about_layout = ("dim", "size", "stride", "offset", "numel", "index", "start", "end", "step")
+    return [
+        name
+        for name in dir(kind)
+        if name.startswith("_saved_")
+        and name not in tensors
+        and not any(word in name for word in (*about_layout, "type", "layout", "options"))
+    ]
+
+
 def saved_tensors(node: Node) -> Iterator[Tensor]:
     """What `node` keeps for its backward. Runs no unpack hook and checks no version."""
     for name in _saved_names(type(node)):  # type: ignore[arg-type]
@@ -150,6 +168,11 @@ def is_wanted(node: Node | None) -> bool:
         return node is not None and torch._C._will_engine_execute_node(node)
     except RuntimeError:  # PyTorch raises this for the leaves that `autograd.grad` was asked for.
         return True
+
+
+def backward_id() -> int:
+    """Tells the running backward from every other."""
+    return torch._C._current_graph_task_id()
 
 
 def retains_graph() -> bool:

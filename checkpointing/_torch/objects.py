@@ -3,11 +3,14 @@
 import contextlib
 import ctypes
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+# A distribution and a TensorDict keep the leading dimensions of their tensors under these names.
+BATCH_SHAPE_ATTRIBUTES = ("_batch_shape", "_batch_size")
 
 
 def tensor_hooks(tensor: Tensor) -> dict[int, Callable[..., Any]]:
@@ -35,6 +38,11 @@ def alias(tensor: Tensor) -> Tensor:
     return torch.ops.aten._unsafe_view.default(tensor, tensor.shape)
 
 
+def is_view(tensor: Tensor) -> bool:
+    """Whether autograd records an in-place update of `tensor` on another tensor, its base."""
+    return tensor._base is not None
+
+
 def is_lazy_zero(tensor: Tensor) -> bool:
     """Whether it stands for zeros and has no memory, like the gradient of `sgn`."""
     return tensor._is_zerotensor()
@@ -48,7 +56,80 @@ def is_batched(tensor: Tensor) -> bool:
 
 def module_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
     """The live tables of a module's own parameters, buffers and children."""
-    return module._parameters, module._buffers, module._modules
+    tables = module._parameters, module._buffers, module._modules
+    if isinstance(tables[1], dict):
+        return tables
+    # TorchScript's tables are not dicts, so these are copies. Use `setattr` to change them.
+    parameters, buffers, children = (dict(table.items()) for table in tables)
+    return parameters, buffers, children
+
+
+def hides_its_calls(module: nn.Module) -> bool:
+    """Whether `module` is scripted or compiled, so that no hook sees it call its children."""
+    own = vars(module)
+    return (
+        isinstance(module, torch.jit.ScriptModule)
+        or "_compiled_call_impl" in own
+        or "dynamo_ctx" in own
+    )
+
+
+def has_attribute(module: nn.Module, names: set[str]) -> bool:
+    """Whether `module` itself has something of one of those names. True if it hides its calls."""
+    own = vars(module)
+    if type(children := own.get("_modules")) is not dict or "dynamo_ctx" in own:
+        return True
+    for name in names:
+        if name in own or name in children or name in own["_parameters"] or name in own["_buffers"]:
+            return True
+    return "_compiled_call_impl" in own
+
+
+def is_uninitialised(module: nn.Module) -> bool:
+    """Whether `module` is a lazy one that has not made its weights yet."""
+    return "_initialize_hook" in vars(module) and module.has_uninitialized_params()  # type: ignore[operator]
+
+
+def after_initialisation(module: Any, callback: Callable[[], None]) -> None:
+    """Calls `callback` between the initialisation that a lazy module is about to do and `forward`.
+
+    The module has looked up its hooks by now, so one of its methods is wrapped for that one call.
+    """
+
+    def initialise(*args: Any, **kwargs: Any) -> None:
+        del module.initialize_parameters
+        module.initialize_parameters(*args, **kwargs)
+        if not module.has_uninitialized_params():
+            module._initialize_hook.remove()
+            callback()
+
+    module.initialize_parameters = initialise
+
+
+def compiled_original(function: Callable[..., Any]) -> Any:
+    """The function that `torch.compile` has wrapped as `function`, if it has."""
+    return vars(function).get("_torchdynamo_orig_callable")
+
+
+def is_tensor_container(kind: type) -> bool:
+    """Whether `kind` has told PyTorch that it is a nest of tensors, as a TensorDict has."""
+    return kind in torch.utils._pytree.SUPPORTED_NODES
+
+
+def version_witness(tensor: Tensor) -> Tensor:
+    """A tensor that shares the version counter of `tensor`, but not its memory."""
+    witness = tensor.detach()
+    witness.data = witness.new_empty(0)
+    return witness
+
+
+def is_python_number(tensor: Tensor) -> bool:
+    """Whether autograd has made that tensor from a Python number, as for `x / 2`."""
+    if tensor.dim() or tensor.dtype not in (torch.float64, torch.int64):
+        return False
+    # A tensor of the user's would decide the type, while a number gives way.
+    narrow = torch.float16 if tensor.is_floating_point() else torch.int8
+    return torch.result_type(tensor, torch.empty((), dtype=narrow, device="cpu")) == narrow
 
 
 def active_transform() -> str | None:
@@ -58,10 +139,14 @@ def active_transform() -> str | None:
     return "forward-mode differentiation" if torch.autograd.forward_ad._current_level >= 0 else None
 
 
-def raw_state(generator: random.Random) -> bytes:
-    """Equal for equal `getstate()[1]`, and thirty times quicker."""
-    header, size = object.__basicsize__, random.Random.__mro__[1].__basicsize__
-    return ctypes.string_at(id(generator) + header, size - header)
+def raw_fields(item: object, native: type) -> bytes:
+    """The memory of those fields of `item` that its base class `native`, written in C, defines."""
+    header = object.__basicsize__
+    return ctypes.string_at(id(item) + header, native.__basicsize__ - header)
+
+
+def global_numpy_generator(numpy: Any) -> Any:
+    return numpy.random.mtrand._rand
 
 
 def global_python_generator() -> random.Random:
@@ -75,16 +160,6 @@ def global_module_hooks() -> list[Callable[..., Any]]:
 
 def without_autocast() -> contextlib.AbstractContextManager[Any]:
     return torch._C._DisableAutocast()
-
-
-@contextlib.contextmanager
-def without_saved_tensor_hooks() -> Iterator[None]:
-    """Lifts them. Hooks that do nothing, put on top, would be refused by `torch.func`."""
-    with contextlib.ExitStack() as stack:
-        while hooks := torch._C._autograd._top_saved_tensors_default_hooks(True):
-            torch._C._autograd._pop_saved_tensors_default_hooks()
-            stack.callback(torch._C._autograd._push_saved_tensors_default_hooks, *hooks)
-        yield
 
 
 def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:

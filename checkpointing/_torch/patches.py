@@ -54,7 +54,7 @@ def _replace(undo: contextlib.ExitStack, owner: Any, name: str, old: Any, new: A
 
 
 # Dynamo guards on the keys of the global hooks, so a new key for each loop would recompile.
-_HOOK_KEY = -1
+OWN_HOOK_KEY = -1
 # PyTorch warns that a global hook fires twice for a compiled module, which does no harm here.
 _QUIET = ("ignore", re.compile(r"Using `torch.compile\(module\)` when there"), UserWarning, None, 0)
 
@@ -67,8 +67,8 @@ def _before_module_call(module: nn.Module, _: Any) -> None:
 
 def _install_module_hook(undo: contextlib.ExitStack) -> None:
     hooks = nn.modules.module._global_forward_pre_hooks
-    hooks[_HOOK_KEY] = _before_module_call
-    undo.callback(hooks.pop, _HOOK_KEY, None)
+    hooks[OWN_HOOK_KEY] = _before_module_call
+    undo.callback(hooks.pop, OWN_HOOK_KEY, None)
     # `catch_warnings` is unsafe across threads, and makes warnings that were shown show again.
     filters: Any = warnings.filters
     filters.insert(0, _QUIET)

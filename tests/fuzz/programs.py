@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import random
+import weakref
 from typing import NamedTuple
 
 import numpy as np
@@ -35,6 +36,7 @@ class Program(NamedTuple):
     derivative: str
     wanted: int  # bits that pick the tensors to differentiate by
     counts: bool = True  # without a step count in the state, a long loop may take a faster path
+    change: str = "nothing"
 
     @property
     def carries_a_capture(self):
@@ -69,6 +71,7 @@ WHEN = {
     "odd": lambda step: step % 2,
     "late": lambda step: step >= 4,
     "once": lambda step: step == 3,
+    "rare": lambda step: step % 67 == 7,
 }
 FRONTS = ["repeat", "scan", "reverse", "while"]
 DERIVATIVES = ["backward", "grad", "inputs", "twice", "second"]
@@ -117,7 +120,7 @@ def _norm(world, a, b, c):
 
 # Each maps the target's tensor, the source's and a captured one to the target's new tensor.
 OPERATIONS = {
-    "rotate": lambda world, a, b, c: (a + 0.1 * torch.sin(b + c)) @ world.matrix,
+    "rotate": lambda world, a, b, c: (a + 0.1 * torch.sin(world.watch(b + c))) @ world.matrix,
     "add": lambda world, a, b, c: a + 0.1 * torch.sin(b + c),
     "overwrite": lambda world, a, b, c: torch.sin(b + c),
     "alias": lambda world, a, b, c: b,
@@ -137,14 +140,37 @@ OPERATIONS = {
     "lazy penalty": _lazy_penalty,
     "nested": _nested,
     "norm": _norm,
+    "module": lambda world, a, b, c: a + 0.1 * torch.sin(world.cell(b + c)),
+    "lazy": lambda world, a, b, c: a + 0.1 * torch.dropout(world.lazy(b).sin(), 0.2, True),
+    "own module": lambda world, a, b, c: a + 0.1 * world.layers[world.turn(b)](b + c),
+    "through": lambda world, a, b, c: a + 0.1 * world.through(b + c),
+    "gate": lambda world, a, b, c: a + 0.1 * torch.sin(b if world.open["now"] else b.detach()),
+    "adapter": lambda world, a, b, c: a + torch.sin(b) * world.adapters[world.open["adapter"]],
+    "kept": lambda world, a, b, c: setattr(world.cell, "last", a.exp()) or a,
 }
+# What the caller does between the two passes. Each leaves the values of a replay as they were.
+CHANGES = ["nothing", "hook", "temperature", "eval", "gate", "adapter"]
+
+
+class Cell(nn.Module):
+    """Counts its calls in an attribute, and keeps an average through `.data`."""
+
+    def __init__(self):
+        super().__init__()
+        self.linear, self.calls = nn.Linear(WIDTH, WIDTH), 0
+        self.average = nn.Parameter(torch.zeros(WIDTH), requires_grad=False)
+
+    def forward(self, h):
+        self.calls += self.training
+        self.average.data.lerp_(h.detach(), 0.1)
+        return self.linear(h + self.average) + 0.01 * self.calls
 
 
 class World:
     """What a body captures."""
 
     def __init__(self, steps, inner):
-        self.inner, self.calls = inner, []
+        self.inner, self.calls, self.activations = inner, [], weakref.WeakSet()
         self.matrix, self.weight, self.hooked = rotation(WIDTH), leaf(WIDTH), leaf(WIDTH)
         self.table, self.xs = leaf(steps + 1, WIDTH), leaf(steps, WIDTH)
         self.child, self.retained = self.weight * 0.5, self.hooked + 1
@@ -152,9 +178,39 @@ class World:
         self.constant, self.generator = torch.randn(WIDTH), torch.Generator().manual_seed(1)
         self.norm = nn.BatchNorm1d(WIDTH)
         self.leaves = [self.matrix, self.weight, self.hooked, self.table, self.xs, self.norm.weight]
+        self.cell, self.lazy, shift = Cell(), nn.LazyLinear(WIDTH), torch.zeros(WIDTH)
+        self.layers = nn.ModuleList(Cell() for _ in range(3))
+        self.adapters = [torch.zeros(WIDTH, requires_grad=True) for _ in range(2)]
+        self.open = {"now": True, "adapter": 0}
+        self.handle = self.cell.register_forward_hook(lambda _, args, out: out + shift)
+        self.leaves += [shift.requires_grad_(), self.cell.linear.weight, *self.adapters]
+        self.leaves += [self.layers[1].linear.weight]
+        temperature = 2.0
+
+        def through(h):
+            soft = torch.sigmoid(h / temperature)
+            return (h > 0) + (soft - soft.detach())
+
+        self.through = through
         self.retained.retain_grad()
         calls = self.calls
         self.hooked.register_hook(lambda grad: calls.append(None) or 2 * grad)
+
+    def watch(self, activation):
+        self.activations.add(activation.untyped_storage())
+        return activation
+
+    def turn(self, h):
+        return int(h.detach().abs().sum() * 7) % len(self.layers)
+
+    def change(self, what):
+        if what == "hook":
+            self.handle.remove()
+        elif what == "temperature":
+            self.through.__closure__[0].cell_contents = 0.5
+        elif what == "eval":
+            nn.ModuleList([self.cell, self.norm, self.layers]).eval()
+        self.open.update({"now": what != "gate", "adapter": int(what == "adapter")})
 
     def start(self, kind, earlier):
         before = earlier[-1] if earlier else torch.randn(WIDTH)
@@ -216,8 +272,11 @@ def _differentiate(program, loss, leaves):
     return ()
 
 
-def observe(program, plain):
-    """Runs the program and its derivative. Returns all that a user could look at afterwards."""
+def observe(program, plain, alive=None):
+    """Runs the program and its derivative. Returns all that a user could look at afterwards.
+
+    `alive` is given the number of the steps' activations that are alive between the two passes.
+    """
     world = World(program.steps, plain_loop if plain else checkpointing.gradient_checkpointing)
     pack, unpack = CONTAINERS[program.container]
     given = []
@@ -233,12 +292,17 @@ def observe(program, plain):
         "given": [t.detach().clone() for t in given],
         "between": torch.rand(()),
     }
+    if alive is not None:
+        alive(len(world.activations))
+    world.change(program.change)
     terms = [(t * torch.randn_like(t)).sum() for t, used in zip(results, program.used) if used]
     if terms and (loss := sum(terms)).requires_grad:
         seen["returned"] = _differentiate(program, loss, world.leaves)
     seen["grads"] = [t.grad for t in (*world.leaves, world.retained)]
     seen["hook calls"] = len(world.calls)
     seen["buffers"] = list(world.norm.buffers())
+    seen["modules"] = [(cell.calls, cell.average) for cell in (world.cell, *world.layers)]
+    seen["hooks"] = len(world.cell._forward_hooks)
     seen["streams"] = [torch.rand(()), torch.rand((), generator=world.generator)]
     seen["other streams"] = [random.gauss(0, 1), np.random.randn()]
     return seen

@@ -50,12 +50,13 @@ _short = st.builds(
     derivative=_any(programs.DERIVATIVES),
     wanted=st.integers(0, 1023),
     counts=st.just(True),
+    change=_any(["nothing"] * 3 + programs.CHANGES),
 )
 
 
 def _sized(program, size):
     if size == "long":
-        return program._replace(steps=75)
+        return program._replace(steps=210)
     if size == "static":
         front = "scan" if program.front == "while" else program.front
         instructions = [i._replace(when="always") for i in program.instructions[:3]]
@@ -66,7 +67,7 @@ def _sized(program, size):
     return program
 
 
-_programs = st.builds(_sized, _short, _any(["short"] * 84 + ["static"] * 15 + ["long"]))
+_programs = st.builds(_sized, _short, _any(["short"] * 169 + ["static"] * 30 + ["long"]))
 
 
 def excuses(program):
@@ -88,6 +89,10 @@ def excuses(program):
             yield "gave a different"  # it reaches back across a boundary that only the replay has
     if program.uses("hook") and program.derivative == "second":
         yield "registers a tensor hook"
+    if program.change in ("gate", "adapter") and program.uses(program.change):
+        yield from ("different autograd graph", "forward pass did not use", "gave a different")
+    if "static" in program.options and program.uses("own module"):
+        yield from ("static=True promises", "gave a different")  # It breaks the promise.
     if "memory_budget" in program.options:
         yield "too small"
 
@@ -107,12 +112,20 @@ def check(program):
     """Returns how the case ended."""
     if "gave a different" in excuses(program):  # such refusals come from verification
         program = program._replace(options=program.options | {"verify": True})
+
+    def check_alive(count):
+        """Only a tail, or a result that the body leaves in an attribute, may keep a graph."""
+        keeps_a_tail = program.options.get("checkpoint_last_iter") is False or (
+            program.options.keys() & {"checkpoints", "memory_budget"}
+        )
+        assert keeps_a_tail or program.uses("kept") or count == 0
+
     try:
         expected = seeded(lambda plain: observe(program, plain), True)
     except RuntimeError:
         return "the plain loop raises"
     try:
-        actual = seeded(lambda plain: observe(program, plain), False)
+        actual = seeded(lambda plain: observe(program, plain, check_alive), False)
     except CheckpointError as refusal:
         for words in excuses(program):
             if words in str(refusal):
@@ -132,7 +145,9 @@ def check(program):
 
 _SEED, _CASES = int(os.environ.get("FUZZ_SEED", "0")), int(os.environ.get("FUZZ_CASES", "400"))
 _settings = settings(database=None, deadline=None, suppress_health_check=list(HealthCheck))
-pytestmark = pytest.mark.filterwarnings("ignore:.*memory_budget", "ignore:compile=True")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*memory_budget", "ignore:compile=True", "ignore:Lazy"
+)
 
 
 @seed(_SEED)

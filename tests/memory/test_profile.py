@@ -1,5 +1,6 @@
 import functools
 import itertools
+import operator
 import random
 from unittest import mock
 
@@ -170,9 +171,10 @@ def test_nothing_of_the_callers_changes(inner, fails):
 
 def test_large_captured_tensor_is_preserved_or_reported():
     w, total = weight(), zeros(100)
+    increment = operator.methodcaller("add_", 1)  # The body's own code shows no write.
 
     def body(h):
-        total.add_(1)
+        increment(total)
         return h @ w
 
     profile(body, zeros(), preserve=[total])

@@ -12,12 +12,12 @@ from checkpointing._torch.compiler import (
     worth_saving,
 )
 from checkpointing._torch.dispatch import DispatchMode, operator_arguments
+from checkpointing._torch.modes import without_saved_tensor_hooks
 from checkpointing._torch.objects import (
     alias,
     copy_all,
     global_module_hooks,
     without_autocast,
-    without_saved_tensor_hooks,
 )
 from tests.oracle import assert_same
 

@@ -28,7 +28,7 @@ from checkpointing._torch.objects import (
     active_transform,
     global_python_generator,
     module_tables,
-    raw_state,
+    raw_fields,
     set_version,
     tensor_hooks,
     version,
@@ -198,13 +198,13 @@ def test_active_transform():
     assert seen == [None, "a torch.func transform", "forward-mode differentiation"]
 
 
-def test_raw_state_follows_the_generator():
+def test_raw_fields_follow_the_generator():
     generator = global_python_generator()
-    state, raw = random.getstate(), raw_state(generator)
+    state, raw = random.getstate(), raw_fields(generator, random.Random.__mro__[1])
     random.random()
-    assert raw_state(generator) != raw
+    assert raw_fields(generator, random.Random.__mro__[1]) != raw
     random.setstate(state)
-    assert raw_state(generator) == raw
+    assert raw_fields(generator, random.Random.__mro__[1]) == raw
 
 
 def test_function_arguments_are_rewritten_only_meanwhile():

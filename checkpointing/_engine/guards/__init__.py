@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ..segment import Graph, Segment
+from ..segment import Segment
+from ..survey import Graph
 
 
 class Steps(NamedTuple):
@@ -14,7 +15,7 @@ class Steps(NamedTuple):
     start: int
     surrogate_losses: list[Tensor]
     ys: Sequence[Tensor] = ()  # Only a replay reports them.
-    graph: Graph = Graph()  # Only the forward pass surveys it, and not for static steps.
+    graph: Graph = Graph()  # It is empty for steps that were not surveyed.
 
 
 class Guard:

@@ -26,7 +26,7 @@ from ..._torch.graph import (
     search,
 )
 from ..._torch.objects import tensor_hooks
-from ..boundary import Boundary, Entry, History, Phase
+from ..boundary import REACHES_BACK, Boundary, Entry, History, Phase
 from ..segment import Segment
 from . import Guard
 from .captures import Captures
@@ -50,6 +50,7 @@ class AliasedGradients(Guard):
     def __init__(
         self,
         initial: Sequence[Tensor],
+        xs: Sequence[Tensor],
         captures: Captures,
         nearby: Mapping[int, Tensor],
         history: History,
@@ -63,14 +64,20 @@ class AliasedGradients(Guard):
         self._aliases: dict[Edge, weakref.ref[Tensor]] = {}
         self._hooked: set[Edge] = set()
         self._start = 0
+        self._initial = {i: edge_of(t) for i, t in enumerate(initial) if t.requires_grad}
+        self._xs = [edge_of(x) for x in xs if x.requires_grad]
+        self._first_entries: dict[Edge, Edge] = {}  # For the first segment, each one's original.
+        self._histories: dict[Edge, set[Edge]] = {}  # The initial tensors under each of those.
 
     def enter(self, segment: Segment) -> None:
         entries, self._start = segment.entries, segment.start
         self._aliases = {entries[i][:2]: ref for i, ref in self._originals.items() if i in entries}
         self._hooked = {entries[i][:2] for i in self._hooked_places if i in entries}
+        if segment.start == 0:
+            self._first_entries = {entries[i][:2]: edge for i, edge in self._initial.items()}
 
     def exit(self, segment: Segment) -> None:
-        aliases, self._aliases, self._originals = self._aliases, {}, {}
+        aliases, self._aliases, self._originals, self._first_entries = self._aliases, {}, {}, {}
         hooked, self._hooked, self._hooked_places = self._hooked, set(), []
         for place, tensor in enumerate(segment.state.tensors):
             node = tensor.grad_fn
@@ -107,6 +114,7 @@ class AliasedGradients(Guard):
             raise CheckpointError(_HOOKED)
         aliases = {edge_of(original): edge for edge, original in originals.items()}
         ends = _ends(roots, aliases, onward=True)
+        self._check_histories(aliases, ends)
         if self._start and not self._captures.tensors.keys().isdisjoint(aliases):
             # Earlier steps may have led from the original to the rest of the state.
             others = (edge[0] for edge in ends if edge not in originals)
@@ -125,6 +133,26 @@ class AliasedGradients(Guard):
             missed = [grad for grad in missed if grad.requires_grad]
             if create_graph and _varies(missed, aliases, hooked):
                 raise CheckpointError(_CAPTURED_TOO)
+
+    def _check_histories(self, aliases: dict[Edge, Edge], ends: list[Edge]) -> None:
+        """Refuses a gradient that would go through the history of the initial state or of `xs`."""
+        for end in (edge for edge in ends if is_node_of(edge[0], Entry)):
+            if end[0].history is self._history.of_xs:
+                sources = self._xs
+            elif end[0].history is not self._history:
+                continue
+            elif (original := self._first_entries.get(end)) is not None:
+                sources = [original]
+            else:  # Earlier steps may have computed this tensor from any of them.
+                sources = [] if end in aliases.values() else [*self._initial.values(), *self._xs]
+            if any(not self._initial_under(source).isdisjoint(aliases) for source in sources):
+                raise CheckpointError(REACHES_BACK)
+
+    def _initial_under(self, edge: Edge) -> set[Edge]:
+        if edge not in self._histories:
+            initial = set(self._initial.values())
+            self._histories[edge] = initial.intersection(search(edge[0].next_functions).edges)
+        return self._histories[edge]
 
 
 def _varies(missed: list[Tensor], aliases: dict[Edge, Edge], hooked: set[Edge]) -> bool:

@@ -1,6 +1,9 @@
 """Finds the tensors that a body captures and that require grad, from the edges of its graphs."""
 
 import gc
+import itertools
+import re
+import warnings
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
@@ -26,10 +29,11 @@ from ..segment import Segment
 from . import Guard, Steps
 
 _HIDDEN_STATE = (
-    "step {step} uses a tensor with a graph that an earlier step left outside the state (in an "
-    "attribute or a list, say), or one that is gone or has been updated in place since. Carry it "
-    "in the state, or detach it."
+    "step {step} uses a tensor with a graph that an earlier step left outside the state, in "
+    "{holders}, or one that is gone or has been updated in place since. Carry it in the state, "
+    "detach it, or use checkpointing.rematerialize around the plain loop."
 )
+_MOST_OBJECTS, _WIDEST_CONTAINER = 20_000, 256  # These limit the quick searches for a tensor.
 _REENTRANT = (
     "the body uses a reentrant checkpoint, which hides the weights inside it from the loop. Give "
     "torch.utils.checkpoint use_reentrant=False, or use checkpointing.checkpoint."
@@ -57,6 +61,8 @@ class Captures(Guard):
         self, body: Callable[..., Any], nearby: Mapping[int, Tensor], history: History
     ) -> None:
         self.tensors: dict[Edge, Tensor] = {}
+        # The ids of those that a replay must use too. It may make again what a step has made.
+        self.lasting: set[int] = set()
         self._body, self._nearby, self._history = body, nearby, history
         self._versions: dict[Edge, int] = {}
         self._refusal: str | None = None  # It is raised only if there is a backward.
@@ -72,7 +78,7 @@ class Captures(Guard):
         }
 
     def after_steps(self, segment: Segment, steps: Steps) -> None:
-        nodes, state_exits, y_exits = steps.graph
+        nodes, state_exits, y_exits, _ = steps.graph
         feeding = dict.fromkeys(state_exits)
         for edge in {**feeding, **dict.fromkeys(y_exits)}:
             if edge not in self.tensors:
@@ -120,9 +126,38 @@ class Captures(Guard):
             *(t for t in leaves if t is not None and id(t) in self._nearby),
         ]
 
+    def add_cached(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors:
+            if tensor.requires_grad and (edge := edge_of(tensor)) not in self.tensors:
+                self._add(edge, tensor, version(tensor))
+
+    @property
+    def found_hidden_state(self) -> bool:
+        return self._refusal is not None
+
+    def holders(self) -> str:
+        """Names the places within the body's reach that hold a tensor from one of the steps."""
+        names: dict[str, None] = {}
+        for found in itertools.islice(reachable([self._body], _WIDEST_CONTAINER), _MOST_OBJECTS):
+            item, parent = found
+            if issubclass(type(item), Tensor) and self._is_from_a_step(item.grad_fn):
+                # A list that collects such tensors is named once.
+                is_list = parent is not None and isinstance(parent.item, list)
+                if (path := (parent if is_list and parent else found).path) is not None:
+                    names[re.sub(r"\.(\d+)", r"[\1]", path)] = None
+                if len(names) == 3:
+                    break
+        return ", ".join(names) or "an attribute or a list"
+
+    def _is_from_a_step(self, node: Node) -> bool:
+        is_recent = node is not None and self._first_node <= node_number(node) < next_node_number()
+        return is_recent and node not in self.foreign
+
     def _add(self, edge: Edge, tensor: Tensor, first_version: int) -> None:
         self.tensors[edge], self._versions[edge] = tensor, first_version
         self._not_in_history.append(tensor)
+        if not self._is_from_a_step(edge[0]):
+            self.lasting.add(id(tensor))
 
     def _add_candidate(self, leaf: Tensor, feeds_state: bool) -> None:
         known = self._candidates.get(id(leaf))
@@ -136,7 +171,8 @@ class Captures(Guard):
             return
         tensor = None if self._is_hidden_state(edge) else self._find(edge)
         if tensor is None:
-            self._refusal = _HIDDEN_STATE.format(step=step)
+            self._refusal = _HIDDEN_STATE.format(step=step, holders=self.holders())
+            warnings.warn(f"backward through this loop will fail: {self._refusal}", stacklevel=2)
             return
         self._add(edge, tensor, version(tensor))
         if node_number(edge[0]) >= next_node_number():
@@ -150,9 +186,11 @@ class Captures(Guard):
 
     def _find(self, edge: Edge) -> Tensor | None:
         """The tensor behind an edge. Autograd does not record it, so search in widening circles."""
+        narrow = reachable([self._body], _WIDEST_CONTAINER)
         circles: list[Callable[[], Iterable[Any]]] = [
             tuple,  # Add nothing at first, since an earlier search may have met it.
             self._nearby.values,
+            lambda: (found.item for found in itertools.islice(narrow, _MOST_OBJECTS)),
             lambda: (found.item for found in reachable([self._body])),
             gc.get_objects,
         ]

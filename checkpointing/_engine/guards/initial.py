@@ -4,6 +4,8 @@ The body never sees those objects: at each boundary it gets aliases of the tenso
 containers. These guards follow them from one segment to the next.
 """
 
+import collections
+import operator
 import weakref
 from typing import Any
 
@@ -14,7 +16,7 @@ from torch.autograd import Function
 from ..._errors import CheckpointError
 from ..._torch.graph import Node, edge_of
 from ..._torch.objects import set_version, version
-from ..._tree import containers_of
+from ..._tree import Nest, flatten
 from ..block import Block
 from ..boundary import anchor
 from ..checkpoints import Checkpoints
@@ -24,6 +26,11 @@ from . import Guard
 _OVERWRITTEN = (
     "backward reached a tensor that was given to a loop as its state and that the body then "
     "updated in place. Use the state that the loop returned, or give the loop a clone."
+)
+_CAPTURED_CONTAINER = (
+    "the body changed a {} of the initial state through another reference to it, while the state "
+    "held a copy. Change only the one that the body is passed, or use checkpointing.rematerialize "
+    "around the plain loop."
 )
 _LEAF_UPDATED = (
     "a leaf Variable that requires grad is being used in an in-place operation: the body updates "
@@ -38,7 +45,7 @@ class InitialCarry(Guard):
         self.tensors, self._checkpoints = tensors, checkpoints
         differentiable = {index: t for index, t in enumerate(tensors) if t.requires_grad}
         self.handles = {index: _Handle.apply(tensor) for index, tensor in differentiable.items()}
-        self.origins = [(weakref.ref(t), edge_of(t)[0]) for t in differentiable.values()]
+        self.origins = {i: (weakref.ref(t), edge_of(t)[0]) for i, t in differentiable.items()}
         # For each initial tensor that is still in the state, its index in the working state.
         self._places = dict(enumerate(range(len(tensors))))
         # For each of those, its alias in the open segment, with its node and `requires_grad`.
@@ -89,11 +96,14 @@ class InitialCarry(Guard):
 class InitialContainers(Guard):
     """Follows the containers of the initial state, such as a cache that the body fills.
 
-    `by_place` holds those that are still in the state, keyed by their index in `containers_of`.
+    `by_place` holds those that are still in the state, keyed by their number in its structure.
     """
 
-    def __init__(self, init: Any, block: Block) -> None:
-        self.by_place = dict(enumerate(containers_of(init)))
+    def __init__(self, containers: list[Any], init: Nest, block: Block) -> None:
+        # A container without tensors is not copied, until a step puts a tensor into it.
+        self.by_place = dict(enumerate(containers))
+        copied = (c for number, c in self.by_place.items() if number not in init.originals)
+        self._contents = [(container, _contents(container)) for container in copied]
         self._block = block
         self._copies: list[Any] = []
         self._moved: set[int] = set()
@@ -103,17 +113,36 @@ class InitialContainers(Guard):
             # Static steps rebuild every container, so only one that stays in place is followed.
             self.by_place = {p: c for p, c in self.by_place.items() if p not in self._moved}
         elif self.by_place:
-            self._copies = containers_of(segment.carry)
+            self._copies = _containers(segment.carry)
 
     def exit(self, segment: Segment) -> None:
         if not self._copies:
             return
-        now = containers_of(segment.carry)
+        now = _containers(segment.carry)
         places = {id(container): place for place, container in enumerate(now)}
         moves = {p: places[id(c)] for p, c in enumerate(self._copies) if id(c) in places}
         self.by_place = {moves[p]: c for p, c in self.by_place.items() if p in moves}
         self._moved = {after for before, after in moves.items() if after != before}
         self._copies = []
+
+    def finish(self) -> None:
+        for container, then in self._contents:
+            now = _contents(container)
+            if len(then) != len(now) or not all(map(operator.is_, then, now)):
+                raise CheckpointError(_CAPTURED_CONTAINER.format(type(container).__name__))
+
+
+def _containers(nest: Any) -> list[Any]:
+    containers: list[Any] = []
+    flatten(nest, containers=containers)
+    return containers
+
+
+def _contents(container: Any) -> list[Any]:
+    if isinstance(container, dict):
+        return list(container.values())
+    elements = container if isinstance(container, (list, collections.deque)) else ()
+    return [*elements, *getattr(container, "__dict__", {}).values()]
 
 
 class _Rewrite(Function):

@@ -9,20 +9,22 @@ from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
-from ..._torch.graph import Node, edge_of, is_leaf_node, new_nodes, next_node_number, node_number
+from ..._torch.graph import Node, edge_of, is_leaf_node, new_nodes, node_number
 from ..loop import Loop
 from ..segment import Lineage, Segment
 from . import Guard
 
-_DEEPEST_OUTSIDE = 500  # This many nodes of the graph before the loop are searched.
-
 
 class LineageTracker(Guard):
-    """`latest` is the lineage of the working state, with which the next segment is opened."""
+    """`latest` is the lineage of the working state, with which the next segment is opened.
 
-    def __init__(self, loop: Loop, initial: Sequence[Tensor]) -> None:
+    The initial state has none, since its history may be long. `AliasedGradients` searches that
+    history, and only if the body takes a gradient.
+    """
+
+    def __init__(self, loop: Loop) -> None:
         self._loop = loop
-        self.latest = lineage_of(initial)
+        self.latest: Lineage | None = None
 
     def exit(self, segment: Segment) -> None:
         # Static steps take no gradient that the first steps did not take.
@@ -30,7 +32,7 @@ class LineageTracker(Guard):
         self.latest = lineage_of(segment.state.tensors, segment.opened_at) if needed else None
 
 
-def lineage_of(tensors: Sequence[Tensor], first_node: int | None = None) -> Lineage | None:
+def lineage_of(tensors: Sequence[Tensor], first_node: int = 0) -> Lineage | None:
     """Lists parents before their children. None if the nodes from `first_node` on show no parent.
 
     A set of tensors is written as an integer, with one bit for each index into `tensors`.
@@ -38,8 +40,6 @@ def lineage_of(tensors: Sequence[Tensor], first_node: int | None = None) -> Line
     edges = {index: edge_of(t) for index, t in enumerate(tensors) if t.requires_grad}
     if len(edges) < 2:
         return None
-    if first_node is None:
-        first_node = next_node_number() - _DEEPEST_OUTSIDE
     if not any(is_leaf_node(node) for node, _ in edges.values()):
         first_node = max(first_node, min(node_number(node) for node, _ in edges.values()))
     nodes, _ = new_nodes(edges.values(), first_node, {None})

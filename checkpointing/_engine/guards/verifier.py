@@ -68,6 +68,8 @@ class Verifier(Guard):
             self._surrogates.merge(reference.tail_surrogates)
 
     def enter(self, segment: Segment) -> None:
+        if segment.start == 0:  # No recording ends there.
+            return
         settings = self._loop.settings
         has_room = settings.memory_budget is None and settings.offload in ("cpu", None)
         whole = has_room and len(segment.recorded) >= _STEPS_THAT_DWARF_A_STATE

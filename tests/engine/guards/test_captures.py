@@ -183,11 +183,25 @@ def test_weights_frozen_or_thawed_before_backward(schedule, trainable_at_first):
 
 
 @pytest.mark.parametrize("copy", [torch.detach, lambda w: w.detach().requires_grad_(), torch.clone])
-def test_variable_rebound_to_equal_numbers_is_refused(copy):
-    original = w = rotation()
-    out = gradient_checkpointing(leaf(4), lambda h: torch.sin(h @ w), 7, block_size=3)
-    w = copy(original)
-    with pytest.raises(CheckpointError, match="rebound"):
+def test_variable_rebound_to_equal_numbers_is_restored(copy):
+    def scenario(loop):
+        original = w = rotation()
+        out = loop(leaf(4), lambda h: torch.sin(h @ w), 7)
+        w = rebound = copy(original)
+        found = grads(out.sum(), original)
+        assert w is rebound
+        return found
+
+    matches(scenario)
+
+
+@pytest.mark.parametrize("copy", [torch.detach, lambda w: w.detach().requires_grad_(), torch.clone])
+def test_element_rebound_to_equal_numbers_is_refused(copy):
+    original = rotation()
+    weights = [original]
+    out = gradient_checkpointing(leaf(4), lambda h: torch.sin(h @ weights[0]), 7, block_size=3)
+    weights[0] = copy(original)
+    with pytest.raises(CheckpointError, match=r"rebound|different autograd graph"):
         out.sum().backward()
 
 

@@ -1,0 +1,253 @@
+"""Saves which object a name is bound to: a module's attribute, a closure's variable or a global."""
+
+import contextlib
+import itertools
+import operator
+import types
+import weakref
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .._objects import MODULE_PLUMBING
+from .._tensors import nbytes
+from .._torch.modes import BACKWARD_HOOKS, FORWARD_HOOKS, HOOK_TABLES
+from .._torch.objects import module_tables
+from .._tree import SCALARS
+from .surroundings import Variable
+
+_UNBOUND = object()
+_ALL_UNBOUND = itertools.repeat(_UNBOUND)
+_hook_tables = operator.attrgetter(*HOOK_TABLES)
+
+
+class _WithoutGraph(NamedTuple):
+    """Stands for a tensor that has a graph, without keeping that graph alive.
+
+    If the loop's gradient depends on the tensor, the loop's node keeps it alive. If not, a replay
+    needs at most its `values`.
+    """
+
+    tensor: weakref.ref[Tensor]
+    values: Tensor | None
+
+
+def _held(value: Any) -> Any:
+    if issubclass(type(value), Tensor) and value.grad_fn is not None:
+        return _WithoutGraph(weakref.ref(value), value.detach())
+    return value
+
+
+def _bound(held: Any) -> Any:
+    if type(held) is not _WithoutGraph:
+        return held
+    if (tensor := held.tensor()) is not None:
+        return tensor
+    return _UNBOUND if held.values is None else held.values.detach().requires_grad_()
+
+
+def _is(held: Any, value: Any) -> bool:
+    if type(held) is _WithoutGraph:
+        return value is not None and held.tensor() is value
+    return held is value
+
+
+class _Bindings(NamedTuple):
+    attributes: dict[str, Any]
+    parameters: dict[str, Any]
+    buffers: dict[str, Any]
+    hooks: list[dict[int, Any]] | None  # A copy of each of `HOOK_TABLES`, unless all are empty.
+    names: Collection[str]  # The names of all attributes, also of those that were left out.
+
+
+class ModuleSaver:
+    """Saves a module's hooks, and what each of its attributes, parameters and buffers is bound to.
+
+    That keeps a replay right after `eval()`, or after a `functional_call` has ended. It holds the
+    module weakly. Of the attributes that are not scalars, it holds those that code can name.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = weakref.ref(module)
+        self.nbytes = 0
+        own, (parameters, buffers, _) = vars(module), module_tables(module)
+        scalars = {name: value for name, value in own.items() if type(value) in SCALARS}
+        scalars["training"] = module.training
+        self.baseline = _Bindings(
+            scalars, _all_held(parameters), _all_held(buffers), _hooks(module), frozenset(own)
+        )
+        self._added: set[str] = set()
+        self.had_hooks = self.baseline.hooks
+
+    def follow(self, names: set[str] | None) -> None:
+        """From now on saves the attributes of those names too. None stands for all names."""
+        own, known = vars(self.module()), self.baseline.attributes
+        for name in (own.keys() if names is None else names.intersection(own)) - MODULE_PLUMBING:
+            if name not in known and name in self.baseline.names:
+                known[name] = _held(own[name])
+
+    def forget_borrowed_parameters(self) -> None:
+        """Call this after the step that met the module, perhaps inside a `functional_call`."""
+        if self.module() is not None:
+            self.baseline = self.baseline._replace(parameters=self.save().parameters)
+
+    def finish(self) -> None:
+        """Learns which attributes the forward pass has made, for a replay to make them again."""
+        if (module := self.module()) is not None:
+            self._added = vars(module).keys() - self.baseline.names
+
+    def forward_hooks(self) -> list[Any]:
+        return _among(self.had_hooks, FORWARD_HOOKS)
+
+    def has_backward_hooks(self) -> bool:
+        return bool(_among(self.had_hooks, BACKWARD_HOOKS))
+
+    def hooks_have_changed(self) -> bool:
+        return (module := self.module()) is not None and _hooks(module) != self.had_hooks
+
+    def save(self, live: bool = False) -> _Bindings:
+        if (module := self.module()) is None:
+            return self.baseline
+        own, (parameters, buffers, _), first = vars(module), module_tables(module), self.baseline
+        hooks = _hooks(module)
+        if live:
+            attributes = {**own, "training": module.training}
+            return _Bindings(attributes, dict(parameters), dict(buffers), hooks, attributes)
+        self.had_hooks = hooks or self.had_hooks
+        attributes = self._lasting(own, first.attributes, weights=False)
+        attributes["training"] = module.training
+        return _Bindings(
+            attributes,
+            self._lasting(parameters, first.parameters, weights=True),
+            self._lasting(buffers, first.buffers, weights=False),
+            first.hooks if hooks == first.hooks else hooks,
+            first.names if own.keys() == first.names else frozenset(own),
+        )
+
+    def _lasting(
+        self, table: dict[str, Any], first: dict[str, Any], weights: bool
+    ) -> dict[str, Any]:
+        """Leaves out the objects that a step has assigned, which may hold its whole graph."""
+        kept = {}
+        for name, value in table.items():
+            if type(value) in SCALARS:
+                kept[name] = value
+            elif _is(first.get(name), value):
+                kept[name] = first[name]
+            elif not issubclass(type(value), Tensor):
+                continue
+            elif value.requires_grad:
+                kept[name] = (
+                    value if weights and value.is_leaf else _WithoutGraph(weakref.ref(value), None)
+                )
+            elif name in first or name not in self.baseline.names:
+                kept[name] = value
+                self.nbytes = max(self.nbytes, 0 if weights else nbytes([value]))
+        return kept
+
+    def load(self, saved: _Bindings) -> None:
+        if (module := self.module()) is None:
+            return
+        own, (parameters, buffers, _) = vars(module), module_tables(module)
+        for name in self._added:
+            if name not in saved.names:
+                own.pop(name, None)
+        for table, bindings in zip((own, parameters, buffers), saved[:3]):
+            if all(map(operator.is_, map(table.get, bindings, _ALL_UNBOUND), bindings.values())):
+                continue
+            for name, held in bindings.items():
+                if (value := _bound(held)) is _UNBOUND or table.get(name, _UNBOUND) is value:
+                    continue
+                if _is_scripted(module) and (table is not own or name == "training"):
+                    setattr(module, name, value)
+                else:
+                    table[name] = value
+        # A hook's handle refers to the table itself, so the tables are refilled and not replaced.
+        if _hooks(module) != saved.hooks:
+            for index, hooks in enumerate(_hook_tables(module)):
+                hooks.clear()
+                hooks.update(saved.hooks[index] if saved.hooks else {})
+
+
+def _is_scripted(module: nn.Module) -> bool:
+    return isinstance(module, torch.jit.ScriptModule)
+
+
+def _all_held(table: dict[str, Any]) -> dict[str, Any]:
+    return {name: _held(value) for name, value in table.items()}
+
+
+def _hooks(module: nn.Module) -> list[dict[int, Any]] | None:
+    tables = _hook_tables(module)
+    return list(map(dict, tables)) if any(tables) else None
+
+
+def _among(hooks: list[dict[int, Any]] | None, names: Collection[str]) -> list[Any]:
+    tables = zip(HOOK_TABLES, hooks or ())
+    return [hook for name, table in tables if name in names for hook in table.values()]
+
+
+class Variables:
+    """The closure variables and globals that a body reads, and that the caller may rebind later.
+
+    One that the body itself assigns to is left alone: it is a side effect, such as a counter.
+    """
+
+    def __init__(self) -> None:
+        self._first: dict[tuple[int, str], tuple[Variable, Any]] = {}
+        self._assigned: set[str] = set()
+
+    def add(self, variables: Iterable[Variable], assigned: set[str]) -> None:
+        self._assigned |= assigned
+        for variable in variables:
+            key = id(variable.home), variable.name
+            if key not in self._first and (value := _get(variable)) is not _UNBOUND:
+                self._first[key] = variable, _held(value)
+
+    def finish(self) -> None:
+        self._first = {
+            key: (variable, held)
+            for key, (variable, held) in self._first.items()
+            if variable.name not in self._assigned and _is(held, _get(variable))
+        }
+
+    @contextlib.contextmanager
+    def as_before(self) -> Iterator[None]:
+        swapped = [
+            (variable, _bound(held), now)
+            for variable, held in self._first.values()
+            if not _is(held, now := _get(variable))
+        ]
+        try:
+            for variable, then, _ in swapped:
+                _set(variable, then)
+            yield
+        finally:
+            for variable, then, now in swapped:
+                if _get(variable) is then:  # Otherwise another thread has assigned to it meanwhile.
+                    _set(variable, now)
+
+
+def _get(variable: Variable) -> Any:
+    name, home = variable
+    if type(home) is not types.CellType:
+        return home.get(name, _UNBOUND)
+    try:
+        return home.cell_contents
+    except ValueError:
+        return _UNBOUND
+
+
+def _set(variable: Variable, value: Any) -> None:
+    name, home = variable
+    if type(home) is types.CellType:
+        if value is _UNBOUND:
+            del home.cell_contents
+        else:
+            home.cell_contents = value
+    elif value is _UNBOUND:
+        del home[name]
+    else:
+        home[name] = value

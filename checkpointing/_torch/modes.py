@@ -1,0 +1,136 @@
+"""The modes, flags and hook tables that decide what an operation does, and how to set them."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.utils import parametrize
+
+_FORWARD_HOOKS = ("forward_pre_hooks", "forward_hooks")
+_BACKWARD_HOOKS = ("backward_pre_hooks", "backward_hooks")
+_HOOK_OPTIONS = ("forward_hooks_with_kwargs", "forward_hooks_always_called")
+
+# The names of a module's own hook tables.
+FORWARD_HOOKS = tuple(f"_{name}" for name in _FORWARD_HOOKS)
+BACKWARD_HOOKS = tuple(f"_{name}" for name in _BACKWARD_HOOKS)
+HOOK_TABLES = (
+    *FORWARD_HOOKS,
+    *BACKWARD_HOOKS,
+    *(f"_{name}" for name in _HOOK_OPTIONS),
+    "_forward_pre_hooks_with_kwargs",
+)
+
+
+def global_hook_tables() -> list[dict[int, Any]]:
+    """The live tables of the hooks that are called for every module."""
+    table = vars(nn.modules.module)
+    return [table[f"_global_{n}"] for n in (*_FORWARD_HOOKS, *_BACKWARD_HOOKS, *_HOOK_OPTIONS)]
+
+
+@functools.cache
+def _flags() -> list[tuple[Callable[[], Any], Callable[[Any], object]]]:
+    """A getter and a setter for each flag that chooses a kernel or its precision."""
+    native = torch._C
+    attention = ("flash", "mem_efficient", "math", "cudnn", "overrideable")
+    names = [(f"_get_{name}_sdp_enabled", f"_set_sdp_use_{name}") for name in attention]
+    names += [
+        (f"_get_{name}", f"_set_{name}")
+        for name in (
+            *("sdp_priority_order", "mkldnn_enabled"),
+            *("cudnn_enabled", "cudnn_benchmark", "cudnn_deterministic"),
+        )
+    ]
+    flags = [(getattr(native, get), getattr(native, put)) for get, put in names]
+    flags += [
+        (
+            functools.partial(native._get_fp32_precision_getter, backend, operation),
+            functools.partial(native._set_fp32_precision_setter, backend, operation),
+        )
+        for backend in ("cuda", "mkldnn")
+        for operation in ("matmul", "conv", "rnn")
+    ]
+    deterministic = (
+        lambda: (
+            native._get_deterministic_algorithms(),
+            native._get_deterministic_algorithms_warn_only(),
+        ),
+        lambda pair: native._set_deterministic_algorithms(pair[0], warn_only=pair[1]),
+    )
+    return [*flags, deterministic, (torch.get_default_dtype, torch.set_default_dtype)]
+
+
+def kernel_flags() -> tuple[Any, ...]:
+    """What `sdpa_kernel`, `cudnn.flags`, TF32, determinism and the default dtype are set to."""
+    return tuple([get() for get, _ in _flags()])
+
+
+def set_kernel_flags(values: tuple[Any, ...]) -> None:
+    for (get, put), value in zip(_flags(), values):
+        if get() != value:
+            put(value)
+
+
+def function_modes() -> list[Any]:
+    """This thread's stack of function modes. The default device is one of them."""
+    return torch.overrides._get_current_function_mode_stack()
+
+
+def is_device_mode(mode: Any) -> bool:
+    from torch.utils._device import DeviceContext
+
+    return isinstance(mode, DeviceContext)
+
+
+def set_function_modes(modes: Sequence[Any]) -> None:
+    while torch._C._len_torch_function_stack():
+        torch._C._pop_torch_function_stack()
+    for mode in modes:
+        torch._C._push_on_torch_function_stack(mode)
+
+
+def dispatch_modes() -> list[Any]:
+    return [torch._C._get_dispatch_stack_at(i) for i in range(torch._C._len_torch_dispatch_stack())]
+
+
+@contextlib.contextmanager
+def pushed_dispatch_mode(mode: Any) -> Iterator[None]:
+    """Makes `mode` active without its `__enter__`, which may reset it."""
+    torch._C._push_on_torch_dispatch_stack(mode)
+    try:
+        yield
+    finally:
+        torch._C._pop_torch_dispatch_stack(None)
+
+
+@contextlib.contextmanager
+def without_modes() -> Iterator[None]:
+    """Hides operators from all function and dispatch modes, and from tensor subclasses."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        yield
+
+
+def saved_tensor_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
+    """The pack and unpack hooks that are in force."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
+@contextlib.contextmanager
+def without_saved_tensor_hooks() -> Iterator[None]:
+    """Lifts them. Hooks that do nothing, put on top, would be refused by `torch.func`."""
+    with contextlib.ExitStack() as stack:
+        while hooks := saved_tensor_hooks():
+            torch._C._autograd._pop_saved_tensors_default_hooks()
+            stack.callback(torch._C._autograd._push_saved_tensors_default_hooks, *hooks)
+        yield
+
+
+def parametrization_cache() -> tuple[int, dict[Any, Any]]:
+    """How many `parametrize.cached()` contexts are open, and the live cache."""
+    return parametrize._cache_enabled, parametrize._cache
+
+
+def set_parametrization_cache(depth: int, cache: dict[Any, Any]) -> None:
+    parametrize._cache_enabled, parametrize._cache = depth, cache
