@@ -63,8 +63,10 @@ def mentions_of(code: types.CodeType) -> Mentions:
             everything |= inner.names_everything
             writes, silently = writes | inner.may_write, silently | inner.may_write_silently
     everything |= not _NAMES_EVERYTHING.isdisjoint(attributes | named)
-    names = frozenset(attributes - MODULE_PLUMBING), frozenset(named), frozenset(assigned)
-    return Mentions(*names, writes, silently, everything)
+    names = frozenset(attributes - MODULE_PLUMBING), frozenset(named)
+    return Mentions(
+        *names, frozenset(assigned.difference(code.co_cellvars)), writes, silently, everything
+    )
 
 
 def defining_classes(kind: type) -> tuple[tuple[Any, tuple[str, ...]], ...]:

@@ -91,6 +91,7 @@ def excuses(program):
         yield "registers a tensor hook"
     if program.change in ("gate", "adapter") and program.uses(program.change):
         yield from ("different autograd graph", "forward pass did not use", "gave a different")
+        yield "static=True promises"
     if "static" in program.options and program.uses("own module"):
         yield from ("static=True promises", "gave a different")  # It breaks the promise.
     if "memory_budget" in program.options:
