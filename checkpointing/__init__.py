@@ -3,6 +3,7 @@
 from ._api.functions import GradientCheckpointBlock, GradientCheckpointWrapper
 from ._api.loops import checkpoint, gradient_checkpointing, scan, while_loop
 from ._api.profiling import plan, profile
+from ._api.rematerialize import rematerialize
 from ._api.surrogate import SurrogateLoss, surrogate_loss
 from ._errors import CheckpointError
 from ._replay.scope import is_recomputing
@@ -17,6 +18,7 @@ __all__ = [
     "is_recomputing",
     "plan",
     "profile",
+    "rematerialize",
     "scan",
     "surrogate_loss",
     "while_loop",

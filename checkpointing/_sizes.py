@@ -1,8 +1,9 @@
-"""Numbers of bytes, as people write them."""
+"""Numbers of bytes, as people write them, and the tables that reports print them in."""
 
 import math
 import numbers
 import re
+from collections.abc import Sequence
 
 _SIZE = re.compile(
     r"\s*((?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:e[+-]?\d+)?)\s*(?:([kmgt])(i?))?(?:b|bytes?)?\s*"
@@ -28,3 +29,13 @@ def parse_bytes(size: object, name: str) -> int:
 def format_bytes(size: float) -> str:
     power = min(4, max(0, int(size).bit_length() - 1) // 10)
     return f"{size / 1024**power:.1f} {' KMGT'[power]}iB" if power else f"{size:.0f} B"
+
+
+def table(heading: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    """Labels to the left, under their heading, and all else to the right."""
+    lines = [heading, *([f"  {label}", *cells] for label, *cells in rows)]
+    first, *widths = (max(map(len, column)) for column in zip(*lines))
+    return "\n".join(
+        "  ".join([label.ljust(first), *map(str.rjust, cells, widths)]).rstrip()
+        for label, *cells in lines
+    )

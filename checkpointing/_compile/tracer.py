@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._record.operators import Operator, describe
 from .._replay import scope
 from .._replay.generators import default_generators, generator_saver
 from .._replay.savers import Saver, fork
 from .._replay.tensor_saver import TensorSaver
 from .._tensors import is_plain, may_repeat_elements, strides_of
-from .._torch.dispatch import DispatchMode, operator_arguments
+from .._torch.dispatch import DispatchMode
 from .._torch.modes import without_saved_tensor_hooks
 from .._torch.objects import version
 from .blind_spots import BlindSpots
@@ -141,13 +142,13 @@ class Tracer(DispatchMode):
         kwargs = kwargs or {}
         if op is aten.lift_fresh.default:
             return self._literal(args[0])
-        named = operator_arguments(op, args, kwargs)
-        if (reason := _why_not_static(op, named)) is not None:
+        operator = describe(op)
+        if (reason := _why_not_static(op, args)) is not None:
             self._note(GraphBreak(reason))
         refs = map_nested(lambda a: self.ref(a) if isinstance(a, Tensor) else a, (args, kwargs))
         if "as_strided" in op.name() and self.graph_break is None:
             self._pin_strides(args[0])
-        self._note_effects(op, named)
+        self._note_effects(operator, args, kwargs)
         try:
             result = op(*args, **kwargs)
         except Exception:
@@ -159,7 +160,7 @@ class Tracer(DispatchMode):
             self._note(GraphBreak(f"takes a Python value from a tensor ({name})"))
         made = [self._result(t, args) if isinstance(t, Tensor) else None for t in results]
         call = Call(op, refs[0], refs[1], made)
-        if _draws(op, named) and self.graph_break is None:
+        if operator.draws(args, kwargs) and self.graph_break is None:
             self._draw_ahead(call, args, kwargs, results[-1])
         else:
             self.calls.append(call)
@@ -168,14 +169,12 @@ class Tracer(DispatchMode):
     def _note(self, graph_break: GraphBreak) -> None:
         self.graph_break = self.graph_break or graph_break.located()
 
-    def _note_effects(self, op: Any, named: dict[str, tuple[Any, bool]]) -> None:
-        """Notes the tensors that `op` is about to write to, and the generator it draws from."""
-        updates_statistics = op.overloadpacket in BATCH_NORMS and named["training"][0]
-        for name, (value, written) in named.items():
-            if written or (updates_statistics and name.startswith("running_")):
-                map_nested(self._note_write, value)
-            elif name == "generator" and self._forked:
-                self._restore_on_exit(generator_saver(value))
+    def _note_effects(self, operator: Operator, args: Any, kwargs: Any) -> None:
+        """Notes the tensors that `operator` is about to write to, and the generator it draws from."""
+        for tensor in operator.written_tensors(args, kwargs):
+            self._note_write(tensor)
+        if self._forked:
+            self._restore_on_exit(generator_saver(operator.argument("generator", args, kwargs)))
 
     def _restore_on_exit(self, saver: Saver | None) -> None:
         self._on_exit.enter_context(fork([] if saver is None else [saver]))
@@ -213,8 +212,8 @@ class Tracer(DispatchMode):
             self._note(GraphBreak("calls as_strided on a view or on a tensor that it did not make"))
         self.calls.append(Call(require_strides, (self.ref(tensor), strides_of(tensor)), {}, []))
 
-    def _note_write(self, tensor: Tensor | None) -> None:
-        if tensor is None or not _is_traceable(tensor) or tensor.untyped_storage() in self._made:
+    def _note_write(self, tensor: Tensor) -> None:
+        if not _is_traceable(tensor) or tensor.untyped_storage() in self._made:
             return
         for ref, other in self.outside.items():
             if other.untyped_storage() is tensor.untyped_storage() and ref not in self.written:
@@ -278,19 +277,11 @@ def _tags(op: Any) -> frozenset[str]:
     return frozenset(tag.name for tag in op.tags)
 
 
-def _draws(op: Any, named: dict[str, tuple[Any, bool]]) -> bool:
-    if "nondeterministic_seeded" not in _tags(op):
-        return False
-    if "attention" in op.name():  # It is tagged as random for its dropout, which is usually off.
-        return bool(named.get("dropout_p", (0.0,))[0])
-    return named.get("train", (True,))[0] is not False
-
-
 def _is_traceable(tensor: Tensor) -> bool:
     return is_plain(tensor) and not tensor.is_quantized
 
 
-def _why_not_static(op: Any, named: dict[str, tuple[Any, bool]]) -> str | None:
+def _why_not_static(op: Any, args: Sequence[Any]) -> str | None:
     name = op.overloadpacket.__name__
     if op.namespace not in ("aten", "prims"):
         return f"calls the custom operator {op.name()}"
@@ -304,7 +295,7 @@ def _why_not_static(op: Any, named: dict[str, tuple[Any, bool]]) -> str | None:
         return "reads a tensor's value (.item(), an if on a tensor, an index)"
     if op is aten.index.Tensor:
         dynamic = any(
-            i is not None and i.dtype in (torch.bool, torch.uint8) for i in named["indices"][0]
+            i is not None and i.dtype in (torch.bool, torch.uint8) for i in args[1]
         )
     else:
         dynamic = "dynamic_output_shape" in _tags(op)

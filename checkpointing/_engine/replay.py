@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .._errors import CheckpointError, add_note
+from .._record.region import suspended
 from .._replay import scope
 from .._replay.compare import REMEDIES
 from .._replay.generators import ConditionDraws
@@ -97,6 +98,7 @@ def running_steps(inner: scope.Scope) -> Iterator[None]:
     # would be numbered separately, and so look like captured tensors.
     with (
         scope.entered(inner),
+        suspended(),
         torch.enable_grad(),
         torch.autograd.set_multithreading_enabled(False),
     ):

@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 from .._errors import CheckpointError, add_note
 from .._replay import scope
 from .._torch.graph import Edge, edge_of, new_nodes, next_node_number
+from .._torch.objects import alias
 from .._torch.patches import watching_gradients, watching_module_calls
 from .._tree import Structure, flatten
 from .axis import Axis
@@ -82,10 +83,10 @@ class StaticBlock(Block):
         # If a result starts to require grad only later, as after a burn-in, no backward would come
         # to notice it. Where that can happen, the forward pass builds its last step's graph too.
         if start == stop - 1:
-            return self.record(carry, xs, start, stop)
+            return self.record(_without_leaves(carry), xs, start, stop)
         windows = [self.axis.divide(x, [stop - 1 - start, 1]) for x in xs]
         carry, early = self._advance_without_grad(carry, [x[0] for x in windows], start, stop - 1)
-        carry, last = self.record(carry, [x[1] for x in windows], stop - 1, stop)
+        carry, last = self.record(_without_leaves(carry), [x[1] for x in windows], stop - 1, stop)
         return carry, [self.axis.unite(leaf) for leaf in zip(early, last)]
 
     def finish(self) -> None:
@@ -165,6 +166,12 @@ class _WatchingHooks(TorchFunctionMode):
         if func is Tensor.register_hook or func is Tensor.retain_grad:
             self._callback()
         return func(*args, **(kwargs or {}))
+
+
+def _without_leaves(carry: Any) -> Any:
+    """Steps without grad leave leaves in the state, which a step with grad may not update in place."""
+    state = flatten(carry)
+    return state.with_tensors([alias(t) if t.requires_grad and t.is_leaf else t for t in state.tensors])
 
 
 def _edges(tensors: Sequence[Tensor]) -> set[Edge]:

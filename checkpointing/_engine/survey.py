@@ -40,7 +40,7 @@ class Survey:
 
     `foreign` are nodes from another thread. Threads number their nodes separately, so such a node
     can have a number in a segment's range. The forward pass takes the constants of each step that
-    has a new shape, and a replay is told in `probed` which steps those were.
+    has a new shape or whose number is a power of two, and a replay is told in `probed` which steps those were.
     """
 
     def __init__(
@@ -60,7 +60,6 @@ class Surveyor:
     def __init__(self, survey: Survey, opened_at: int) -> None:
         self.count = 0  # The number of steps since the last `take`.
         self._survey, self._opened_at, self._first = survey, opened_at, opened_at
-        self._probed = () if survey.probed is None else survey.probed
         self._cast: Any = cast_node_type()
         self._previous: Any = None
         self._carried: list[Edge] = []
@@ -106,7 +105,8 @@ class Surveyor:
                         exits.append(outside)
         inner = survey.log.take_inner_shapes() if survey.log.inner_shapes else ()
         seen = trace, inner, self._had_views, state_exits, y_exits, self._carried
-        is_described = seen != self._previous or step in self._probed
+        is_probed = step & (step - 1) == 0 if survey.probed is None else step in survey.probed
+        is_described = seen != self._previous or is_probed
         if is_described or survey.keeps_nodes:
             nodes = list(numbers)[1:]
             self._nodes += nodes
@@ -115,7 +115,7 @@ class Surveyor:
             self._state_exits += state_exits
             self._y_exits += y_exits
             key = tuple(trace), tuple(inner), self._had_views
-            self._describe(step, key, roots, nodes, state_exits + y_exits)
+            self._describe(step, key, roots, nodes, state_exits + y_exits, is_probed)
         self._carried, self._had_views = [], False
         for tensor, root in zip(state, roots):
             self._had_views |= is_view(tensor)
@@ -142,7 +142,7 @@ class Surveyor:
         return self._outside(node.next_functions[0], now) if isinstance(node, self._cast) else None
 
     def _describe(
-        self, step: int, key: Any, roots: list[Edge], nodes: list[Node], exits: list[Edge]
+        self, step: int, key: Any, roots: list[Edge], nodes: list[Node], exits: list[Edge], is_probed: bool
     ) -> None:
         shapes, (_, inner, had_views) = self._survey.shapes, key
         is_new = key not in shapes
@@ -151,7 +151,7 @@ class Surveyor:
                 shapes.clear()
             own = shape_of(roots, nodes, inputs_are_views=had_views)
             shapes[key] = None if own is None or None in inner else hash((own, inner))
-        probes = is_new if self._survey.probed is None else step in self._probed
+        probes = is_probed or (is_new and self._survey.probed is None)
         constants = constants_of(nodes) if probes else None
         self._steps.append(StepGraph(step, shapes[key], exits, self._carried, constants))
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from .._schedules import Mixed
-from .._sizes import format_bytes
+from .._sizes import format_bytes, table
 from .budget import require_room
-from .report import Profile, format_seconds, table
+from .report import Profile, format_seconds
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from .._sizes import format_bytes
+from .._sizes import format_bytes, table
 from .meter import Costs
 
 
@@ -73,16 +73,6 @@ class Profile:
             (("Backward node", "shape", "time", "saved"), nodes),
         ]
         return "\n\n".join(table(heading, rows) for heading, rows in tables if rows)
-
-
-def table(heading: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    """Labels to the left, under their heading, and all else to the right."""
-    lines = [heading, *([f"  {label}", *cells] for label, *cells in rows)]
-    first, *widths = (max(map(len, column)) for column in zip(*lines))
-    return "\n".join(
-        "  ".join([label.ljust(first), *map(str.rjust, cells, widths)]).rstrip()
-        for label, *cells in lines
-    )
 
 
 def format_seconds(seconds: float) -> str:

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from .._objects import MODULE_PLUMBING
-from .._tensors import nbytes
+from .._storage import duplicate
+from .._tensors import SMALL, is_plain, nbytes
 from .._torch.modes import BACKWARD_HOOKS, FORWARD_HOOKS, HOOK_TABLES
-from .._torch.objects import module_tables
+from .._torch.objects import module_tables, version
 from .._tree import SCALARS
 from .surroundings import Variable
 
@@ -40,7 +41,27 @@ def _held(value: Any) -> Any:
     return value
 
 
+class _Assigned:
+    """A copy of a tensor that a step has assigned, and that later steps may update in place."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._copy = duplicate(tensor)
+        self._original, self._version = weakref.ref(tensor), version(tensor)
+
+    def is_copy_of(self, tensor: Tensor) -> bool:
+        if self._original() is not tensor or version(tensor) != self._version:
+            return False
+        return nbytes([tensor]) > SMALL or (tensor.is_cpu and torch.equal(tensor, self._copy))
+
+    def fresh(self) -> Tensor:
+        tensor = duplicate(self._copy)
+        self._original, self._version = weakref.ref(tensor), version(tensor)
+        return tensor
+
+
 def _bound(held: Any) -> Any:
+    if type(held) is _Assigned:
+        return held.fresh()
     if type(held) is not _WithoutGraph:
         return held
     if (tensor := held.tensor()) is not None:
@@ -69,34 +90,46 @@ class ModuleSaver:
     module weakly. Of the attributes that are not scalars, it holds those that code can name.
     """
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, first_hook_id: int) -> None:
+        """Hooks from `first_hook_id` on are the body's own, and its replay adds them again."""
         self.module = weakref.ref(module)
         self.nbytes = 0
         own, (parameters, buffers, _) = vars(module), module_tables(module)
         scalars = {name: value for name, value in own.items() if type(value) in SCALARS}
         scalars["training"] = module.training
-        self.baseline = _Bindings(
-            scalars, _all_held(parameters), _all_held(buffers), _hooks(module), frozenset(own)
+        hooks = [{k: v for k, v in table.items() if k < first_hook_id} for table in _hooks(module) or ()]
+        self.baseline = _Bindings(scalars, _all_held(parameters), _all_held(buffers), hooks if any(hooks) else None, frozenset(own)
         )
         self._added: set[str] = set()
+        self._added_buffers: set[str] = set()
+        self._assigned: dict[str, _Assigned] = {}
         self.had_hooks = self.baseline.hooks
 
     def follow(self, names: set[str] | None) -> None:
         """From now on saves the attributes of those names too. None stands for all names."""
-        own, known = vars(self.module()), self.baseline.attributes
+        own, known = vars(module := self.module()), self.baseline.attributes
         for name in (own.keys() if names is None else names.intersection(own)) - MODULE_PLUMBING:
-            if name not in known and name in self.baseline.names:
+            # A method of its own would keep a module that a step has made alive.
+            is_own = type(own[name]) is types.MethodType and own[name].__self__ is module
+            if name not in known and name in self.baseline.names and not is_own:
                 known[name] = _held(own[name])
 
-    def forget_borrowed_parameters(self) -> None:
+    def forget_borrowed_tensors(self) -> None:
         """Call this after the step that met the module, perhaps inside a `functional_call`."""
-        if self.module() is not None:
-            self.baseline = self.baseline._replace(parameters=self.save().parameters)
+        if (module := self.module()) is not None:
+            parameters, buffers, _ = module_tables(module)
+            if not all(_is(held, parameters.get(n)) for n, held in self.baseline.parameters.items() if held is not None):
+                self.baseline = self.baseline._replace(parameters=self.save().parameters, buffers=_all_held(buffers))
 
     def finish(self) -> None:
         """Learns which attributes the forward pass has made, for a replay to make them again."""
         if (module := self.module()) is not None:
-            self._added = vars(module).keys() - self.baseline.names
+            # A weight that a step has made must get the gradient, so a replay must not make another.
+            tables = vars(module), module_tables(module)[0]
+            for table, first in zip(tables, self.baseline[:2]):
+                first.update({n: v for n, v in table.items() if _is_weight(v) and first.get(n) is None and (n in first or n not in self.baseline.names)})
+            self._added_buffers = module_tables(module)[1].keys() - self.baseline.buffers.keys()
+            self._added = vars(module).keys() - self.baseline.names - self.baseline.attributes.keys()
 
     def forward_hooks(self) -> list[Any]:
         return _among(self.had_hooks, FORWARD_HOOKS)
@@ -143,9 +176,14 @@ class ModuleSaver:
                     value if weights and value.is_leaf else _WithoutGraph(weakref.ref(value), None)
                 )
             elif name in first or name not in self.baseline.names:
-                kept[name] = value
-                self.nbytes = max(self.nbytes, 0 if weights else nbytes([value]))
+                kept[name] = value if weights or not is_plain(value) else self._copy(name, value)
         return kept
+
+    def _copy(self, name: str, tensor: Tensor) -> _Assigned:
+        if not (name in self._assigned and self._assigned[name].is_copy_of(tensor)):
+            self.nbytes = max(self.nbytes, nbytes([tensor]) * (name in self._assigned))
+            self._assigned[name] = _Assigned(tensor)
+        return self._assigned[name]
 
     def load(self, saved: _Bindings) -> None:
         if (module := self.module()) is None:
@@ -154,6 +192,8 @@ class ModuleSaver:
         for name in self._added:
             if name not in saved.names:
                 own.pop(name, None)
+        for name in self._added_buffers - saved.buffers.keys():
+            buffers.pop(name, None)
         for table, bindings in zip((own, parameters, buffers), saved[:3]):
             if all(map(operator.is_, map(table.get, bindings, _ALL_UNBOUND), bindings.values())):
                 continue
@@ -169,6 +209,10 @@ class ModuleSaver:
             for index, hooks in enumerate(_hook_tables(module)):
                 hooks.clear()
                 hooks.update(saved.hooks[index] if saved.hooks else {})
+
+
+def _is_weight(value: Any) -> bool:
+    return issubclass(type(value), Tensor) and value.requires_grad and value.is_leaf
 
 
 def _is_scripted(module: nn.Module) -> bool:

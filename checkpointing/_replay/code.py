@@ -3,6 +3,7 @@
 import dis
 import functools
 import types
+import weakref
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -18,6 +19,7 @@ _NAMES_EVERYTHING = frozenset(
     {"getattr", "setattr", "vars", "__dict__", "state_dict", "load_state_dict", "train", "eval"}
     | {"parameters", "buffers", "modules", "children", "_parameters", "_buffers"}
     | {"named_parameters", "named_buffers", "named_modules", "named_children"}
+    | {"functional_call"}
 )
 _IMPLICIT = ("__call__", "__getitem__", "__getattr__", "__iter__", "__next__", "__enter__")
 
@@ -46,7 +48,7 @@ def mentions_of(code: types.CodeType) -> Mentions:
         augmented = step.opname == "BINARY_OP" and step.argrepr.endswith("=")
         writes |= augmented or step.opname.startswith(_WRITING_OPCODES)
     silently = not _SILENT.isdisjoint(attributes)
-    writes |= silently or any(name[-1] == "_" != name[0] for name in attributes)
+    writes |= silently or any(name.endswith("_") and not name.startswith("_") for name in attributes)
     everything = False
     for constant in code.co_consts:
         if isinstance(constant, str) and constant.isidentifier():
@@ -69,21 +71,21 @@ def mentions_of(code: types.CodeType) -> Mentions:
     )
 
 
-def defining_classes(kind: type) -> tuple[tuple[Any, tuple[str, ...]], ...]:
+# For each class, the bases by their index. A class may be made for one module, and must die with it.
+_bases: weakref.WeakKeyDictionary[type, list[tuple[int, list[str]]]] = weakref.WeakKeyDictionary()
+
+
+def defining_classes(kind: type) -> list[tuple[Any, list[str]]]:
     """The live namespaces of the bases of `kind` whose code may use an instance's attributes.
 
     Those are the user's classes and PyTorch's layers, but not `nn.Module` itself. Each comes with
     the names of its methods that Python calls without the code naming them.
     """
-    return _defining_classes(kind)
-
-
-@functools.lru_cache(1024)
-def _defining_classes(kind: type) -> tuple[tuple[Any, tuple[str, ...]], ...]:
-    found: list[tuple[Any, tuple[str, ...]]] = []
-    for base in kind.__mro__:
-        if not is_library(base.__module__):
-            found.append((vars(base), tuple(name for name in _IMPLICIT if name in vars(base))))
-        elif issubclass(base, nn.Module) and base is not nn.Module:
-            found.append((vars(base), ()))
-    return tuple(found)
+    if (found := _bases.get(kind)) is None:
+        found = _bases[kind] = []
+        for index, base in enumerate(kind.__mro__):
+            if not is_library(base.__module__):
+                found.append((index, [name for name in _IMPLICIT if name in vars(base)]))
+            elif issubclass(base, nn.Module) and base is not nn.Module:
+                found.append((index, []))
+    return [(vars(kind.__mro__[index]), implicit) for index, implicit in found]

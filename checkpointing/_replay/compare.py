@@ -12,6 +12,8 @@ from .._errors import CheckpointError
 from .._tree import SCALARS, Part, Structure
 from .fingerprint import Fingerprint
 
+Refusal = Callable[[float], CheckpointError]
+
 _MOST_PENDING = 4096
 
 REMEDIES = (
@@ -48,7 +50,7 @@ class Comparison:
 
     def __init__(self, autocast_dtype: torch.dtype | None = None) -> None:
         self._least = 0.0 if autocast_dtype is None else tolerance(autocast_dtype)
-        self._pending: list[tuple[Tensor, float, int, int, Callable[[], str]]] = []
+        self._pending: list[tuple[Tensor, float, Refusal]] = []
 
     def states(
         self, expected: Fingerprint, actual: Fingerprint, start: int, stop: int, root: str = "state"
@@ -85,6 +87,13 @@ class Comparison:
         stop: int,
         name: Callable[[], str],
     ) -> None:
+        def refusal(error: float) -> CheckpointError:
+            return mismatch(start, stop, name(), f" (relative difference {error:.2g})")
+
+        self.compare(expected, actual, dtype, refusal)
+
+    def compare(self, expected: Tensor, actual: Tensor, dtype: torch.dtype, refusal: Refusal) -> None:
+        """Raises what `refusal` makes of the relative difference, if that is beyond rounding."""
         if actual.is_meta or _equal(expected, actual):
             return
         # An overflowed norm leaves the projections to be compared with each other.
@@ -94,9 +103,13 @@ class Comparison:
         allowed = tolerance(dtype)
         if not actual.is_cpu and dtype.is_floating_point:
             allowed = max(allowed, self._least)
-        self._pending.append((error, allowed, start, stop, name))
+        self._pending.append((error, allowed, refusal))
         if actual.is_cpu or len(self._pending) >= _MOST_PENDING:
             self.finish()
+
+    @property
+    def is_pending(self) -> bool:
+        return bool(self._pending)
 
     def finish(self) -> None:
         pending, self._pending = self._pending, []
@@ -104,9 +117,9 @@ class Comparison:
             return
         device = pending[0][0].device
         errors = torch.stack([entry[0].to(device) for entry in pending]).tolist()
-        for error, (_, allowed, start, stop, name) in zip(errors, pending):
+        for error, (_, allowed, refusal) in zip(errors, pending):
             if error > allowed:
-                raise mismatch(start, stop, name(), f" (relative difference {error:.2g})")
+                raise refusal(error)
 
 
 def _equal(one: Tensor, other: Tensor) -> bool:

@@ -64,6 +64,24 @@ def sketch_steps(sequence: Tensor, dim: int) -> Tensor:
     return torch.cat([_sketch(part.reshape(len(part), -1)) for part in rows.split(at_once)])
 
 
+def sketch_storage(base: Tensor) -> Tensor | None:
+    """Projections of the whole storage of `base`, taken in one pass. None unless it holds floats.
+
+    There are at least eight where it has the elements, so that together they give a scale.
+    """
+    if base.is_complex():
+        base = torch.view_as_real(base)
+    count = base.untyped_storage().nbytes() // base.element_size()
+    if not count or not base.is_floating_point() or base.element_size() < 2:
+        return None
+    width = max(1, min(_WIDTH, count // 8))
+    (rows, rest), weights = divmod(count, width), _weights(base.device, base.dtype)
+    sketch = base.as_strided((rows, width), (width, 1), 0).mv(weights[:width])
+    if rest:
+        sketch[-1] += base.as_strided((rest,), (1,), count - rest).dot(weights[:rest])
+    return sketch
+
+
 def _sketch(rows: Tensor) -> Tensor:
     """At most two numbers for each row."""
     if rows.is_complex():

@@ -65,14 +65,16 @@ def constants_of(nodes: Iterable[Node]) -> list[float]:
     found: list[Any] = []
     for node in nodes:
         if function_of(node) is not None:
-            found += [value for value in vars(node).values() if isinstance(value, float)]
+            found += [value for value in vars(node).values() if isinstance(value, (int, float))]
             continue
         kind: Any = type(node)
+        if kind.__name__ in _LAYOUT_NODES:
+            continue
         found += [getattr(node, name) for name in saved_scalar_names(kind)]
         if _may_save_a_number_as_a_tensor(kind):
             with without_modes():
                 found += map(Tensor.item, filter(is_python_number, saved_tensors(node)))
-    return sorted(value for value in found if type(value) in (int, float) and value == value)
+    return sorted(value for value in found if isinstance(value, (int, float)) and value == value)
 
 
 @functools.cache

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from .._objects import is_library, parts
 from .._tensors import SMALL, is_plain
@@ -38,7 +39,7 @@ class Inventory:
         # By the id of each object: a weak reference to it or the object itself, and its saver.
         self._met: dict[int, tuple[Any, Saver]] = {}
         self._dead: list[tuple[int, Saver]] = []
-        self._spare = spare_bytes
+        self._spare, self._first_hook_id = spare_bytes, RemovableHandle.next_id
 
     def scan(self, roots: Iterable[Any], called: nn.Module | None, *, late: bool) -> list[Saver]:
         """The savers of all that `roots`, or a call of `called`, can reach."""
@@ -98,7 +99,7 @@ class Inventory:
         if is_uninitialised(module):  # It is met again when it has made its weights.
             return []
         if (saver := self._known(module)) is None:
-            self._hold_weakly(module, saver := ModuleSaver(module))
+            self._hold_weakly(module, saver := ModuleSaver(module, self._first_hook_id))
         saver.follow(names)
         savers: list[Saver] = [saver]
         parameters, buffers, _ = module_tables(module)

@@ -22,6 +22,8 @@ from .tensor_saver import TensorSaver
 
 T = TypeVar("T")
 
+_MOST_EARLY = 64  # This many called modules are in every snapshot, whenever they are first called.
+
 
 class Snapshot(NamedTuple):
     """The replay state at one position. The default stands for the start of the loop."""
@@ -35,9 +37,9 @@ class ReplayState:
 
     A snapshot is stored beside each state, and is loaded before the steps from there are replayed.
 
-    What the first step reaches is in every snapshot. A module that is first called later may be one
-    of thousands, one for each step, so it is *late*: it is saved only after steps that have called
-    it, and is loaded only when a replay calls it.
+    What the first step reaches is in every snapshot. But there may be thousands of modules, one for
+    each step. Those are *late*: each is saved only after steps that have called it, and is loaded
+    only when a replay calls it.
     """
 
     def __init__(
@@ -87,7 +89,7 @@ class ReplayState:
                 return
             savers = self.inventory.scan((), module, late=not self._first_step)
             self._met_in_step += [saver for saver in savers if saver not in self._baselines]
-            self._join(savers, late=not self._first_step)
+            self._join(savers, late=not self._first_step and len(self._called) >= _MOST_EARLY)
             late = [saver for saver in savers if saver not in self._always]
             self._called[id(module)] = weakref.ref(module), late
         if late:
@@ -110,7 +112,7 @@ class ReplayState:
                 saver.settle()
         for saver in self._met_in_step:
             if isinstance(saver, ModuleSaver):
-                saver.forget_borrowed_parameters()
+                saver.forget_borrowed_tensors()
         self._unsettled, self._met_in_step = [], []
         for key, saver in self.inventory.take_dead():  # A step made its object and dropped it.
             self._forget(saver)
@@ -198,15 +200,15 @@ class ReplayState:
                     hooks += saver.forward_hooks()
                     modules.append(module)
         self._collectors = contents_savers(hooks, modules) if hooks else []
-        flipped = [
-            (leaf, flag)
-            for ref, flag in self._trainable
-            if (leaf := ref()) is not None and leaf.requires_grad != flag and leaf.is_leaf
+        flags = [
+            (leaf, leaf.requires_grad, then)
+            for ref, then in self._trainable
+            if (leaf := ref()) is not None and leaf.is_leaf and not leaf.is_inference()
         ]
         generators = [(saver, saver.save()) for saver in self.inventory.generators]
         try:
-            for leaf, flag in flipped:
-                leaf.requires_grad_(flag)
+            for leaf, _, then in flags:
+                leaf.requires_grad_(then)
             yield
         except BaseException:
             self.restore()
@@ -219,8 +221,9 @@ class ReplayState:
         finally:
             self.restore()
             self._collectors = []
-            for leaf, flag in flipped:
-                leaf.requires_grad_(not flag)
+            for leaf, now, _ in flags:  # The body may have frozen a weight, too.
+                if leaf.is_leaf:
+                    leaf.requires_grad_(now)
 
     def load(self, snapshot: Snapshot) -> None:
         """Puts `snapshot` in place until `restore`."""

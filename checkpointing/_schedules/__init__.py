@@ -11,15 +11,18 @@ from .actions import (
     Schedule,
     Store,
 )
+from .capacity import Capacity
 from .offline import Binomial, Mixed
 from .online import Online, OnlineMixed
 from .simulator import Forecast, Moment, ScheduleError, simulate, walk
+from .tree import Tree
 from .uniform import Doubling, Uniform
 
 __all__ = [
     "Action",
     "Advance",
     "Binomial",
+    "Capacity",
     "Doubling",
     "Forecast",
     "Free",
@@ -34,6 +37,7 @@ __all__ = [
     "Schedule",
     "ScheduleError",
     "Store",
+    "Tree",
     "Uniform",
     "simulate",
     "walk",

@@ -1,5 +1,6 @@
 """Tracing to FX graphs, partitioning them, and Inductor. Each is imported when it is used."""
 
+import sys
 import types
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,11 +8,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
+_COMPILED_MODULES = ("torch._inductor", "torch._functorch._aot_autograd")
+
 
 def is_compiled_frame(frame: types.FrameType) -> bool:
     """Whether that frame enters code that `torch.compile` has wrapped, or belongs to Inductor."""
     module = frame.f_globals.get("__name__") or ""
     return frame.f_code.co_name == "compile_wrapper" or module.startswith("torch._inductor")
+
+
+def is_called_by_compiled_code() -> bool:
+    """Whether one of the nearest Python callers is a graph from `torch.compile`, or its wrapper."""
+    frame: Any = sys._getframe(1) if "torch._dynamo" in sys.modules else None
+    for _ in range(6):
+        if frame is None:
+            return False
+        if str(frame.f_globals.get("__name__")).startswith(_COMPILED_MODULES):
+            return True
+        frame = frame.f_back
+    return False
 
 
 def distribution_checks() -> tuple[types.CodeType, ...]:

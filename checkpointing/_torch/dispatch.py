@@ -1,10 +1,13 @@
 """Dispatch modes, which see each operator below autograd."""
 
 import contextlib
-import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
+import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 class DispatchMode(TorchDispatchMode):
@@ -18,14 +21,9 @@ class DispatchMode(TorchDispatchMode):
         return _disable_current_modes()
 
 
-def operator_arguments(op: Any, args: Any, kwargs: Any) -> dict[str, tuple[Any, bool]]:
-    """Each argument that `op` is given, by name, and whether `op` declares that it writes to it."""
-    declared = _declared(op)
-    return {
-        name: (value, declared[name]) for name, value in (*zip(declared, args), *kwargs.items())
-    }
-
-
-@functools.cache
-def _declared(op: Any) -> dict[str, bool]:
-    return {argument.name: argument.is_write for argument in op._schema.arguments}
+def hidden_from_dynamo(function: F) -> F:
+    """Keeps `torch.compile` from tracing `function`, or what it calls, at no cost for a call."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function

@@ -107,9 +107,19 @@ def pushed_dispatch_mode(mode: Any) -> Iterator[None]:
 
 @contextlib.contextmanager
 def without_modes() -> Iterator[None]:
-    """Hides operators from all function and dispatch modes, and from tensor subclasses."""
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+    """Hides operators from all modes, tensor subclasses, `torch.func` transforms and autocast."""
+    native: Any = torch._C
+    with (
+        native.DisableTorchFunction(),
+        native._DisableTorchDispatch(),
+        native._DisableFuncTorch(),
+        native._DisableAutocast(),
+    ):
         yield
+
+
+def allows_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._saved_tensors_hooks_is_enabled()
 
 
 def saved_tensor_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import random
 from collections.abc import Callable
 from typing import Any
@@ -119,8 +120,45 @@ def is_tensor_container(kind: type) -> bool:
 def version_witness(tensor: Tensor) -> Tensor:
     """A tensor that shares the version counter of `tensor`, but not its memory."""
     witness = tensor.detach()
-    witness.data = witness.new_empty(0)
+    witness.data = _nothing(tensor.device)
     return witness
+
+
+@functools.cache
+def _nothing(device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.empty(0, device=device)
+
+
+def without_own_graph(tensor: Tensor) -> Tensor:
+    """What a pack hook may keep of `tensor`. An output with its own node would be a cycle."""
+    transforms = torch._C._functorch
+    if transforms.is_gradtrackingtensor(tensor):  # `detach` would cut the outer levels' graphs too.
+        level = transforms.maybe_get_level(tensor)
+        return transforms._wrap_for_grad(transforms.get_unwrapped(tensor), level)
+    return tensor if tensor.grad_fn is None else tensor.detach()
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def with_negative_bit(tensor: Tensor) -> Tensor:
+    return torch._neg_view(tensor)
+
+
+def has_no_memory(tensor: Tensor) -> bool:
+    """Whether its storage is only a placeholder, as a meta tensor's and a lazy zero's are."""
+    return tensor.is_meta or tensor._is_zerotensor()
+
+
+def is_in_custom_function() -> bool:
+    """Whether a Function's `forward` is running, which alone turns forward-mode gradients off."""
+    return not torch._C._is_fwd_grad_enabled()
+
+
+def is_under_torch_func() -> bool:
+    return torch._C._are_functorch_transforms_active()
 
 
 def is_python_number(tensor: Tensor) -> bool:
@@ -134,7 +172,7 @@ def is_python_number(tensor: Tensor) -> bool:
 
 def active_transform() -> str | None:
     """The kind of transform, other than reverse-mode autograd, that the caller runs under."""
-    if torch._C._are_functorch_transforms_active():
+    if is_under_torch_func():
         return "a torch.func transform"
     return "forward-mode differentiation" if torch.autograd.forward_ad._current_level >= 0 else None
 
@@ -160,6 +198,16 @@ def global_module_hooks() -> list[Callable[..., Any]]:
 
 def without_autocast() -> contextlib.AbstractContextManager[Any]:
     return torch._C._DisableAutocast()
+
+
+def schema_of(op: Any) -> Any:
+    """The declaration of an operator. A higher-order operator has none."""
+    return getattr(op, "_schema", None)
+
+
+def native_call(op: Any) -> Callable[..., Any]:
+    """Calls `op` without the Python frame of its `__call__`."""
+    return op._op
 
 
 def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:

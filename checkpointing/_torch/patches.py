@@ -1,6 +1,6 @@
-"""The three patches of eager PyTorch, which has no per-thread hook for these calls.
+"""The patches of eager PyTorch, which has no per-thread hook for these calls.
 
-A patch is installed only while a loop needs it, and it passes other threads' calls on unchanged.
+A patch is installed only while a loop or a region needs it, and it passes other threads' calls on unchanged.
 """
 
 import contextlib
@@ -160,3 +160,26 @@ def watching_gradients(callback: GradientWatcher) -> contextlib.AbstractContextM
     same calls, but it would slow every operation.
     """
     return _gradients.listening(callback)
+
+
+def _install_hook_allowance(undo: contextlib.ExitStack) -> None:
+    owner, name = torch._C._autograd, "_saved_tensors_hooks_disable"
+    disable = getattr(owner, name)
+
+    def unless_allowed(message: str, *more: Any) -> None:
+        # The compiler gives a second argument, and needs the hooks to be disabled.
+        if more or not any(allows() for allows in _hook_allowance.thread.callbacks):
+            disable(message, *more)
+
+    _replace(undo, owner, name, disable, unless_allowed)
+
+
+_hook_allowance = _Patch(_install_hook_allowance)
+
+
+def allowing_saved_tensor_hooks(when: Callable[[], bool]) -> contextlib.AbstractContextManager[None]:
+    """Lets this thread's `torch.func.grad` run under saved-tensor hooks, which it would refuse.
+
+    The hooks must leave its wrapped tensors alone. This patch can go once PyTorch does so itself.
+    """
+    return _hook_allowance.listening(when)

@@ -173,6 +173,7 @@ def _set_contents(item: Any, recipe: Recipe) -> Any:
     elif attributes is not None:
         for table in attributes if isinstance(attributes, tuple) else (attributes,):
             for name, value in (table or {}).items():
+                getattr(item, "__dict__", {}).pop(name, None)  # This keeps the original's order.
                 object.__setattr__(item, name, value)
     for element in recipe.elements:
         item.append(element)

@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from checkpointing import checkpoint, gradient_checkpointing, is_recomputing
 from checkpointing._objects import is_library
+from checkpointing._replay.code import mentions_of
 from checkpointing._replay.surroundings import Surroundings
 from tests.oracle import assert_same, grads, leaf, matches, rotation
 
@@ -143,8 +144,8 @@ def test_lazy_modules_with_dropout_and_statistics(schedule):
 
 def test_a_stateful_module_for_each_step(schedule):
     def scenario(loop):
-        layers = [nn.Sequential(nn.BatchNorm1d(4), nn.Dropout(0.1)) for _ in range(5)]
-        _, out = loop((0, leaf(6, 4)), lambda s: (s[0] + 1, s[1] + layers[s[0] % 5](s[1])), 13)
+        layers = [nn.Sequential(nn.BatchNorm1d(4), nn.Dropout(0.1)) for _ in range(40)]
+        _, out = loop((0, leaf(6, 4)), lambda s: (s[0] + 1, s[1] + 0.1 * layers[s[0] % 40](s[1])), 90)
         net = nn.ModuleList(layers).eval()
         return grads(out.sin().sum(), *net.parameters()), list(net.buffers())
 
@@ -195,3 +196,67 @@ def test_the_history_of_a_state_that_a_later_step_detaches_is_not_entered():
         _, h = gradient_checkpointing((0, h.tanh()), body, 12, 3)
         h.sum().backward()
     assert w.grad.abs().sum() > 0
+
+
+def test_a_hook_that_the_body_adds_and_removes(schedule):
+    def scenario(loop):
+        net = nn.Sequential(nn.Linear(4, 4))
+        halve = lambda _, args, out: out.detach() + 0.5 * (out - out.detach())
+
+        def body(h):
+            with net[0].register_forward_hook(halve):
+                return h + torch.sin(net(h))
+
+        return grads(loop(leaf(4), body, 7).sum(), net[0].weight)
+
+    matches(scenario, **schedule)
+
+
+class Handmade(nn.Module):
+    """Makes a weight, a buffer and an attribute in its first call, and updates the last two."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_parameter("weight", None)
+        self.total = None
+
+    def forward(self, h):
+        if self.weight is None:
+            self.weight = nn.Parameter(torch.full((4,), 0.9))
+        if not hasattr(self, "mean"):
+            self.register_buffer("mean", torch.zeros(4))
+        if self.total is None:
+            self.total = torch.zeros(4)
+        self.mean.lerp_(h.detach(), 0.1)
+        return torch.sin(h * self.weight + self.mean + self.total.add_(0.1))
+
+
+def test_parts_that_a_module_makes_in_its_first_call(schedule):
+    def scenario(loop):
+        cell = Handmade()
+        return grads(loop(leaf(4), cell, 7).sum(), cell.weight), cell.mean, cell.total
+
+    matches(scenario, **schedule)
+
+
+def test_a_body_that_unfreezes_a_weight(schedule):
+    def scenario(loop):
+        w = leaf(4)
+        body = lambda s: (s[0] + 1, torch.sin(s[1] + w.requires_grad_(s[0] >= 5)))
+        return grads(loop((0, leaf(4)), body, 9)[1].sum(), w), w.requires_grad
+
+    matches(scenario, **schedule)
+
+
+def test_borrowed_buffers_stay_apart_from_the_modules_own(schedule):
+    def scenario(loop):
+        net, h = nn.Sequential(nn.BatchNorm1d(4)), leaf(5, 4)
+        borrowed = {name: buffer.clone() for name, buffer in net.named_buffers()}
+        body = lambda h: h + net(torch.func.functional_call(net, borrowed, h).sin())
+        return grads(loop(h, body, 7).square().sum(), h), borrowed, list(net.buffers())
+
+    matches(scenario, **schedule)
+
+
+def test_a_function_with_a_relative_import_can_be_read():
+    assert not mentions_of(compile("from . import other", "module", "exec")).may_write

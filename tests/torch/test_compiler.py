@@ -11,7 +11,7 @@ from checkpointing._torch.compiler import (
     inductor_kernel,
     worth_saving,
 )
-from checkpointing._torch.dispatch import DispatchMode, operator_arguments
+from checkpointing._torch.dispatch import DispatchMode
 from checkpointing._torch.modes import without_saved_tensor_hooks
 from checkpointing._torch.objects import (
     alias,
@@ -35,10 +35,6 @@ def test_dispatch_mode_sees_operators_unless_paused():
             x.cos()
     assert seen == [aten.sin.default]
 
-
-def test_operator_arguments_say_what_is_written():
-    named = operator_arguments(aten.add_.Tensor, ("a", "b"), {"alpha": 2})
-    assert named == {"self": ("a", True), "other": ("b", False), "alpha": (2, False)}
 
 
 def test_global_module_hooks():

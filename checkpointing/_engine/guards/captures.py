@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..._errors import CheckpointError
 from ..._objects import reachable
@@ -125,6 +125,11 @@ class Captures(Guard):
             *self.tensors.values(),
             *(t for t in leaves if t is not None and id(t) in self._nearby),
         ]
+
+    def reachable_ids(self) -> set[int]:
+        """Those of `lasting` that are known to be held by more than a graph."""
+        ids = {id(t) for t in self.tensors.values() if isinstance(t, nn.Parameter) or id(t) in self._nearby}
+        return ids & self.lasting
 
     def add_cached(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:

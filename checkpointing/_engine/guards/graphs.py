@@ -14,7 +14,7 @@ from ..survey import StepGraph
 from . import Guard, Steps
 from .captures import Captures
 
-_MOST_PROBED = 16  # The constants of this many steps are kept.
+_MOST_PROBED = 64  # The constants of this many steps are kept.
 
 
 class _Signature(NamedTuple):
@@ -30,6 +30,7 @@ class GraphReference:
 
     def __init__(self) -> None:
         self.constants: dict[int, list[float]] = {}  # Keyed by the step.
+        self.reachable: set[int] = set()  # The captured tensors that the caller is known to have.
         self.starts: list[int] = []
         self.signatures: list[_Signature | None] = []  # None is for steps that built no graph.
 
@@ -78,6 +79,9 @@ class GraphTaker(Guard):
             self.reference.append(start, signature)
         self._pending = []
 
+    def finish(self) -> None:
+        self.reference.reachable = self._captures.reachable_ids()
+
     def _ids(self, edges: Sequence[Edge]) -> frozenset[int]:
         tensors = self._captures.tensors
         return frozenset(id(e[0].variable if is_leaf_node(e[0]) else tensors.get(e)) for e in edges)
@@ -107,8 +111,8 @@ class GraphVerifier(Guard):
                     raise self._mismatch(step, "has other operations or other inputs")
                 # A captured tensor in the state is seen as such only until the next boundary.
                 changed = (used ^ then.used) - carried - then.carried - {None}
-                # An unknown tensor in place of a known one is left to `UnexpectedCaptures`.
-                if changed & used or (changed and None not in used):
+                # A leaf that a step made, and that only its graph kept alive, is made anew.
+                if changed & (used | self._reference.reachable) or (changed and None not in used):
                     raise self._mismatch(step, "leads to other captured tensors")
                 expected = self._reference.constants.get(step)
                 if comparable and step == graph.start and expected is not None:
@@ -120,7 +124,7 @@ class GraphVerifier(Guard):
                 # The number may be the `item()` of a float32 that was summed in another order.
                 if not any(math.isclose(value, near, rel_tol=1e-5) for near in other):
                     where = "had" if one is expected else "did not have"
-                    raise self._mismatch(step, f"differs in the constant {value}, which it {where}")
+                    raise self._mismatch(step, f"differs in the constant {value}, which it {where} at first")
 
     def _mismatch(self, step: int, difference: str) -> CheckpointError:
         return CheckpointError(

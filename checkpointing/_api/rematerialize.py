@@ -1,0 +1,74 @@
+"""`rematerialize`: checkpointing for code as it is written."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable
+from typing import Any, Literal, ParamSpec, TypeVar
+
+from torch import nn
+
+from .._engine.loop import Settings
+from .._record.region import recording
+from .._record.report import Report
+from .._storage import open_tier
+from .launch import outside_dynamo
+from .options import require_callable, settings_of
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def rematerialize(
+    *,
+    memory_budget: int | float | str | None = None,
+    block_size: int | None = None,
+    offload: Literal["cpu", "disk"] | os.PathLike[str] | None = "cpu",
+    verify: bool = True,
+) -> "Rematerializing":
+    """A context manager and decorator that drops what autograd saves, and recomputes it in backward.
+
+    The code inside runs once, as it is written. Its operators are recorded, and only those are run
+    again, so it may keep state anywhere and do anything in Python. Backward may come inside or
+    after. `with rematerialize() as report` gives a summary to print.
+
+    Args:
+        memory_budget: The most that saved tensors, stored states and a replay may take on the
+            compute device: bytes, or text like "2GB". By default they grow as the root of the work.
+        block_size: Operators between stored states; 0 does nothing. A budget overrides any other.
+        offload: Where stored states wait: "cpu" (the default), None, "disk", or a `Path`.
+        verify: Compares each recomputed tensor with the forward pass.
+    """
+    options = {"memory_budget": memory_budget, "block_size": block_size}
+    return Rematerializing(settings_of({**options, "offload": offload, "verify": verify}))
+
+
+class Rematerializing:
+    """What `rematerialize` returns. Each use of it is a region of its own."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._open: list[contextlib.AbstractContextManager[Report]] = []
+
+    @outside_dynamo
+    def __enter__(self) -> Report:
+        settings = self._settings
+        tier = open_tier(settings.offload)
+        region = recording(settings.memory_budget, settings.block_size, tier, verify=settings.verify)
+        report = region.__enter__()
+        self._open.append(region)
+        return report
+
+    @outside_dynamo
+    def __exit__(self, *failure: Any) -> None:
+        self._open.pop().__exit__(*failure)
+
+    def __call__(self, fn: Callable[P, R]) -> Callable[P, R]:
+        require_callable(fn, "fn")
+
+        @functools.wraps(fn, updated=() if isinstance(fn, nn.Module) else ("__dict__",))
+        def rematerialized(*args: P.args, **kwargs: P.kwargs) -> R:
+            with Rematerializing(self._settings):
+                return fn(*args, **kwargs)
+
+        return rematerialized

@@ -1,0 +1,189 @@
+"""The record: values, the operations that make them, and the copies that are stored of some.
+
+A value is one version of one storage. So views need no record, and `.data` hides no write.
+"""
+
+import weakref
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._errors import CheckpointError
+from .._storage import Held, Tier
+from .._tensors import SMALL
+from .._torch.objects import with_negative_bit, version
+from .draws import RandomState
+from .operators import Operator
+from .report import Usage
+
+INPUT = "input"  # This is the `why_kept` of a value from outside, which the program itself holds.
+
+SHARDED = (
+    "If a layer is under fully_shard, give it reshard_after_forward=False, or shard only a module "
+    "around the rematerialized code."
+)
+
+
+class View(NamedTuple):
+    """How a tensor lies on its storage."""
+
+    dtype: torch.dtype
+    shape: torch.Size
+    strides: tuple[int, ...]
+    offset: int
+    is_conj: bool
+    is_neg: bool
+
+    def of(self, base: Tensor) -> Tensor:
+        """That tensor on the storage of `base`, which has neither a conjugate nor a negative bit."""
+        dtype, shape, strides, offset, is_conj, is_neg = self
+        if base.dtype is not dtype:
+            base = whole(base.untyped_storage(), dtype)
+        tensor = base.as_strided(shape, strides, offset)
+        tensor = tensor.conj() if is_conj else tensor
+        return with_negative_bit(tensor) if is_neg else tensor
+
+
+def layout_of(tensor: Tensor) -> tuple[Any, ...]:
+    """The fields of its `View`. This raises a RuntimeError for a sparse or nested tensor."""
+    offset = tensor.storage_offset()
+    return tensor.dtype, tensor.shape, tensor.stride(), offset, tensor.is_conj(), tensor.is_neg()
+
+
+def whole(storage: torch.UntypedStorage, dtype: torch.dtype) -> Tensor:
+    """All of `storage`, as a flat tensor."""
+    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage)
+
+
+def copy_of(base: Tensor) -> Tensor:
+    """A copy of the whole storage of `base`."""
+    return whole(base.untyped_storage().clone(), base.dtype)
+
+
+class Operation:
+    """One call of an operator. It does not refer to its results, which refer to it."""
+
+    __slots__ = (
+        *("operator", "arguments", "keywords", "inputs", "written", "stored"),
+        *("random", "flags", "grad_mode", "position", "mass"),
+    )
+    operator: Operator
+    arguments: list[Any]  # The positional and then the keyword arguments, with None for tensors.
+    keywords: tuple[str, ...]
+    # For each tensor: its argument, its index if that is a list, its value and its view.
+    inputs: list[tuple[int, int | None, "Value", View]]
+    written: list["Value"]  # The inputs that it overwrites.
+    stored: list["StoredValue"]  # Those of its inputs that are stored for it.
+    random: RandomState | None
+    flags: tuple[Any, ...]  # See `kernel_flags`.
+    grad_mode: bool  # Some kernels make a workspace only with grad enabled.
+    position: int  # Operations are counted from 0.
+    mass: int  # The bytes that autograd had saved before it. Distances are measured in these.
+
+
+class Value:
+    """One version of one storage. Without an `operation`, it cannot be computed again."""
+
+    __slots__ = ("operation", "result", "nbytes", "position", "last_read", "last_cut", "stored", "why_kept")
+
+    def __init__(
+        self,
+        nbytes: int,
+        operation: Operation | None = None,
+        result: int = 0,
+        why_kept: str | None = None,
+    ) -> None:
+        self.nbytes, self.operation, self.why_kept = nbytes, operation, why_kept
+        self.result = result  # Its index among the results, or the complement of that in `written`.
+        self.position = -1 if operation is None else operation.position
+        # The positions of the latest operation that read it, and of the latest cut that stores it.
+        self.last_read = self.last_cut = self.position
+        self.stored: weakref.ref[StoredValue] | None = None
+
+    def held(self) -> "StoredValue | None":
+        stored = self.stored and self.stored()
+        return stored if stored is not None and stored.is_held else None
+
+
+class StoredValue:
+    """Keeps a value for replays: in the storage tier, or where it is until something writes to it."""
+
+    def __init__(self, value: Value, base: Tensor, tier: Tier, usage: Usage) -> None:
+        self.nbytes, self.why_kept, self.is_held = value.nbytes, value.why_kept, True
+        self.cuts = 0  # The number of cuts that need it.
+        self._usage, self._counted = usage, False
+        self._base: Tensor | None = base
+        self._in_tier: Held | None = None
+        self._witness: tuple[Tensor, int] | None = None
+        self._is_a_copy = False
+        if value.why_kept is None and value.nbytes > SMALL and tier.offloads(base):
+            self._base, self._in_tier = None, tier.put([base])
+        self._count(1)
+        value.stored = weakref.ref(self)
+
+    @property
+    def is_on_device(self) -> bool:
+        return self._base is not None
+
+    @property
+    def shares_memory(self) -> bool:
+        """Whether a write by the program would change it."""
+        return self._base is not None and not self._is_a_copy
+
+    def get(self) -> Tensor:
+        """A tensor on a storage that holds the value. It must not be written to."""
+        if self._in_tier is not None:
+            return self._in_tier.get()[0]
+        assert self._base is not None
+        if self._base.untyped_storage().nbytes() < self.nbytes:
+            raise CheckpointError(
+                "the memory of a tensor that the rematerialized code read was freed before "
+                f"backward, so that code cannot be replayed. {SHARDED}"
+            )
+        if self._witness is not None and version(self._witness[0]) != self._witness[1]:
+            raise CheckpointError(
+                f"a tensor of shape {tuple(self._witness[0].shape)} that the rematerialized code "
+                "read was updated in place before backward, so that code cannot be replayed. Call "
+                "backward first, update a clone, or move the update inside rematerialize."
+            )
+        return self._base
+
+    def copy(self) -> None:
+        """Stops sharing the program's memory, which is about to change."""
+        if self._base is not None and not self._is_a_copy:
+            self._count(-1)
+            self._base, self._is_a_copy = copy_of(self._base), True
+            if self.why_kept == INPUT:
+                self.why_kept = "inputs that were overwritten"
+            self._count(1)
+
+    def watch(self, tensor: Tensor) -> None:
+        """From now on no write is seen, so the version of the program's `tensor` is checked."""
+        self._witness = tensor.detach(), version(tensor)
+
+    def release(self) -> None:
+        if self.is_held:
+            self._count(-1)
+            self.is_held, self._base, self._in_tier, self._witness = False, None, None, None
+
+    __del__ = release
+
+    def _count(self, sign: int) -> None:
+        if self._counted != (sign > 0) and self.why_kept != INPUT:
+            self._counted = sign > 0
+            self._usage.add_stored(sign * self.nbytes, self.why_kept, on_device=self.is_on_device)
+
+
+class Memory(weakref.ref[torch.UntypedStorage]):
+    """What the recorder knows of one storage, for as long as that lives."""
+
+    __slots__ = ("key", "value", "saved", "writes", "unwritten", "was_read", "owner", "snapshot")
+    key: int
+    value: Value  # Its present version.
+    saved: weakref.ref[Any] | None  # Its `SavedValue`, if autograd has saved it.
+    writes: int | None  # The in-place updates seen. A tensor with a higher version had another.
+    unwritten: int  # The bytes that no operator has filled. A foreign kernel may have.
+    was_read: bool
+    owner: weakref.ref[Tensor] | None  # The tensor through which it was stored.
+    snapshot: Tensor | None  # The latest copy of what was read, if NumPy shares it.
