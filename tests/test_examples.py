@@ -84,3 +84,9 @@ def test_diffusion_reward(tmp_path: Path) -> None:
     before, after = figures["mean reward"]
     assert after > before + 0.3
     assert figures["distance from the data"][1] < 0.3
+
+
+def test_spiking_digits(tmp_path: Path) -> None:
+    pytest.importorskip("snntorch")
+    before, after = run("spiking_digits", tmp_path)["held-out accuracy"]
+    assert before < 25 and after > 60

@@ -54,7 +54,9 @@ class Rematerializing:
     def __enter__(self) -> Report:
         settings = self._settings
         tier = open_tier(settings.offload)
-        region = recording(settings.memory_budget, settings.block_size, tier, verify=settings.verify)
+        region = recording(
+            settings.memory_budget, settings.block_size, tier, verify=settings.verify
+        )
         report = region.__enter__()
         self._open.append(region)
         return report

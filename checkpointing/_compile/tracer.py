@@ -294,9 +294,7 @@ def _why_not_static(op: Any, args: Sequence[Any]) -> str | None:
     if "data_dependent_output" in _tags(op):
         return "reads a tensor's value (.item(), an if on a tensor, an index)"
     if op is aten.index.Tensor:
-        dynamic = any(
-            i is not None and i.dtype in (torch.bool, torch.uint8) for i in args[1]
-        )
+        dynamic = any(i is not None and i.dtype in (torch.bool, torch.uint8) for i in args[1])
     else:
         dynamic = "dynamic_output_shape" in _tags(op)
     if dynamic:

@@ -142,7 +142,13 @@ class Surveyor:
         return self._outside(node.next_functions[0], now) if isinstance(node, self._cast) else None
 
     def _describe(
-        self, step: int, key: Any, roots: list[Edge], nodes: list[Node], exits: list[Edge], is_probed: bool
+        self,
+        step: int,
+        key: Any,
+        roots: list[Edge],
+        nodes: list[Node],
+        exits: list[Edge],
+        is_probed: bool,
     ) -> None:
         shapes, (_, inner, had_views) = self._survey.shapes, key
         is_new = key not in shapes

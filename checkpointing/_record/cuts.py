@@ -82,4 +82,6 @@ class CutFinder:
 
     def is_cheap(self, context: Hashable, tolerance: float) -> bool:
         """Whether a cut in that context is expected to store at most `tolerance` times the least."""
-        return not self._costs or self._costs.get(context, self.dearest) <= tolerance * self.cheapest
+        return (
+            not self._costs or self._costs.get(context, self.dearest) <= tolerance * self.cheapest
+        )

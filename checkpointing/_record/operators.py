@@ -99,7 +99,8 @@ def _describe(op: Any) -> Operator:
         {a.name: i for i, a in arguments},
         is_view=(is_view and why_kept is None) or namespace in ("profiler", "prim"),
         written=tuple(written),
-        overwrites=name in _OVERWRITES or (len(written) == 1 and schema.arguments[written[0][0]].is_out),
+        overwrites=name in _OVERWRITES
+        or (len(written) == 1 and schema.arguments[written[0][0]].is_out),
         is_uninitialised=name in _UNINITIALISED,
         may_make_a_buffer=name in _BUFFERS,
         is_random=torch.Tag.nondeterministic_seeded in op.tags,

@@ -164,7 +164,10 @@ class WithinBudget(Placement):
             return 0, mass, []
         # The plan counts the state that it starts from, which is stored already.
         tree = Tree(Capacity(room + state, state, step))
-        masses = [start.mass + step * cut for cut in tree.cuts(0, math.ceil((mass - start.mass) / step), 0)]
+        masses = [
+            start.mass + step * cut
+            for cut in tree.cuts(0, math.ceil((mass - start.mass) / step), 0)
+        ]
         return (0, masses[-1], masses[:-1]) if masses else (start.position, -1, [])
 
     def choose_cuts(self, work: Recomputation, masses: list[int]) -> set[int]:
@@ -175,7 +178,7 @@ class WithinBudget(Placement):
             reach = min((mass - before) // 2, self._limit // 4)
             first, last = (bisect.bisect(operations, mass + d, key=_mass) for d in (-reach, reach))
             if candidates := range(max(1, first), last):
-                index = min(candidates, key=lambda i: (costs[i], abs(operations[i].mass - mass)))  # noqa: B023
+                index = min(candidates, key=lambda i: (costs[i], abs(operations[i].mass - mass)))
                 if (room := room - costs[index]) >= 0:
                     chosen.add(index)
         return chosen
@@ -184,7 +187,9 @@ class WithinBudget(Placement):
         cut = Cut(before.position, before.mass)
         for value, base in bases.items():
             if value.operation is not None:
-                stored = value.held() or StoredValue(value, whole(base.untyped_storage(), base.dtype), self.tier, self.usage)
+                stored = value.held() or StoredValue(
+                    value, whole(base.untyped_storage(), base.dtype), self.tier, self.usage
+                )
                 cut.owned.append(stored)
                 cut.add(stored)
         bisect.insort(self.cuts, cut, key=_position)
@@ -200,7 +205,9 @@ class WithinBudget(Placement):
         self._accepted = True
         least = 3 * (self.finder.dearest + self.largest)
         if least > self._limit:
-            enough = least + least // 8  # Another budget cuts elsewhere, and may measure a little more.
+            enough = (
+                least + least // 8
+            )  # Another budget cuts elsewhere, and may measure a little more.
             raise CheckpointError(
                 f"memory_budget={self._limit} ({format_bytes(self._limit)}) is too small. The "
                 f"smallest that would do is {enough} bytes ({format_bytes(enough)}), for a stored "
@@ -212,7 +219,9 @@ class WithinBudget(Placement):
         cuts, usage = self.cuts, self.usage
         while len(cuts) > 2 and (usage.fixed > self._limit // 2 or len(cuts) > _MOST_CUTS):
             inner = range(1, len(cuts) - 1)
-            index = min(inner, key=lambda i: (cuts[i + 1].mass - cuts[i - 1].mass) / (1 + cuts[i].nbytes))
+            index = min(
+                inner, key=lambda i: (cuts[i + 1].mass - cuts[i - 1].mass) / (1 + cuts[i].nbytes)
+            )
             cuts.pop(index).drop()
         needed = sum(usage.kept.values()) + self.largest
         if needed > self._limit and self._accepted and not self._warned:

@@ -11,8 +11,15 @@ from .._tensors import may_repeat_elements
 from .._torch.compiler import is_called_by_compiled_code
 from .._torch.dispatch import DispatchMode, hidden_from_dynamo
 from .._torch.graph import backward_id, next_node_number
-from .._torch.modes import without_modes, kernel_flags
-from .._torch.objects import has_no_memory, is_in_custom_function, is_under_torch_func, version, version_witness, without_own_graph
+from .._torch.modes import kernel_flags, mode_switches, without_modes
+from .._torch.objects import (
+    has_no_memory,
+    is_in_custom_function,
+    is_under_torch_func,
+    version,
+    version_witness,
+    without_own_graph,
+)
 from . import operators
 from .draws import RandomState
 from .operators import Operator
@@ -97,7 +104,11 @@ class Recorder(DispatchMode):
 
         operation = Operation()
         operation.operator, operation.keywords = operator, tuple(kwargs)
-        operation.position, operation.mass, operation.grad_mode = position, self.saved.mass, grad_mode
+        operation.position, operation.mass, operation.grad_mode = (
+            position,
+            self.saved.mass,
+            grad_mode,
+        )
         operation.inputs, operation.stored = [], []
         self._finder.contexts.append(context)
         self._finder.changes.append(0)
@@ -109,7 +120,9 @@ class Recorder(DispatchMode):
                 arguments[number] = self._read(operation, number, None, argument, targets, blanks)
             elif type(argument) in (list, tuple) and argument and type(argument[0]) is not int:
                 arguments[number] = [
-                    self._read(operation, number, i, a, targets, blanks) if isinstance(a, Tensor) else a
+                    self._read(operation, number, i, a, targets, blanks)
+                    if isinstance(a, Tensor)
+                    else a
                     for i, a in enumerate(argument)
                 ]
         if operator.is_flagged or torch.get_default_dtype() is not self._flags[-1]:
@@ -117,7 +130,9 @@ class Recorder(DispatchMode):
         operation.flags = self._flags
         is_random = operator.is_random and operator.draws(args, kwargs)
         operation.random = RandomState.before(operator, args, kwargs) if is_random else None
-        operation.written = [blanks.get(key) or memory.value for key, (_, memory) in targets.items()]
+        operation.written = [
+            blanks.get(key) or memory.value for key, (_, memory) in targets.items()
+        ]
         for _, memory in targets.values():
             self.storages.before_write(memory)
 
@@ -126,8 +141,14 @@ class Recorder(DispatchMode):
         for number, (tensor, memory) in enumerate(targets.values()):
             self._note_write(operation, number, tensor, memory)
         size = 0
-        for number, result in enumerate((returned,) if type(returned) is Tensor else results_of(returned)):
-            if type(result) is Tensor and (storage := _storage(result)) is not None and id(storage) not in self._memories:
+        for number, result in enumerate(
+            (returned,) if type(returned) is Tensor else results_of(returned)
+        ):
+            if (
+                type(result) is Tensor
+                and (storage := _storage(result)) is not None
+                and id(storage) not in self._memories
+            ):
                 memory = self.storages.meet(storage, Value(storage.nbytes(), operation, number), 0)
                 size += memory.value.nbytes
                 if operator.is_uninitialised:
@@ -211,21 +232,29 @@ class Recorder(DispatchMode):
     ) -> dict[int, Blank]:
         """The targets that `operator` overwrites whole, and does not also read."""
         sources = args[1:] if operator.written[0][0] == 0 else args
-        tensors = [t for a in sources for t in (a if isinstance(a, list) else [a]) if isinstance(t, Tensor)]
+        tensors = [
+            t for a in sources for t in (a if isinstance(a, list) else [a]) if isinstance(t, Tensor)
+        ]
         read = {id(_storage(tensor)) for tensor in tensors}
         return {
             key: Blank(memory.value.nbytes, tensor.device)
             for key, (tensor, memory) in targets.items()
-            if key not in read and tensor.nbytes == memory.value.nbytes and not may_repeat_elements(tensor)
+            if key not in read
+            and tensor.nbytes == memory.value.nbytes
+            and not may_repeat_elements(tensor)
         }
 
-    def _note_write(self, operation: Operation, number: int, tensor: Tensor, memory: Memory) -> None:
+    def _note_write(
+        self, operation: Operation, number: int, tensor: Tensor, memory: Memory
+    ) -> None:
         self.storages.replace(memory, Value(tensor.untyped_storage().nbytes(), operation, ~number))
         memory.unwritten = max(0, memory.unwritten - tensor.nbytes)
         if memory.writes is not None:
             memory.writes += 1
 
-    def _run_in_place_view(self, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def _run_in_place_view(
+        self, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Any:
         returned = operator.call(*args, **kwargs)
         memory = self._memories.get(id(_storage(args[0])))
         if memory is not None and memory.writes is not None:
@@ -244,7 +273,13 @@ class Recorder(DispatchMode):
         for memory in memories:
             if (storage := memory()) is not None:
                 is_input = memory.value.why_kept == INPUT
-                kept = INPUT if is_input else "tensors that were written without grad" if why == INPUT else why
+                kept = (
+                    INPUT
+                    if is_input
+                    else "tensors that were written without grad"
+                    if why == INPUT
+                    else why
+                )
                 self.storages.replace(memory, Value(storage.nbytes(), why_kept=kept))
                 memory.writes, memory.unwritten = None, 0
         for result in results_of(returned) if why != INPUT else ():
@@ -265,11 +300,15 @@ class Recorder(DispatchMode):
     @hidden_from_dynamo
     def pack(self, tensor: Tensor) -> Packed:
         """The hook that autograd calls with each tensor that it saves."""
-        with without_modes():
+        functions, dispatch, transforms = mode_switches()
+        with functions(), dispatch(), transforms():
             storage = _storage(tensor) if type(tensor) in _PLAIN else None
-            if storage is not None and self._is_open:
-                with contextlib.suppress(_Unusual):
-                    return self._pack(tensor, storage)
+            if (
+                storage is not None
+                and self._is_open
+                and not (tensor.is_nested or tensor.is_quantized)
+            ):
+                return self._pack(tensor, storage)
         kept = without_own_graph(tensor)
         packed = Packed(kept)
         if tensor.grad_fn is not None and not is_under_torch_func():
@@ -277,22 +316,30 @@ class Recorder(DispatchMode):
         return packed
 
     def _pack(self, tensor: Tensor, storage: torch.UntypedStorage) -> Packed:
-        view, memory = self._view(tensor), self._memories.get(id(storage))
-        if memory is None:
+        if (memory := self._memories.get(id(storage))) is None:
             is_compiled = not tensor.requires_grad and is_called_by_compiled_code()
-            memory = self.storages.meet(storage, Value(storage.nbytes(), why_kept=_COMPILED if is_compiled else INPUT))
+            memory = self.storages.meet(
+                storage, Value(storage.nbytes(), why_kept=_COMPILED if is_compiled else INPUT)
+            )
         self.storages.check(tensor, memory)
         is_in_a_dataset = not storage.resizable() and 2 * tensor.nbytes < storage.nbytes()
         if memory.value.why_kept == INPUT or is_in_a_dataset:
             return Packed(without_own_graph(tensor))
+        view = self._view(tensor)
         if (saved := memory.saved and memory.saved()) is None:
             is_lazy = view.is_conj or view.is_neg
-            saved = self.saved.add(memory, whole(storage, view.dtype) if is_lazy else tensor.detach())
+            saved = self.saved.add(
+                memory, whole(storage, view.dtype) if is_lazy else tensor.detach()
+            )
             if memory.value.operation is None and saved.why_kept is None:
                 saved.own_stored = self.storages.store(tensor, memory)
             self.saved.make_room()
         packed = Packed(version_witness(tensor), saved, view)
-        packed.position, packed.mass, packed.node = self.position, self.saved.mass, next_node_number()
+        packed.position, packed.mass, packed.node = (
+            self.position,
+            self.saved.mass,
+            next_node_number(),
+        )
         self.saved.register(packed)
         return packed
 

@@ -35,7 +35,9 @@ def _in_force() -> Any:
 
 
 @contextlib.contextmanager
-def recording(budget: int | None, block_size: int | None, tier: Tier, *, verify: bool) -> Iterator[Report]:
+def recording(
+    budget: int | None, block_size: int | None, tier: Tier, *, verify: bool
+) -> Iterator[Report]:
     from .recorder import Recorder  # It subclasses a private class of PyTorch's.
 
     usage = Usage()

@@ -50,12 +50,14 @@ class Recomputation:
     def run(
         self,
         usage: Usage,
+        checks: Mapping[Value, Callable[[Tensor], None]],
         cuts: Collection[int],
         store: Callable[[Operation, Mapping[Value, Tensor]], None],
     ) -> dict[Value, Tensor]:
         """Returns a base tensor for each wanted value.
 
-        Before each operation whose index is in `cuts`, it calls `store` with the values in use.
+        A value in `checks` is given to its check as soon as it is made. Before each operation whose
+        index is in `cuts`, `store` is called with the values in use.
         """
         bases: dict[Value, Tensor] = {}
         borrowed: set[Value] = set()  # Their memory is a stored value's, and must stay as it is.
@@ -69,7 +71,8 @@ class Recomputation:
                     borrowed.update(used)
                 if operation.flags is not flags:
                     set_kernel_flags(flags := operation.flags)
-                torch.set_grad_enabled(operation.grad_mode)
+                if operation.grad_mode != torch.is_grad_enabled():
+                    torch.set_grad_enabled(operation.grad_mode)
                 self._fetch(operation, bases, borrowed)
                 results = _call(operation, bases)
                 for value in self._results[operation]:
@@ -77,12 +80,18 @@ class Recomputation:
                         bases[value] = bases[operation.written[~value.result]]
                     else:
                         bases[value] = _as_base(results[value.result])
+                    if value in checks:
+                        checks[value](bases[value])
                     in_use += value.nbytes
                 most = max(most, in_use)
                 del results
                 for _, _, value, _ in operation.inputs:
                     is_done = self._last_use[value] == index and value not in self._wanted
-                    if is_done and bases.pop(value, None) is not None and value.operation in self._results:
+                    if (
+                        is_done
+                        and bases.pop(value, None) is not None
+                        and value.operation in self._results
+                    ):
                         in_use -= value.nbytes
         finally:
             set_kernel_flags(callers_flags)

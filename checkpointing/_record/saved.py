@@ -2,6 +2,7 @@
 
 import bisect
 import collections
+import functools
 import threading
 import weakref
 from collections.abc import Callable
@@ -14,12 +15,12 @@ from .._errors import CheckpointError
 from .._replay.compare import Comparison
 from .._replay.fingerprint import sketch_storage
 from .._torch.graph import after_backward, backward_id
-from .._torch.modes import without_modes
+from .._torch.modes import mode_switches, without_modes
 from .._torch.objects import version
 from .placement import Placement
 from .replay import Recomputation
 from .report import Usage
-from .values import SHARDED, Memory, StoredValue, Value, View, whole
+from .values import BEHIND_THE_DISPATCHER, SHARDED, Memory, StoredValue, Value, View, whole
 
 
 class SavedValue:
@@ -76,7 +77,7 @@ class Packed:
     Otherwise `tensor` has only its version counter, which autograd does not check under hooks.
     """
 
-    __slots__ = ("tensor", "version", "saved", "view", "position", "mass", "node", "__weakref__")
+    __slots__ = ("__weakref__", "mass", "node", "position", "saved", "tensor", "version", "view")
 
     def __init__(self, tensor: Tensor, saved: Any = None, view: View | None = None) -> None:
         self.tensor, self.version, self.saved, self.view = tensor, version(tensor), saved, view
@@ -108,6 +109,7 @@ class SavedTensors:
         if (why := memory.value.why_kept) is not None:
             saved.keep(base, why)
         else:
+            self._sketch(saved, base)  # It is still in the processor's cache.
             self._resident.append(memory.saved)
             self.mass += saved.nbytes
             self.placement.largest = max(self.placement.largest, saved.nbytes)
@@ -146,22 +148,32 @@ class SavedTensors:
             )
         if packed.view is None:
             return packed.tensor
-        with self._lock, without_modes():
-            saved: SavedValue = packed.saved
-            base = saved.base
-            if base is None and (base := self._find(saved)) is None:
-                base = self._replay(packed)
+        if (base := packed.saved.base) is None:
+            with self._lock, without_modes():
+                if (base := packed.saved.base) is None and (
+                    base := self._find(packed.saved)
+                ) is None:
+                    base = self._replay(packed)
+        functions, dispatch, transforms = mode_switches()
+        with functions(), dispatch(), transforms():
             return packed.view.of(base)
 
     def _drop(self, saved: SavedValue | None) -> None:
         if saved is None or saved.base is None or saved.why_kept is not None:
             return
-        # An operator's further results may be workspaces, which it leaves partly uninitialised.
-        is_checked = saved.value.operation is not None and saved.value.result <= 0
-        if self._comparison is not None and is_checked and saved.sketch is None:
-            saved.sketch = saved.sketch_of(saved.base)
+        if not saved.base.untyped_storage().resizable():  # NumPy has been given it meanwhile.
+            saved.keep(saved.base, BEHIND_THE_DISPATCHER)
+            return
+        if saved.sketch is None:
+            self._sketch(saved, saved.base)
         saved.base = None
         self.usage.resident -= saved.nbytes
+
+    def _sketch(self, saved: SavedValue, base: Tensor) -> None:
+        # An operator's further results may be workspaces, which it leaves partly uninitialised.
+        is_checked = saved.value.operation is not None and saved.value.result <= 0
+        if self._comparison is not None and is_checked:
+            saved.sketch = saved.sketch_of(base)
 
     def _find(self, saved: SavedValue) -> Tensor | None:
         """Its memory, if the program still holds that or a later block has stored it."""
@@ -179,9 +191,8 @@ class SavedTensors:
         wanted = self._neighbours(packed, first_position, first_mass)
         work = Recomputation({saved.value for saved in wanted})
         cuts = self.placement.choose_cuts(work, masses) if masses else ()
-        bases = work.run(self.usage, cuts, self.placement.store)
-        for saved in wanted:
-            self._verify(saved, bases[saved.value])
+        checks = {saved.value: functools.partial(self._verify, saved) for saved in wanted}
+        bases = work.run(self.usage, checks, cuts, self.placement.store)
         for saved in wanted:
             saved.base = bases[saved.value]
             self.usage.resident += saved.nbytes
@@ -228,7 +239,7 @@ class SavedTensors:
 
         was_idle, actual = not self._comparison.is_pending, saved.sketch_of(base)
         assert actual is not None
-        self._comparison.compare(expected, actual, expected.dtype, refusal)
+        self._comparison.compare(expected, actual, saved.dtype, refusal)
         if backward_id() < 0:
             self._comparison.finish()
         elif was_idle and self._comparison.is_pending:  # An accelerator's are read together.

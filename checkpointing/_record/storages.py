@@ -10,9 +10,8 @@ from .._storage import duplicate
 from .._tensors import SMALL
 from .._torch.objects import base_of, version
 from .placement import Placement
-from .values import INPUT, Memory, StoredValue, Value, whole
+from .values import BEHIND_THE_DISPATCHER, INPUT, Memory, StoredValue, Value, whole
 
-BEHIND_THE_DISPATCHER = "memory that NumPy or a foreign kernel may have written"
 _MOST_COPIED_AT_THE_END = 1 << 20
 _CLOSED = Value(0)  # The value of a memory that is no longer followed.
 
@@ -34,7 +33,9 @@ class Storages:
 
         self._forget = forget
 
-    def meet(self, storage: torch.UntypedStorage, value: Value, writes: int | None = None) -> Memory:
+    def meet(
+        self, storage: torch.UntypedStorage, value: Value, writes: int | None = None
+    ) -> Memory:
         memory = self.memories[id(storage)] = Memory(storage, self._forget)
         memory.key, memory.value, memory.writes = id(storage), value, writes
         memory.saved = memory.owner = memory.snapshot = None
@@ -44,13 +45,17 @@ class Storages:
         return memory
 
     def of(self, storage: torch.UntypedStorage) -> Memory:
-        return self.memories.get(id(storage)) or self.meet(storage, Value(storage.nbytes(), why_kept=INPUT))
+        return self.memories.get(id(storage)) or self.meet(
+            storage, Value(storage.nbytes(), why_kept=INPUT)
+        )
 
     def check(self, tensor: Tensor, memory: Memory) -> None:
         """Gives `memory` a new value if something may have written to it without an operator."""
         if memory.writes is not None and version(tensor) > memory.writes:
             memory.writes = version(tensor)
-        elif not memory.unwritten and (memory.value.why_kept or tensor.untyped_storage().resizable()):
+        elif not memory.unwritten and (
+            memory.value.why_kept or tensor.untyped_storage().resizable()
+        ):
             return
         self.before_write(memory)
         self.replace(memory, Value(memory.value.nbytes, why_kept=BEHIND_THE_DISPATCHER))
@@ -61,7 +66,9 @@ class Storages:
         memory.value = value
         if value.operation is not None:
             self._recent.append(memory)
-        if (saved := memory.saved and memory.saved()) is not None and (storage := memory()) is not None:
+        if (saved := memory.saved and memory.saved()) is not None and (
+            storage := memory()
+        ) is not None:
             saved.value, saved.sketch, saved.stored, saved.own_stored = value, None, None, None
             if value.why_kept is not None:
                 saved.keep(whole(storage, torch.uint8), value.why_kept)
@@ -75,11 +82,15 @@ class Storages:
         value, placement = memory.value, self._placement
         if (stored := value.held()) is None:
             base = whole(tensor.untyped_storage(), tensor.dtype)
-            stored = StoredValue(value, base, placement.tier, placement.usage)
+            saved = memory.saved and memory.saved()
+            is_counted = saved is not None and saved.why_kept is not None
+            stored = StoredValue(
+                value, base, placement.tier, placement.usage, is_counted=is_counted
+            )
             memory.owner = weakref.ref(base_of(tensor))
             self.stored_bytes += value.nbytes
             value.last_cut = value.position
-            if (saved := memory.saved and memory.saved()) is not None:
+            if saved is not None:
                 saved.stored = value.stored
         if value.operation is not None and placement.merges:
             for cut in reversed(placement.cuts):  # Every cut that it crosses needs it.

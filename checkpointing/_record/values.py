@@ -12,12 +12,13 @@ from torch import Tensor
 from .._errors import CheckpointError
 from .._storage import Held, Tier
 from .._tensors import SMALL
-from .._torch.objects import with_negative_bit, version
+from .._torch.objects import version, with_negative_bit
 from .draws import RandomState
 from .operators import Operator
 from .report import Usage
 
 INPUT = "input"  # This is the `why_kept` of a value from outside, which the program itself holds.
+BEHIND_THE_DISPATCHER = "memory that NumPy or a foreign kernel may have written"
 
 SHARDED = (
     "If a layer is under fully_shard, give it reshard_after_forward=False, or shard only a module "
@@ -85,7 +86,16 @@ class Operation:
 class Value:
     """One version of one storage. Without an `operation`, it cannot be computed again."""
 
-    __slots__ = ("operation", "result", "nbytes", "position", "last_read", "last_cut", "stored", "why_kept")
+    __slots__ = (
+        "last_cut",
+        "last_read",
+        "nbytes",
+        "operation",
+        "position",
+        "result",
+        "stored",
+        "why_kept",
+    )
 
     def __init__(
         self,
@@ -109,7 +119,10 @@ class Value:
 class StoredValue:
     """Keeps a value for replays: in the storage tier, or where it is until something writes to it."""
 
-    def __init__(self, value: Value, base: Tensor, tier: Tier, usage: Usage) -> None:
+    def __init__(
+        self, value: Value, base: Tensor, tier: Tier, usage: Usage, *, is_counted: bool = False
+    ) -> None:
+        """`is_counted` says that its memory is already counted in `usage`, as a saved tensor."""
         self.nbytes, self.why_kept, self.is_held = value.nbytes, value.why_kept, True
         self.cuts = 0  # The number of cuts that need it.
         self._usage, self._counted = usage, False
@@ -119,7 +132,8 @@ class StoredValue:
         self._is_a_copy = False
         if value.why_kept is None and value.nbytes > SMALL and tier.offloads(base):
             self._base, self._in_tier = None, tier.put([base])
-        self._count(1)
+        if not is_counted:
+            self._count(1)
         value.stored = weakref.ref(self)
 
     @property
@@ -178,7 +192,7 @@ class StoredValue:
 class Memory(weakref.ref[torch.UntypedStorage]):
     """What the recorder knows of one storage, for as long as that lives."""
 
-    __slots__ = ("key", "value", "saved", "writes", "unwritten", "was_read", "owner", "snapshot")
+    __slots__ = ("key", "owner", "saved", "snapshot", "unwritten", "value", "was_read", "writes")
     key: int
     value: Value  # Its present version.
     saved: weakref.ref[Any] | None  # Its `SavedValue`, if autograd has saved it.

@@ -97,8 +97,15 @@ class ModuleSaver:
         own, (parameters, buffers, _) = vars(module), module_tables(module)
         scalars = {name: value for name, value in own.items() if type(value) in SCALARS}
         scalars["training"] = module.training
-        hooks = [{k: v for k, v in table.items() if k < first_hook_id} for table in _hooks(module) or ()]
-        self.baseline = _Bindings(scalars, _all_held(parameters), _all_held(buffers), hooks if any(hooks) else None, frozenset(own)
+        hooks = [
+            {k: v for k, v in table.items() if k < first_hook_id} for table in _hooks(module) or ()
+        ]
+        self.baseline = _Bindings(
+            scalars,
+            _all_held(parameters),
+            _all_held(buffers),
+            hooks if any(hooks) else None,
+            frozenset(own),
         )
         self._added: set[str] = set()
         self._added_buffers: set[str] = set()
@@ -118,8 +125,14 @@ class ModuleSaver:
         """Call this after the step that met the module, perhaps inside a `functional_call`."""
         if (module := self.module()) is not None:
             parameters, buffers, _ = module_tables(module)
-            if not all(_is(held, parameters.get(n)) for n, held in self.baseline.parameters.items() if held is not None):
-                self.baseline = self.baseline._replace(parameters=self.save().parameters, buffers=_all_held(buffers))
+            if not all(
+                _is(held, parameters.get(n))
+                for n, held in self.baseline.parameters.items()
+                if held is not None
+            ):
+                self.baseline = self.baseline._replace(
+                    parameters=self.save().parameters, buffers=_all_held(buffers)
+                )
 
     def finish(self) -> None:
         """Learns which attributes the forward pass has made, for a replay to make them again."""
@@ -127,9 +140,19 @@ class ModuleSaver:
             # A weight that a step has made must get the gradient, so a replay must not make another.
             tables = vars(module), module_tables(module)[0]
             for table, first in zip(tables, self.baseline[:2]):
-                first.update({n: v for n, v in table.items() if _is_weight(v) and first.get(n) is None and (n in first or n not in self.baseline.names)})
+                first.update(
+                    {
+                        n: v
+                        for n, v in table.items()
+                        if _is_weight(v)
+                        and first.get(n) is None
+                        and (n in first or n not in self.baseline.names)
+                    }
+                )
             self._added_buffers = module_tables(module)[1].keys() - self.baseline.buffers.keys()
-            self._added = vars(module).keys() - self.baseline.names - self.baseline.attributes.keys()
+            self._added = (
+                vars(module).keys() - self.baseline.names - self.baseline.attributes.keys()
+            )
 
     def forward_hooks(self) -> list[Any]:
         return _among(self.had_hooks, FORWARD_HOOKS)

@@ -48,7 +48,9 @@ def mentions_of(code: types.CodeType) -> Mentions:
         augmented = step.opname == "BINARY_OP" and step.argrepr.endswith("=")
         writes |= augmented or step.opname.startswith(_WRITING_OPCODES)
     silently = not _SILENT.isdisjoint(attributes)
-    writes |= silently or any(name.endswith("_") and not name.startswith("_") for name in attributes)
+    writes |= silently or any(
+        name.endswith("_") and not name.startswith("_") for name in attributes
+    )
     everything = False
     for constant in code.co_consts:
         if isinstance(constant, str) and constant.isidentifier():

@@ -92,7 +92,9 @@ class Comparison:
 
         self.compare(expected, actual, dtype, refusal)
 
-    def compare(self, expected: Tensor, actual: Tensor, dtype: torch.dtype, refusal: Refusal) -> None:
+    def compare(
+        self, expected: Tensor, actual: Tensor, dtype: torch.dtype, refusal: Refusal
+    ) -> None:
         """Raises what `refusal` makes of the relative difference, if that is beyond rounding."""
         if actual.is_meta or _equal(expected, actual):
             return

@@ -65,21 +65,21 @@ def sketch_steps(sequence: Tensor, dim: int) -> Tensor:
 
 
 def sketch_storage(base: Tensor) -> Tensor | None:
-    """Projections of the whole storage of `base`, taken in one pass. None unless it holds floats.
+    """The sums over stretches of the whole storage of `base`. None unless it holds floats.
 
-    There are at least eight where it has the elements, so that together they give a scale.
+    That is one operator and one pass. The number of stretches is odd, so that they seldom line up
+    with the tensor's rows, whose sums may be fixed, as after a softmax.
     """
     if base.is_complex():
         base = torch.view_as_real(base)
-    count = base.untyped_storage().nbytes() // base.element_size()
-    if not count or not base.is_floating_point() or base.element_size() < 2:
+    size = base.element_size()
+    count = base.untyped_storage().nbytes() // size
+    if not count or size < 2 or not base.is_floating_point():
         return None
-    width = max(1, min(_WIDTH, count // 8))
-    (rows, rest), weights = divmod(count, width), _weights(base.device, base.dtype)
-    sketch = base.as_strided((rows, width), (width, 1), 0).mv(weights[:width])
-    if rest:
-        sketch[-1] += base.as_strided((rest,), (1,), count - rest).dot(weights[:rest])
-    return sketch
+    rows = min(count, max(7, min(count // _WIDTH, math.isqrt(count) // 4) | 1))
+    stride = count // rows  # The stretches overlap a little, so that the last one reaches the end.
+    stretches = base.as_strided((rows, count - stride * (rows - 1)), (stride, 1), 0)
+    return stretches.sum(1, dtype=torch.float64 if size == 8 else torch.float32)
 
 
 def _sketch(rows: Tensor) -> Tensor:

@@ -118,7 +118,17 @@ def _saved_names(kind: type) -> list[str]:
 def saved_scalar_names(kind: type) -> list[str]:
     """The attributes of that kind of node that can hold a factor, a bound or a dimension."""
     tensors = {name.removeprefix("_raw") for name in _saved_names(kind)}
-    about_layout = ("self_dim", "size", "stride", "offset", "numel", "index", "start", "end", "step")
+    about_layout = (
+        "self_dim",
+        "size",
+        "stride",
+        "offset",
+        "numel",
+        "index",
+        "start",
+        "end",
+        "step",
+    )
     return [
         name
         for name in dir(kind)

@@ -105,16 +105,18 @@ def pushed_dispatch_mode(mode: Any) -> Iterator[None]:
         torch._C._pop_torch_dispatch_stack(None)
 
 
+@functools.cache
+def mode_switches() -> tuple[Any, Any, Any]:
+    """Contexts that hide operators from function modes, dispatch modes and `torch.func`."""
+    native: Any = torch._C
+    return native.DisableTorchFunction, native._DisableTorchDispatch, native._DisableFuncTorch
+
+
 @contextlib.contextmanager
 def without_modes() -> Iterator[None]:
     """Hides operators from all modes, tensor subclasses, `torch.func` transforms and autocast."""
-    native: Any = torch._C
-    with (
-        native.DisableTorchFunction(),
-        native._DisableTorchDispatch(),
-        native._DisableFuncTorch(),
-        native._DisableAutocast(),
-    ):
+    functions, dispatch, transforms = mode_switches()
+    with functions(), dispatch(), transforms(), torch._C._DisableAutocast():
         yield
 
 

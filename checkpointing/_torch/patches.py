@@ -177,7 +177,9 @@ def _install_hook_allowance(undo: contextlib.ExitStack) -> None:
 _hook_allowance = _Patch(_install_hook_allowance)
 
 
-def allowing_saved_tensor_hooks(when: Callable[[], bool]) -> contextlib.AbstractContextManager[None]:
+def allowing_saved_tensor_hooks(
+    when: Callable[[], bool],
+) -> contextlib.AbstractContextManager[None]:
     """Lets this thread's `torch.func.grad` run under saved-tensor hooks, which it would refuse.
 
     The hooks must leave its wrapped tensors alone. This patch can go once PyTorch does so itself.

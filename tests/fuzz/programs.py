@@ -1,6 +1,7 @@
 """Small programs that stand for loop bodies, and an interpreter that runs one under any loop."""
 
 import collections
+import contextlib
 import dataclasses
 import random
 import weakref
@@ -272,17 +273,19 @@ def _differentiate(program, loss, leaves):
     return ()
 
 
-def observe(program, plain, alive=None):
+def observe(program, plain, alive=None, within=contextlib.nullcontext):
     """Runs the program and its derivative. Returns all that a user could look at afterwards.
 
     `alive` is given the number of the steps' activations that are alive between the two passes.
+    The loop runs in the context `within()`.
     """
     world = World(program.steps, plain_loop if plain else checkpointing.gradient_checkpointing)
     pack, unpack = CONTAINERS[program.container]
     given = []
     for kind in program.starts:
         given.append(world.start(kind, given))
-    state, ys = _loop(program, world, pack([0, (False,) * len(given), *given]), plain)
+    with within():
+        state, ys = _loop(program, world, pack([0, (False,) * len(given), *given]), plain)
     step, _, *results = unpack(state)
     results += [] if ys is None else [ys]
     seen = {

@@ -1,13 +1,14 @@
 """Generated loops give what the plain loop gives. `FUZZ_CASES=20000` makes it a long run."""
 
 import os
+import re
 
 import pytest
 import torch
 from hypothesis import HealthCheck, event, given, seed, settings
 from hypothesis import strategies as st
 
-from checkpointing import CheckpointError
+from checkpointing import CheckpointError, rematerialize
 from checkpointing._compile import kernels
 from tests.fuzz import programs
 from tests.fuzz.programs import Instruction, Program, observe
@@ -137,11 +138,39 @@ def check(program):
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             seeded(lambda plain: observe(program._replace(derivative="backward"), plain), True)
         return "a full backward of the plain loop raises"
+    _assert_close(actual, expected)
+    return "same"
+
+
+def check_rematerialized(program):
+    """The program's plain loop under `rematerialize`, which may refuse nothing."""
+    block_size = 1 + program.wanted % 41
+    options = (
+        {"memory_budget": 400 + 9 * block_size}
+        if block_size % 4 == 0
+        else {"block_size": block_size}
+    )
+    within = lambda: rematerialize(**options)
+    try:
+        expected = seeded(lambda plain: observe(program, plain), True)
+    except RuntimeError:
+        return "the plain loop raises"
+    try:
+        actual = seeded(lambda plain: observe(program, plain, within=within), True)
+    except CheckpointError as refusal:
+        if (least := re.search(r"would do is (\d+)", str(refusal))) is None:
+            raise
+        options["memory_budget"] = 2 * int(least[1])
+        actual = seeded(lambda plain: observe(program, plain, within=within), True)
+    _assert_close(actual, expected)
+    return "same"
+
+
+def _assert_close(actual, expected):
     sizes = [float(grad.detach().abs().max()) for grad in expected["grads"] if grad is not None]
     assert actual.keys() == expected.keys()
     for name in expected:
         assert _close(actual[name], expected[name], 1e-9 * max([1, *sizes])), name
-    return "same"
 
 
 _SEED, _CASES = int(os.environ.get("FUZZ_SEED", "0")), int(os.environ.get("FUZZ_CASES", "400"))
@@ -156,6 +185,13 @@ pytestmark = pytest.mark.filterwarnings(
 @given(_programs)
 def test_any_program_matches_the_plain_loop(program):
     event(check(program))
+
+
+@seed(_SEED)
+@settings(_settings, max_examples=_CASES // 2)
+@given(_programs)
+def test_any_rematerialized_program_matches_the_plain_loop(program):
+    event(check_rematerialized(program))
 
 
 def test_any_compiled_program_matches_the_plain_loop(compiled_graphs):

@@ -145,7 +145,9 @@ def test_lazy_modules_with_dropout_and_statistics(schedule):
 def test_a_stateful_module_for_each_step(schedule):
     def scenario(loop):
         layers = [nn.Sequential(nn.BatchNorm1d(4), nn.Dropout(0.1)) for _ in range(40)]
-        _, out = loop((0, leaf(6, 4)), lambda s: (s[0] + 1, s[1] + 0.1 * layers[s[0] % 40](s[1])), 90)
+        _, out = loop(
+            (0, leaf(6, 4)), lambda s: (s[0] + 1, s[1] + 0.1 * layers[s[0] % 40](s[1])), 90
+        )
         net = nn.ModuleList(layers).eval()
         return grads(out.sin().sum(), *net.parameters()), list(net.buffers())
 

@@ -205,6 +205,55 @@ def tensor_parallel(scan, rank):
     return [h.detach() + 0, init.grad + 0, *(whole(weight.grad) for weight in cell.parameters())]
 
 
+class Rematerialized(nn.Module):
+    """Runs its model under `rematerialize`, unless `scan` is the plain one."""
+
+    def __init__(self, scan, model):
+        super().__init__()
+        self.model, self.block_size = model, 0 if scan is plain_scan else 7
+
+    def forward(self, xs):
+        with checkpointing.rematerialize(block_size=self.block_size):
+            return self.model(xs)
+
+
+def rematerialized(scan, rank, wrap, inside=True, make=Normalised):
+    if inside:
+        return train(wrap(Rematerialized(scan, make(plain_scan))), rank)
+    return train(Rematerialized(scan, wrap(make(plain_scan))), rank)
+
+
+def shard_root(model):
+    return fully_shard(model, mesh=mesh())
+
+
+def stack(_):
+    layers = (nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.SiLU()) for _ in range(4))
+    return nn.Sequential(*layers, Total())
+
+
+class Total(nn.Module):
+    def forward(self, h):
+        return h.square().sum()
+
+
+def shard_layers(model, **options):
+    for layer in model[:-1]:
+        fully_shard(layer, mesh=mesh(), **options)
+    return shard_root(model)
+
+
+def with_a_collective(scan, rank):
+    h = start = torch.randn(WIDTH, requires_grad=True)
+    with checkpointing.rematerialize(block_size=0 if scan is plain_scan else 5):
+        for _ in range(9):
+            total = (h.detach() + rank).cos()
+            dist.all_reduce(total)
+            h = torch.sin(h + total)
+    h.sum().backward()
+    return start.grad
+
+
 case = functools.partial
 CASES = {
     "ddp": ddp,
@@ -238,6 +287,18 @@ CASES = {
     "dtensor-budget": case(dtensor_state, memory_budget="1MB"),
     "dtensor-parallel_cell": tensor_parallel,
     "sharded_cell": fsdp_cell,
+    "rematerialize-in_ddp": case(rematerialized, wrap=DistributedDataParallel),
+    "rematerialize-around_ddp": case(rematerialized, wrap=DistributedDataParallel, inside=False),
+    "rematerialize-in_fsdp": case(rematerialized, wrap=shard_root),
+    "rematerialize-around_fsdp": case(rematerialized, wrap=shard_root, inside=False),
+    "rematerialize-layers_kept": case(
+        rematerialized,
+        wrap=case(shard_layers, reshard_after_forward=False),
+        inside=False,
+        make=stack,
+    ),
+    "rematerialize-collective": with_a_collective,
+    "resharded_layers": case(rematerialized, wrap=shard_layers, inside=False, make=stack),
 }
 
 

@@ -36,7 +36,6 @@ def test_dispatch_mode_sees_operators_unless_paused():
     assert seen == [aten.sin.default]
 
 
-
 def test_global_module_hooks():
     hook = lambda *_: None
     with nn.modules.module.register_module_forward_hook(hook):

@@ -128,7 +128,11 @@ class Captures(Guard):
 
     def reachable_ids(self) -> set[int]:
         """Those of `lasting` that are known to be held by more than a graph."""
-        ids = {id(t) for t in self.tensors.values() if isinstance(t, nn.Parameter) or id(t) in self._nearby}
+        ids = {
+            id(t)
+            for t in self.tensors.values()
+            if isinstance(t, nn.Parameter) or id(t) in self._nearby
+        }
         return ids & self.lasting
 
     def add_cached(self, tensors: Iterable[Tensor]) -> None:

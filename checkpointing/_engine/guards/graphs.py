@@ -124,7 +124,9 @@ class GraphVerifier(Guard):
                 # The number may be the `item()` of a float32 that was summed in another order.
                 if not any(math.isclose(value, near, rel_tol=1e-5) for near in other):
                     where = "had" if one is expected else "did not have"
-                    raise self._mismatch(step, f"differs in the constant {value}, which it {where} at first")
+                    raise self._mismatch(
+                        step, f"differs in the constant {value}, which it {where} at first"
+                    )
 
     def _mismatch(self, step: int, difference: str) -> CheckpointError:
         return CheckpointError(

@@ -1,0 +1,150 @@
+"""Time and peak memory of `rematerialize` on unchanged scripts, and its cost for each operator.
+
+python -m benchmarks.rematerialize [--device cuda]
+"""
+
+import argparse
+import contextlib
+import functools
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from checkpointing import rematerialize
+
+from .measure import MIB, interleaved, peak_of, print_table, ratio
+from .scripts import SCRIPTS, Script
+
+BUDGETS = {"spiking": 30, "sampler": 16, "inner_loop": 30}  # MiB
+
+# A region can be placed by hand only around a module that keeps no state of its own.
+BY_HAND: dict[str, type[nn.Module]] = {"sampler": nn.Sequential, "deep": nn.TransformerEncoderLayer}
+
+
+@contextlib.contextmanager
+def checkpointing_each(kind: type[nn.Module]) -> Iterator[None]:
+    forward = kind.forward
+
+    def checkpointed(*args: Any) -> Any:
+        return checkpoint(forward, *args, use_reentrant=False)
+
+    with mock.patch.object(kind, "forward", checkpointed):
+        yield
+
+
+def methods_of(name: str) -> dict[str, Callable[[], Any]]:
+    methods: dict[str, Callable[[], Any]] = {
+        "plain": contextlib.nullcontext,
+        "`rematerialize()`": rematerialize,
+    }
+    if name in BUDGETS:
+        methods[f"a budget of {BUDGETS[name]} MiB"] = functools.partial(
+            rematerialize, memory_budget=BUDGETS[name] * MIB
+        )
+    if name in BY_HAND:
+        methods["`torch.utils.checkpoint`"] = functools.partial(checkpointing_each, BY_HAND[name])
+    return methods
+
+
+def gradients(script: Script, within: Callable[[], Any]) -> Sequence[Tensor]:
+    torch.manual_seed(0)
+    with within():
+        loss = script[0]()
+    return torch.autograd.grad(loss, script[1])
+
+
+def build(name: str, device: str, *steps: int) -> Script:
+    torch.set_default_device(None if device == "cpu" else device)
+    return SCRIPTS[name](*steps)
+
+
+def peak(name: str, method: str, device: str) -> float:
+    environment = {**os.environ, "MALLOC_MMAP_THRESHOLD_": "16384"}
+    command = [sys.executable, "-m", __spec__.name, "--peak", json.dumps([name, method, device])]
+    return float(subprocess.check_output(command, env=environment))
+
+
+def report(name: str, device: str, rounds: int) -> bool:
+    script = build(name, device)
+    jobs = {
+        key: functools.partial(gradients, script, within)
+        for key, within in methods_of(name).items()
+    }
+    found = {key: torch.cat([grad.flatten() for grad in job()]) for key, job in jobs.items()}
+    errors = {
+        key: float((found[key] - found["plain"]).norm() / found["plain"].norm()) for key in jobs
+    }
+    times = interleaved(jobs, rounds, device)
+    rows = [
+        [
+            key,
+            f"{min(times[key]):.2f}",
+            f"{ratio(times[key], times['plain']):.2f}",
+            f"{peak(name, key, device):.0f}",
+            f"{errors[key]:.0e}",
+        ]
+        for key in jobs
+    ]
+    print_table([f"`{name}`", "Time (s)", "/ plain", "Peak (MiB)", "Gradient error"], rows)
+    return max(errors.values()) < 1e-3
+
+
+def cost_of_an_operator(device: str, rounds: int) -> None:
+    """Tiny tensors, so that nearly all of the added time is the recorder's own."""
+    weight, steps = torch.eye(8, device=device, requires_grad=True), 1000
+
+    def run(within: Callable[[], Any], backward: bool) -> None:
+        h = weight
+        with within():
+            for _ in range(steps):
+                h = torch.tanh(h @ weight + 1) * 0.5
+        if backward:
+            h.sum().backward()
+
+    ways = {
+        "plain": contextlib.nullcontext,
+        "`verify=False`": functools.partial(rematerialize, block_size=200, verify=False),
+        "verified": functools.partial(rematerialize, block_size=200),
+    }
+    jobs = {
+        (key, both): functools.partial(run, within, both)
+        for key, within in ways.items()
+        for both in (False, True)
+    }
+    times = interleaved(jobs, 3 * rounds, device)
+    rows = [
+        [key, *(f"{min(times[key, both]) / steps / 4 * 1e6:.1f}" for both in (False, True))]
+        for key in ways
+    ]
+    print_table(["µs an operator", "Forward", "Forward and backward"], rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--scripts", nargs="*", choices=SCRIPTS, default=list(SCRIPTS))
+    parser.add_argument("--rounds", type=int, default=5, help="timed runs of each method")
+    parser.add_argument("--peak", help=argparse.SUPPRESS)  # The fresh process of one measurement.
+    arguments = parser.parse_args()
+    if arguments.peak:
+        name, method, device = json.loads(arguments.peak)
+        within = methods_of(name)[method]
+        gradients(build(name, device, 3), within)
+        print(peak_of(functools.partial(gradients, build(name, device), within), device))
+        return
+    wrong = [n for n in arguments.scripts if not report(n, arguments.device, arguments.rounds)]
+    cost_of_an_operator(arguments.device, arguments.rounds)
+    if wrong:
+        sys.exit(f"gradients differ from the plain run's on {', '.join(wrong)}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,175 @@
+"""What `rematerialize` holds, what it frees, and what it refuses."""
+
+import contextlib
+import re
+import weakref
+
+import pytest
+import torch
+
+from checkpointing import CheckpointError, rematerialize
+from checkpointing._torch import modes
+from tests.fixtures import no_cycle_collector
+from tests.oracle import assert_same, leaf, rotation
+
+__all__ = ["no_cycle_collector"]
+
+STATE = 64 * 64 * 8  # This is the size of each activation.
+
+
+class Job:
+    """A loop that counts the activations that are alive, in both passes."""
+
+    def __init__(self):
+        torch.manual_seed(0)
+        self.w, self.start = rotation(64), leaf(64, 64)
+        self.alive, self.most, self.steps = weakref.WeakSet(), 0, 0
+
+    def run(self, steps):
+        alive, job, h = self.alive, weakref.ref(self), self.start
+
+        class Sine(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, h):
+                ctx.save_for_backward(look(h))
+                return h.sin()
+
+            @staticmethod
+            def backward(ctx, grad):
+                return grad * look(ctx.saved_tensors[0]).cos()
+
+        def look(tensor):
+            alive.add(tensor.untyped_storage())
+            job().most = max(job().most, len(alive))
+            return tensor
+
+        for _ in range(steps):
+            h, self.steps = h + 0.1 * Sine.apply(h @ self.w), self.steps + 1
+        return h.sum()
+
+    def gradient(self, steps, **options):
+        with rematerialize(**options) if options else contextlib.nullcontext() as self.report:
+            loss = self.run(steps)
+        return torch.autograd.grad(loss, self.w)
+
+
+@pytest.mark.parametrize("steps", [100, 1500])
+@pytest.mark.parametrize("offload", [None, "disk"])
+def test_a_budget_holds_at_any_length(steps, offload):
+    job = Job()
+    assert_same(
+        job.gradient(steps, memory_budget=24 * STATE, offload=offload), Job().gradient(steps)
+    )
+    assert job.most <= 24 and job.report.held_bytes <= 24 * STATE
+    assert job.report.saved_bytes >= 2 * (steps - 1) * STATE
+    assert 0 < job.report.recomputed < 6 * job.report.operators
+
+
+def test_an_ample_budget_recomputes_nothing():
+    job = Job()
+    job.gradient(100, memory_budget=220 * STATE)
+    assert job.report.recomputed == 0 and job.report.operators >= 400
+
+
+def test_too_small_a_budget_is_refused_early_with_one_that_does():
+    job = Job()
+    with pytest.raises(CheckpointError, match="memory_budget=1000 ") as refusal:
+        job.gradient(1000, memory_budget=1000)
+    assert job.steps <= 12
+    least, job = int(re.search(r"would do is (\d+)", str(refusal.value))[1]), Job()
+    assert_same(job.gradient(60, memory_budget=least), Job().gradient(60))
+    assert job.report.held_bytes <= least <= 16 * STATE
+
+
+def test_by_default_memory_grows_as_the_root_of_the_work():
+    held = []
+    for steps in (500, 2000):
+        (job := Job()).gradient(steps, verify=True)
+        held.append(job.report.held_bytes)
+        assert job.report.recomputed <= job.report.operators
+    assert held[1] < 3 * held[0] and held[1] < job.report.saved_bytes / 10
+
+
+@pytest.mark.parametrize("end", ["backward", "dropped", "error"])
+@pytest.mark.parametrize("options", [{"block_size": 9}, {"memory_budget": "3 MB"}], ids=str)
+def test_nothing_is_left_behind(end, options, tmp_path):
+    w, alive = rotation(128), weakref.WeakSet()
+
+    def run():
+        h = leaf(128, 128)
+        with rematerialize(offload=tmp_path, **options):
+            for _ in range(40):
+                alive.add((h := torch.sin(h @ w)).untyped_storage())
+            assert list(tmp_path.glob("*/*"))
+            if end == "error":
+                raise KeyboardInterrupt
+        if end == "backward":
+            h.sum().backward()
+
+    with contextlib.suppress(KeyboardInterrupt):
+        run()
+    assert not alive and not list(tmp_path.iterdir())
+    assert not modes.dispatch_modes() and modes.saved_tensor_hooks() is None
+    assert torch.autograd.is_multithreading_enabled()
+
+
+def test_a_training_loop_inside_keeps_no_earlier_batch():
+    w, batches = rotation(64), weakref.WeakSet()
+    optimizer = torch.optim.Adam([w])
+    with rematerialize(memory_budget=20 * STATE):
+        for _ in range(20):
+            batches.add((h := torch.randn(64, 64)).untyped_storage())
+            for _ in range(30):
+                h = torch.sin(h @ w)
+            h.sum().backward()
+            optimizer.step()
+            assert len(batches) <= 1
+
+
+def test_a_preallocated_output_is_not_copied_for_each_block():
+    w, h, out = rotation(64), leaf(64, 64), torch.zeros(200, 64, 64)
+    with rematerialize(block_size=40) as report:
+        for t in range(200):
+            out[t] = h = torch.sin(h @ w)
+    out.sum().backward()
+    assert report.held_bytes < out.nbytes / 2
+
+
+def test_a_large_input_that_changes_before_backward_is_refused():
+    for change, words in ((lambda t: t, "updated in place"), (lambda t: t.data, "another result")):
+        h, bias = leaf(128, 128), torch.randn(128, 128)
+        with rematerialize(block_size=4):
+            for _ in range(9):
+                h = torch.sin(h + bias)
+        change(bias).add_(1)
+        with pytest.raises(CheckpointError, match=words):
+            h.sum().backward()
+
+
+def test_a_saved_tensor_that_is_updated_in_place_raises_as_it_does_plainly():
+    with rematerialize(block_size=1):
+        h = leaf(4).exp().add_(1).sin().cos()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        h.sum().backward()
+
+
+def test_what_is_kept_is_reported_and_warned_of():
+    matrix, h = torch.eye(256).to_sparse(), leaf(256, 256)
+    with pytest.warns(UserWarning, match="saves little memory.*sparse"), rematerialize() as report:
+        for _ in range(20):
+            h = torch.sparse.mm(matrix, h).sin()
+    assert max(report.kept_bytes.values()) >= 20 * h.nbytes
+    assert re.search(r"kept: sparse.* 10\.\d MiB", str(report))
+
+
+@pytest.mark.parametrize(
+    "options", [{"block_size": -1}, {"memory_budget": "lots"}, {"offload": "gpu"}, {"verify": 1}]
+)
+def test_a_bad_option_is_named(options):
+    with pytest.raises((TypeError, ValueError), match=next(iter(options))):
+        rematerialize(**options)
+
+
+def test_under_torch_func_grad_it_is_refused():
+    with pytest.raises(CheckpointError, match="around the transform"):
+        torch.func.grad(rematerialize()(torch.sum))(torch.ones(2))
