@@ -26,7 +26,7 @@ def rematerialize(
     offload: Literal["cpu", "disk"] | os.PathLike[str] | None = "cpu",
     verify: bool = True,
 ) -> "Rematerializing":
-    """A context manager and decorator that drops what autograd saves, and recomputes it in backward.
+    """A context manager and decorator: drops what autograd saves, and recomputes it in backward.
 
     The code inside runs once, as it is written. Its operators are recorded, and only those are run
     again, so it may keep state anywhere and do anything in Python. Backward may come inside or

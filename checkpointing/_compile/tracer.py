@@ -170,7 +170,7 @@ class Tracer(DispatchMode):
         self.graph_break = self.graph_break or graph_break.located()
 
     def _note_effects(self, operator: Operator, args: Any, kwargs: Any) -> None:
-        """Notes the tensors that `operator` is about to write to, and the generator it draws from."""
+        """Notes the tensors that `operator` is about to write to, and its generator."""
         for tensor in operator.written_tensors(args, kwargs):
             self._note_write(tensor)
         if self._forked:

@@ -169,7 +169,7 @@ class _WatchingHooks(TorchFunctionMode):
 
 
 def _without_leaves(carry: Any) -> Any:
-    """Steps without grad leave leaves in the state, which a step with grad may not update in place."""
+    """Steps without grad put leaves in the state, which a step with grad may not write to."""
     state = flatten(carry)
     return state.with_tensors(
         [alias(t) if t.requires_grad and t.is_leaf else t for t in state.tensors]

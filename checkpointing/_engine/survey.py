@@ -40,7 +40,7 @@ class Survey:
 
     `foreign` are nodes from another thread. Threads number their nodes separately, so such a node
     can have a number in a segment's range. The forward pass takes the constants of each step that
-    has a new shape or whose number is a power of two, and a replay is told in `probed` which steps those were.
+    has a new shape or whose number is a power of two. A replay is given those steps as `probed`.
     """
 
     def __init__(

@@ -65,7 +65,7 @@ class CutFinder:
         if (excess := len(self.contexts) - keep) > 0:
             del self.contexts[:excess], self.changes[:excess]
             self.first += excess
-        # The latest places look cheaper than they are, since some of their values are yet to be read.
+        # The latest places look too cheap, since some of their values are yet to be read.
         settled, crossing = len(self.contexts) * 3 // 4, 0
         costs: dict[Hashable, int] = {}
         repeated = set()
@@ -81,7 +81,7 @@ class CutFinder:
         self.is_repeating = settled >= 16 and repeated.issuperset(self.contexts[settled:])
 
     def is_cheap(self, context: Hashable, tolerance: float) -> bool:
-        """Whether a cut in that context is expected to store at most `tolerance` times the least."""
+        """Whether a cut in that context should store at most `tolerance` times the least."""
         return (
             not self._costs or self._costs.get(context, self.dearest) <= tolerance * self.cheapest
         )

@@ -1,24 +1,20 @@
-"""The dispatch mode that records operators, and the hook that takes over what autograd saves."""
+"""The dispatch mode that records operators."""
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .._tensors import may_repeat_elements
 from .._torch.compiler import is_called_by_compiled_code
 from .._torch.dispatch import DispatchMode, hidden_from_dynamo
-from .._torch.graph import backward_id, next_node_number
-from .._torch.modes import kernel_flags, mode_switches, without_modes
+from .._torch.graph import backward_id
+from .._torch.modes import kernel_flags, without_modes
 from .._torch.objects import (
-    has_no_memory,
     is_in_custom_function,
-    is_under_torch_func,
     version,
-    version_witness,
-    without_own_graph,
 )
 from . import operators
 from .draws import RandomState
@@ -27,13 +23,19 @@ from .placement import Placement
 from .replay import Blank, results_of
 from .saved import Packed, SavedTensors
 from .storages import Storages
-from .values import INPUT, Memory, Operation, Value, View, layout_of, whole
+from .values import (
+    COMPILED,
+    INPUT,
+    PLAIN,
+    UNUSUAL,
+    Memory,
+    Operation,
+    Value,
+    storage_behind,
+    view_for,
+)
 
-_PLAIN = (Tensor, nn.Parameter)
-_UNUSUAL = "sparse, nested, quantised or subclassed tensors, and results of them"
-_COMPILED = "results of compiled code"
 _WRITE_ONLY = "buffers that are filled across blocks"
-_MOST_VIEWS = 4096
 
 
 class _Unusual(Exception):
@@ -49,14 +51,13 @@ class Recorder(DispatchMode):
         super().__init__()
         self.placement, self.saved, self.storages = placement, saved, Storages(placement)
         self.position = 0
-        self.paused: str | None = None  # While it is set, results are kept for that reason.
+        self._why_paused: str | None = None  # While it is set, results are kept for that reason.
         self._finder, self._memories = placement.finder, self.storages.memories
         self._cut_position = self._cut_mass = 0
-        self._views: dict[tuple[Any, ...], View] = {}
         self._flags = kernel_flags()
         self._previous: tuple[int, int] = (0, 0)  # The latest operator, and the size of its result.
         self._unrecorded_backward: int | None = None
-        self._is_open = True
+        self.is_open = True
         saved.on_replay = self._after_replay
 
     @classmethod
@@ -66,27 +67,31 @@ class Recorder(DispatchMode):
     @hidden_from_dynamo
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         operator, kwargs = operators.known.get(id(op)) or operators.describe(op), kwargs or {}
-        if not self._is_open or (operator.is_view and not operator.written):
+        if not self.is_open or (operator.is_view and not operator.written):
             return operator.call(*args, **kwargs)
         if operator.is_view:  # Like `t_`, it raises the version but changes no value.
             return self._run_in_place_view(operator, args, kwargs)
-        if types and operator.positions and any(kind not in _PLAIN for kind in types):
+        if types and operator.positions and any(kind not in PLAIN for kind in types):
             return NotImplemented  # The subclass runs first, and its own operators come back here.
         if self.saved.has_emptied:  # A backward has freed the graph, so the record starts afresh.
             self._cut()
         grad_mode = torch.is_grad_enabled()
-        why = operator.why_kept or self.paused or (None if grad_mode else self._why_not_recorded())
+        why = (
+            operator.why_kept
+            or self._why_paused
+            or (None if grad_mode else self._why_not_recorded())
+        )
         if why is None:
             try:
                 return self._record(operator, args, kwargs, grad_mode)
             except _Unusual:
-                why = _UNUSUAL
+                why = UNUSUAL
         return self._run_unrecorded(operator, args, kwargs, why)
 
     def _why_not_recorded(self) -> str | None:
         """Why an operator that runs without grad is not recorded, if it is not."""
         if is_called_by_compiled_code():  # Its kernels write to these results unseen.
-            return _COMPILED
+            return COMPILED
         is_idle = not self.saved.count or backward_id() == self._unrecorded_backward
         return INPUT if is_idle or torch.is_inference_mode_enabled() else None
 
@@ -117,14 +122,14 @@ class Recorder(DispatchMode):
         arguments = operation.arguments = [*args, *kwargs.values()]
         for number, argument in enumerate(arguments):
             if isinstance(argument, Tensor):
-                arguments[number] = self._read(operation, number, None, argument, targets, blanks)
+                arguments[number] = None
+                self._read(operation, number, None, argument, targets, blanks)
             elif type(argument) in (list, tuple) and argument and type(argument[0]) is not int:
-                arguments[number] = [
-                    self._read(operation, number, i, a, targets, blanks)
-                    if isinstance(a, Tensor)
-                    else a
-                    for i, a in enumerate(argument)
-                ]
+                arguments[number] = list(argument)
+                for index, item in enumerate(argument):
+                    if isinstance(item, Tensor):
+                        arguments[number][index] = None
+                        self._read(operation, number, index, item, targets, blanks)
         if operator.is_flagged or torch.get_default_dtype() is not self._flags[-1]:
             self._flags = self._flags if (flags := kernel_flags()) == self._flags else flags
         operation.flags = self._flags
@@ -146,7 +151,7 @@ class Recorder(DispatchMode):
         ):
             if (
                 type(result) is Tensor
-                and (storage := _storage(result)) is not None
+                and (storage := storage_behind(result)) is not None
                 and id(storage) not in self._memories
             ):
                 memory = self.storages.meet(storage, Value(storage.nbytes(), operation, number), 0)
@@ -168,10 +173,10 @@ class Recorder(DispatchMode):
         blanks: Mapping[int, Blank],
     ) -> None:
         """Makes `tensor` an input of `operation`."""
-        if type(tensor) not in _PLAIN or (storage := _storage(tensor)) is None:
+        if type(tensor) not in PLAIN or (storage := storage_behind(tensor)) is None:
             raise _Unusual
         if (key := id(storage)) in blanks:
-            operation.inputs.append((argument, index, blanks[key], self._view(tensor)))
+            operation.inputs.append((argument, index, blanks[key], view_for(tensor)))
             return
         memory = self._memories.get(key) or self.storages.of(storage)
         is_shared = not storage.resizable()  # That is how PyTorch marks memory that NumPy has.
@@ -183,25 +188,12 @@ class Recorder(DispatchMode):
                 tensor = self.storages.snapshot(tensor, memory)
                 memory = self.storages.of(tensor.untyped_storage())
         value = memory.value
-        operation.inputs.append((argument, index, value, self._view(tensor)))
+        operation.inputs.append((argument, index, value, view_for(tensor)))
         if value.position < self._cut_position:
             operation.stored.append(self.storages.store(tensor, memory))
         if value.why_kept is None:
             self._finder.note_read(value.nbytes, value.last_read, operation.position)
             value.last_read = operation.position
-
-    def _view(self, tensor: Tensor) -> View:
-        try:
-            layout = layout_of(tensor)
-        except RuntimeError:
-            raise _Unusual from None
-        if (view := self._views.get(layout)) is None:
-            if tensor.is_quantized:
-                raise _Unusual
-            if len(self._views) >= _MOST_VIEWS:
-                self._views.clear()
-            view = self._views[layout] = View(*layout)
-        return view
 
     def _targets(
         self, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]
@@ -209,7 +201,7 @@ class Recorder(DispatchMode):
         """The tensors that `operator` writes to, with their memories, by the storage's id."""
         targets = {}
         for tensor in operator.written_tensors(args, kwargs):
-            if (storage := _storage(tensor)) is None:
+            if (storage := storage_behind(tensor)) is None:
                 raise _Unusual
             memory = self.storages.of(storage)
             if memory.unwritten < 0:
@@ -235,7 +227,7 @@ class Recorder(DispatchMode):
         tensors = [
             t for a in sources for t in (a if isinstance(a, list) else [a]) if isinstance(t, Tensor)
         ]
-        read = {id(_storage(tensor)) for tensor in tensors}
+        read = {id(storage_behind(tensor)) for tensor in tensors}
         return {
             key: Blank(memory.value.nbytes, tensor.device)
             for key, (tensor, memory) in targets.items()
@@ -256,7 +248,7 @@ class Recorder(DispatchMode):
         self, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Any:
         returned = operator.call(*args, **kwargs)
-        memory = self._memories.get(id(_storage(args[0])))
+        memory = self._memories.get(id(storage_behind(args[0])))
         if memory is not None and memory.writes is not None:
             memory.writes = max(memory.writes, version(args[0])) + 1
         return returned
@@ -265,7 +257,7 @@ class Recorder(DispatchMode):
         self, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any], why: str
     ) -> Any:
         """Runs an operator that no replay will repeat, so its results must be kept if needed."""
-        storages = [_storage(tensor) for tensor in operator.written_tensors(args, kwargs)]
+        storages = [storage_behind(tensor) for tensor in operator.written_tensors(args, kwargs)]
         memories = [m for s in storages if (m := self._memories.get(id(s))) is not None]
         for memory in memories:
             self.storages.before_write(memory)
@@ -283,7 +275,7 @@ class Recorder(DispatchMode):
                 self.storages.replace(memory, Value(storage.nbytes(), why_kept=kept))
                 memory.writes, memory.unwritten = None, 0
         for result in results_of(returned) if why != INPUT else ():
-            storage = _storage(result) if type(result) is Tensor else None
+            storage = storage_behind(result) if type(result) is Tensor else None
             if storage is not None and id(storage) not in self._memories:
                 self.storages.meet(storage, Value(storage.nbytes(), why_kept=why))
         return returned
@@ -297,52 +289,6 @@ class Recorder(DispatchMode):
         if is_fresh:
             placement.forget_cuts()
 
-    @hidden_from_dynamo
-    def pack(self, tensor: Tensor) -> Packed:
-        """The hook that autograd calls with each tensor that it saves."""
-        functions, dispatch, transforms = mode_switches()
-        with functions(), dispatch(), transforms():
-            storage = _storage(tensor) if type(tensor) in _PLAIN else None
-            if (
-                storage is not None
-                and self._is_open
-                and not (tensor.is_nested or tensor.is_quantized)
-            ):
-                return self._pack(tensor, storage)
-        kept = without_own_graph(tensor)
-        packed = Packed(kept)
-        if tensor.grad_fn is not None and not is_under_torch_func():
-            self.saved.count_kept(packed, tensor.numel() * tensor.element_size(), _UNUSUAL)
-        return packed
-
-    def _pack(self, tensor: Tensor, storage: torch.UntypedStorage) -> Packed:
-        if (memory := self._memories.get(id(storage))) is None:
-            is_compiled = not tensor.requires_grad and is_called_by_compiled_code()
-            memory = self.storages.meet(
-                storage, Value(storage.nbytes(), why_kept=_COMPILED if is_compiled else INPUT)
-            )
-        self.storages.check(tensor, memory)
-        is_in_a_dataset = not storage.resizable() and 2 * tensor.nbytes < storage.nbytes()
-        if memory.value.why_kept == INPUT or is_in_a_dataset:
-            return Packed(without_own_graph(tensor))
-        view = self._view(tensor)
-        if (saved := memory.saved and memory.saved()) is None:
-            is_lazy = view.is_conj or view.is_neg
-            saved = self.saved.add(
-                memory, whole(storage, view.dtype) if is_lazy else tensor.detach()
-            )
-            if memory.value.operation is None and saved.why_kept is None:
-                saved.own_stored = self.storages.store(tensor, memory)
-            self.saved.make_room()
-        packed = Packed(version_witness(tensor), saved, view)
-        packed.position, packed.mass, packed.node = (
-            self.position,
-            self.saved.mass,
-            next_node_number(),
-        )
-        self.saved.register(packed)
-        return packed
-
     def _after_replay(self, packed: Packed, bases: Mapping[Value, Tensor]) -> None:
         """A backward inside the region has needed a replay."""
         if not torch.is_grad_enabled():  # It is a long one, whose gradients are not worth a record.
@@ -355,22 +301,13 @@ class Recorder(DispatchMode):
 
     @contextlib.contextmanager
     def pausing(self, why: str) -> Iterator[None]:
-        outer, self.paused = self.paused, why
+        outer, self._why_paused = self._why_paused, why
         try:
             yield
         finally:
-            self.paused = outer
+            self._why_paused = outer
 
     def close(self) -> None:
-        self._is_open, self.saved.on_replay = False, None
+        self.is_open, self.saved.on_replay = False, None
         with without_modes():
             self.storages.close()
-
-
-def _storage(tensor: Tensor) -> torch.UntypedStorage | None:
-    """Its storage. A sparse or meta tensor, a wrapper and a lazy zero have no real one."""
-    try:
-        storage = tensor.untyped_storage()
-    except RuntimeError:
-        return None
-    return None if has_no_memory(tensor) else storage

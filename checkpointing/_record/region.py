@@ -1,6 +1,7 @@
 """Opens and closes one recorded region of this thread."""
 
 import contextlib
+import functools
 import threading
 import warnings
 from collections.abc import Iterator
@@ -31,14 +32,18 @@ _thread = _Thread()
 def _in_force() -> Any:
     """This thread's recorder, unless other saved-tensor hooks have been put on top of its own."""
     recorder, hooks = _thread.recorder, modes.saved_tensor_hooks()
-    return recorder if recorder is not None and hooks and hooks[0] == recorder.pack else None
+    return (
+        recorder if recorder is not None and hooks and hooks[1] == recorder.saved.unpack else None
+    )
 
 
 @contextlib.contextmanager
 def recording(
     budget: int | None, block_size: int | None, tier: Tier, *, verify: bool
 ) -> Iterator[Report]:
-    from .recorder import Recorder  # It subclasses a private class of PyTorch's.
+    # These two use private names of PyTorch's as they are imported.
+    from .packing import pack
+    from .recorder import Recorder
 
     usage = Usage()
     if block_size == 0 or torch.is_inference_mode_enabled():
@@ -66,7 +71,9 @@ def recording(
             # A backward inside would otherwise call the recorder from several threads at once.
             torch.autograd.set_multithreading_enabled(False),
             allowing_saved_tensor_hooks(lambda: _in_force() is not None),
-            torch.autograd.graph.saved_tensors_hooks(recorder.pack, saved.unpack),
+            torch.autograd.graph.saved_tensors_hooks(
+                functools.partial(pack, recorder), saved.unpack
+            ),
             modes.pushed_dispatch_mode(recorder),
         ):
             _thread.recorder = recorder
@@ -81,7 +88,7 @@ def recording(
 
 @contextlib.contextmanager
 def suspended() -> Iterator[None]:
-    """A checkpointed loop drops and replays its own graphs, so a recorder only follows its writes."""
+    """A checkpointed loop drops and replays its own graphs, so only its writes are followed."""
     if (recorder := _thread.recorder) is None:
         yield
         return

@@ -113,7 +113,7 @@ class Recomputation:
 
 
 class Blank(Value):
-    """Stands for a storage that an operation overwrites whole, so that its old value is not needed."""
+    """Stands for the old value of a storage that an operation overwrites whole."""
 
     __slots__ = ("device",)
 

@@ -20,7 +20,17 @@ from .._torch.objects import version
 from .placement import Placement
 from .replay import Recomputation
 from .report import Usage
-from .values import BEHIND_THE_DISPATCHER, SHARDED, Memory, StoredValue, Value, View, whole
+from .values import (
+    BEHIND_THE_DISPATCHER,
+    SHARDED,
+    Memory,
+    StoredValue,
+    Value,
+    View,
+    Weak,
+    nothing,
+    whole,
+)
 
 
 class SavedValue:
@@ -40,7 +50,7 @@ class SavedValue:
         self.value, self.memory, self._owner = memory.value, memory, owner
         self.nbytes, self.dtype = self.value.nbytes, base.dtype
         self.base: Tensor | None = base
-        self.stored: weakref.ref[StoredValue] | None = None  # A later block may have stored it.
+        self.stored: Weak[StoredValue] = nothing  # A later block may have stored it.
         self.own_stored: StoredValue | None = None  # This is set if no operation can make it.
         self.sketch: Tensor | None = None
         self.why_kept: str | None = None
@@ -179,7 +189,7 @@ class SavedTensors:
         """Its memory, if the program still holds that or a later block has stored it."""
         if (storage := saved.memory()) is not None:
             return whole(storage, torch.uint8)
-        stored = saved.own_stored or (saved.stored and saved.stored())
+        stored = saved.own_stored or saved.stored()
         return stored.get() if stored is not None and stored.is_held else None
 
     def _replay(self, packed: Packed) -> Tensor:
@@ -218,7 +228,7 @@ class SavedTensors:
         return list(wanted)
 
     def _is_missing(self, saved: SavedValue) -> bool:
-        stored = saved.stored and saved.stored()
+        stored = saved.stored()
         is_stored = saved.own_stored is not None or (stored is not None and stored.is_held)
         return saved.base is None and saved.memory() is None and not is_stored
 
@@ -231,7 +241,7 @@ class SavedTensors:
             return CheckpointError(
                 f"replaying the rematerialized code gave another result of {name} than the forward "
                 f"pass (relative difference {difference:.2g}). A tensor was changed where PyTorch "
-                "cannot see it: through .data or NumPy after the region, or by an extension's kernel "
+                "cannot see it: through .data or NumPy after the region, or by a foreign kernel "
                 "that writes to an existing tensor. Update a clone, or register the kernel with "
                 f"torch.library.custom_op. {SHARDED} If kernels are not deterministic and the code "
                 "amplifies that, use torch.use_deterministic_algorithms(True) or verify=False."

@@ -10,7 +10,7 @@ from .._storage import duplicate
 from .._tensors import SMALL
 from .._torch.objects import base_of, version
 from .placement import Placement
-from .values import BEHIND_THE_DISPATCHER, INPUT, Memory, StoredValue, Value, whole
+from .values import BEHIND_THE_DISPATCHER, INPUT, Memory, StoredValue, Value, nothing, whole
 
 _MOST_COPIED_AT_THE_END = 1 << 20
 _CLOSED = Value(0)  # The value of a memory that is no longer followed.
@@ -38,7 +38,8 @@ class Storages:
     ) -> Memory:
         memory = self.memories[id(storage)] = Memory(storage, self._forget)
         memory.key, memory.value, memory.writes = id(storage), value, writes
-        memory.saved = memory.owner = memory.snapshot = None
+        memory.saved = memory.owner = nothing
+        memory.snapshot = None
         memory.unwritten, memory.was_read = 0, False
         if value.operation is not None:
             self._recent.append(memory)
@@ -62,14 +63,12 @@ class Storages:
         memory.unwritten = 0
 
     def replace(self, memory: Memory, value: Value) -> None:
-        """`memory` has been written to. What autograd has saved of it follows, as it would plainly."""
+        """`memory` has been written to. What autograd has saved follows, as it would plainly."""
         memory.value = value
         if value.operation is not None:
             self._recent.append(memory)
-        if (saved := memory.saved and memory.saved()) is not None and (
-            storage := memory()
-        ) is not None:
-            saved.value, saved.sketch, saved.stored, saved.own_stored = value, None, None, None
+        if (saved := memory.saved()) is not None and (storage := memory()) is not None:
+            saved.value, saved.sketch, saved.stored, saved.own_stored = value, None, nothing, None
             if value.why_kept is not None:
                 saved.keep(whole(storage, torch.uint8), value.why_kept)
 
@@ -82,7 +81,7 @@ class Storages:
         value, placement = memory.value, self._placement
         if (stored := value.held()) is None:
             base = whole(tensor.untyped_storage(), tensor.dtype)
-            saved = memory.saved and memory.saved()
+            saved = memory.saved()
             is_counted = saved is not None and saved.why_kept is not None
             stored = StoredValue(
                 value, base, placement.tier, placement.usage, is_counted=is_counted
@@ -101,7 +100,7 @@ class Storages:
         return stored
 
     def snapshot(self, tensor: Tensor, memory: Memory) -> Tensor:
-        """A copy of a tensor that NumPy can change at any time, or `tensor` if it is a large input."""
+        """A copy of a tensor that NumPy can change at any time. A large input is not copied."""
         if memory.value.why_kept == INPUT and tensor.nbytes > SMALL:
             return tensor
         copy = memory.snapshot
@@ -126,11 +125,11 @@ class Storages:
             self._compact_at = 1024 + 2 * len(self._recent)
 
     def close(self) -> None:
-        """The region ends, and later writes go unseen. Small values are copied, and others watched."""
+        """The region ends, so later writes go unseen. Small values are copied, others watched."""
         room = _MOST_COPIED_AT_THE_END
         for memory in list(self.memories.values()):
             stored = memory.value.held() if memory() is not None else None
-            owner = memory.owner and memory.owner()
+            owner = memory.owner()
             if stored is not None and stored.shares_memory and owner is not None:
                 is_weight = owner.requires_grad and owner.is_leaf
                 if stored.nbytes <= min(SMALL, room) and not is_weight:

@@ -3,27 +3,40 @@
 A value is one version of one storage. So views need no record, and `.data` hides no write.
 """
 
+import functools
 import weakref
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._errors import CheckpointError
 from .._storage import Held, Tier
 from .._tensors import SMALL
-from .._torch.objects import version, with_negative_bit
+from .._torch.objects import has_no_memory, version, with_negative_bit
 from .draws import RandomState
 from .operators import Operator
 from .report import Usage
 
 INPUT = "input"  # This is the `why_kept` of a value from outside, which the program itself holds.
 BEHIND_THE_DISPATCHER = "memory that NumPy or a foreign kernel may have written"
+UNUSUAL = "sparse, nested, quantised or subclassed tensors, and results of them"
+COMPILED = "results of compiled code"
+
+PLAIN = (Tensor, nn.Parameter)
 
 SHARDED = (
     "If a layer is under fully_shard, give it reshard_after_forward=False, or shard only a module "
     "around the rematerialized code."
 )
+
+T = TypeVar("T")
+Weak = Callable[[], T | None]  # This is a weak reference, or `nothing`.
+
+
+def nothing() -> None:
+    """Behaves like a dead weak reference."""
 
 
 class View(NamedTuple):
@@ -37,7 +50,7 @@ class View(NamedTuple):
     is_neg: bool
 
     def of(self, base: Tensor) -> Tensor:
-        """That tensor on the storage of `base`, which has neither a conjugate nor a negative bit."""
+        """That tensor on the storage of `base`, which has no conjugate or negative bit."""
         dtype, shape, strides, offset, is_conj, is_neg = self
         if base.dtype is not dtype:
             base = whole(base.untyped_storage(), dtype)
@@ -46,10 +59,22 @@ class View(NamedTuple):
         return with_negative_bit(tensor) if is_neg else tensor
 
 
-def layout_of(tensor: Tensor) -> tuple[Any, ...]:
-    """The fields of its `View`. This raises a RuntimeError for a sparse or nested tensor."""
-    offset = tensor.storage_offset()
-    return tensor.dtype, tensor.shape, tensor.stride(), offset, tensor.is_conj(), tensor.is_neg()
+def view_for(tensor: Tensor) -> View:
+    """Equal views are one object, since a record holds one for every input of every operation."""
+    offset, is_conj, is_neg = tensor.storage_offset(), tensor.is_conj(), tensor.is_neg()
+    return _shared_view(tensor.dtype, tensor.shape, tensor.stride(), offset, is_conj, is_neg)
+
+
+_shared_view = functools.lru_cache(4096)(View)
+
+
+def storage_behind(tensor: Tensor) -> torch.UntypedStorage | None:
+    """Its storage. A sparse or meta tensor, a wrapper and a lazy zero have no real one."""
+    try:
+        storage = tensor.untyped_storage()
+    except RuntimeError:
+        return None
+    return None if has_no_memory(tensor) or tensor.is_nested or tensor.is_quantized else storage
 
 
 def whole(storage: torch.UntypedStorage, dtype: torch.dtype) -> Tensor:
@@ -109,15 +134,15 @@ class Value:
         self.position = -1 if operation is None else operation.position
         # The positions of the latest operation that read it, and of the latest cut that stores it.
         self.last_read = self.last_cut = self.position
-        self.stored: weakref.ref[StoredValue] | None = None
+        self.stored: Weak[StoredValue] = nothing
 
     def held(self) -> "StoredValue | None":
-        stored = self.stored and self.stored()
+        stored = self.stored()
         return stored if stored is not None and stored.is_held else None
 
 
 class StoredValue:
-    """Keeps a value for replays: in the storage tier, or where it is until something writes to it."""
+    """Keeps a value for replays: in the storage tier, or where it is until it is written to."""
 
     def __init__(
         self, value: Value, base: Tensor, tier: Tier, usage: Usage, *, is_counted: bool = False
@@ -195,9 +220,9 @@ class Memory(weakref.ref[torch.UntypedStorage]):
     __slots__ = ("key", "owner", "saved", "snapshot", "unwritten", "value", "was_read", "writes")
     key: int
     value: Value  # Its present version.
-    saved: weakref.ref[Any] | None  # Its `SavedValue`, if autograd has saved it.
+    saved: Weak[Any]  # Its `SavedValue`, if autograd has saved it.
     writes: int | None  # The in-place updates seen. A tensor with a higher version had another.
     unwritten: int  # The bytes that no operator has filled. A foreign kernel may have.
     was_read: bool
-    owner: weakref.ref[Tensor] | None  # The tensor through which it was stored.
+    owner: Weak[Tensor]  # The tensor through which it was stored.
     snapshot: Tensor | None  # The latest copy of what was read, if NumPy shares it.

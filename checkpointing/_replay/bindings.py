@@ -137,7 +137,7 @@ class ModuleSaver:
     def finish(self) -> None:
         """Learns which attributes the forward pass has made, for a replay to make them again."""
         if (module := self.module()) is not None:
-            # A weight that a step has made must get the gradient, so a replay must not make another.
+            # A weight that a step has made must get the gradient, so a replay makes no other.
             tables = vars(module), module_tables(module)[0]
             for table, first in zip(tables, self.baseline[:2]):
                 first.update(

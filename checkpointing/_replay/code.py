@@ -73,7 +73,7 @@ def mentions_of(code: types.CodeType) -> Mentions:
     )
 
 
-# For each class, the bases by their index. A class may be made for one module, and must die with it.
+# For each class, the bases by their index. A class that is made for one module must die with it.
 _bases: weakref.WeakKeyDictionary[type, list[tuple[int, list[str]]]] = weakref.WeakKeyDictionary()
 
 

@@ -121,7 +121,7 @@ def without_modes() -> Iterator[None]:
 
 
 def allows_saved_tensor_hooks() -> bool:
-    return torch._C._autograd._saved_tensors_hooks_is_enabled()
+    return torch._C._autograd._saved_tensors_hooks_get_disabled_error_message() is None
 
 
 def saved_tensor_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:

@@ -1,6 +1,6 @@
 """The patches of eager PyTorch, which has no per-thread hook for these calls.
 
-A patch is installed only while a loop or a region needs it, and it passes other threads' calls on unchanged.
+A patch is installed only while it is needed, and it passes other threads' calls on unchanged.
 """
 
 import contextlib

@@ -1,4 +1,4 @@
-"""Libraries as their tutorials use them, under `rematerialize`: the same gradients in less memory."""
+"""Libraries as their tutorials use them give the same gradients in less memory."""
 
 import contextlib
 
