@@ -30,6 +30,8 @@ lint: $(VENV)/.has-test $(VENV)/.has-lint
 
 benchmark: $(VENV)/.has-equinox
 	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks.regions
+	$(BIN)/python -m benchmarks.rematerialize
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

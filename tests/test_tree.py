@@ -279,3 +279,15 @@ def test_jit_trace_around_a_loop():
 def test_a_very_long_loop_starts_without_grad():
     with torch.no_grad(), pytest.raises(ZeroDivisionError):
         gradient_checkpointing(3, lambda n: n - n // n, 10**12)
+
+
+def test_a_captured_y_that_a_much_later_step_updates_is_refused():
+    table = torch.zeros(4)
+
+    def step(t, x):
+        if t == 9:
+            table.add_(1)
+        return t + 1, table if t < 2 else x.sin()
+
+    with pytest.raises(CheckpointError, match="y of step 0 was updated in place"):
+        scan(step, 0, leaf(12, 4), block_size=3)

@@ -24,6 +24,7 @@ _NEGLIGIBLE = 1 << 12  # A `y` may keep alive this many bytes more than twice it
 # with its version counter, its version then, its number (`step * leaves per step + index`), and its
 # storage if the tensor lacks that. This is a plain tuple, since one is made in every step.
 _Watched = tuple[Tensor, int, int, weakref.ref[Any] | None]
+_Released = tuple[weakref.ref[Tensor], int, int]  # The leaf itself, its version and its number.
 
 
 class Stacker:
@@ -40,6 +41,9 @@ class Stacker:
         self._axis = axis
         self._slots: list[tuple[torch.Size, torch.device]] = []  # One for each leaf of `y`.
         self._watched: list[_Watched] = []
+        # The leaves of the latest call, and earlier ones that outlived theirs, as a weight does.
+        self._released: list[_Released] = []
+        self._held_elsewhere: dict[int, _Released] = {}
         self._has_storages = False
         # A detached slice is no view, so each call looks at the memory of its first step's leaves.
         self._may_be_slices = self._saw_slice = False
@@ -101,7 +105,11 @@ class Stacker:
     def finish(self) -> None:
         """Stops watching: a replay updates in place only what the forward pass did."""
         self._check_watched()
-        self._watched, self.latest, self.watching = [], [], False
+        for reference, then, number in (*self._held_elsewhere.values(), *self._released):
+            if (y := reference()) is not None and version(y) != then:
+                raise self._overwritten(number)
+        self._watched, self._released, self._held_elsewhere = [], [], {}
+        self.latest, self.watching = [], False
 
     def _learn(self, leaves: list[Tensor], structure: Structure, step: int) -> None:
         for path, leaf in structure.leaves("y"):
@@ -126,11 +134,15 @@ class Stacker:
             tensor.untyped_storage(): True for tensor in tensors if is_plain(tensor)
         }
         watched, width = self._watched, len(self._slots)
-        self._watched = []
+        for reference, then, number in self._released:
+            if (y := reference()) is not None:
+                self._held_elsewhere.setdefault(id(y), (reference, then, number))
+        self._watched, self._released = [], []
         for place, (y, then, number, ref) in enumerate(watched, width - len(watched)):
             storage = ref() if ref else y.untyped_storage() if carried and is_plain(y) else None
             if carried.pop(storage, False) or place >= 0:
                 self._watched.append((y.detach(), then, number, ref))
+            self._released.append((weakref.ref(y), then, number))
 
     def _check_slots(self, ys: list[Tensor], first: int) -> None:
         for number, (y, (shape, device)) in enumerate(zip(ys, itertools.cycle(self._slots)), first):

@@ -80,8 +80,8 @@ class CutFinder:
         self.dearest = max(costs.values(), default=0)
         self.is_repeating = settled >= 16 and repeated.issuperset(self.contexts[settled:])
 
-    def is_cheap(self, context: Hashable, tolerance: float) -> bool:
-        """Whether a cut in that context should store at most `tolerance` times the least."""
-        return (
-            not self._costs or self._costs.get(context, self.dearest) <= tolerance * self.cheapest
-        )
+    def is_cheap(self, context: Hashable, slack: float) -> bool:
+        """Whether a cut in that context should store nearly the least, give or take that share."""
+        # A large value that crosses every cut is stored once, and must not make all places alike.
+        spread = min(self.cheapest, self.dearest - self.cheapest)
+        return self._costs.get(context, self.dearest) <= self.cheapest + slack * spread

@@ -45,7 +45,7 @@ class Placement:
         overdue = block_bytes / self.due_bytes
         if position >= self.due_position or overdue >= self._patience:
             return True
-        return self.finder.is_cheap(context, 1.25 if 2 * overdue < 1 + self._patience else 2)
+        return self.finder.is_cheap(context, 0.15 if 2 * overdue < 1 + self._patience else 0.6)
 
     @property
     def _patience(self) -> float:

@@ -1,6 +1,8 @@
 """Libraries as their tutorials use them give the same gradients in less memory."""
 
 import contextlib
+import runpy
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,12 +10,12 @@ import torch.nn.functional as F
 from torch import nn
 
 from checkpointing import rematerialize
-from examples._common import peak_mib
 from tests.oracle import assert_same, seeded
 
 from .models import Cell, sequence
 
 ecosystem = pytest.mark.ecosystem
+peak_mib = runpy.run_path(Path(__file__).parents[2] / "examples" / "_common.py")["peak_mib"]
 
 
 def assert_saves(make, share=1 / 3):
@@ -40,6 +42,8 @@ def assert_saves(make, share=1 / 3):
 def test_snntorch_with_hidden_state():
     import snntorch
     from snntorch import utils
+
+    torch.set_default_dtype(torch.float32)  # Its spikes are always in single precision.
 
     def make():
         neuron = lambda **options: snntorch.Leaky(beta=0.9, init_hidden=True, **options)
