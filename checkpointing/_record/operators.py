@@ -39,6 +39,7 @@ class Operator(NamedTuple):
     may_make_a_buffer: bool = False
     is_random: bool = False
     is_flagged: bool = False
+    has_indices: bool = False  # Its second result says where the elements of its first came from.
     why_kept: str | None = None  # Why it must never run again, as the report words it.
 
     def argument(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -105,5 +106,7 @@ def _describe(op: Any) -> Operator:
         may_make_a_buffer=name in _BUFFERS,
         is_random=torch.Tag.nondeterministic_seeded in op.tags,
         is_flagged=any(word in name for word in _FLAGGED),
+        has_indices=any(result.name == "indices" for result in schema.returns)
+        or "with_indices" in name,
         why_kept=why_kept,
     )

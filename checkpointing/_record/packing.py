@@ -22,8 +22,9 @@ def pack(recorder: Recorder, tensor: Tensor) -> Packed:
         if storage is not None and recorder.is_open:
             return _pack_plain(recorder, tensor, storage)
     packed = Packed(without_own_graph(tensor))
-    if tensor.grad_fn is not None and not is_under_torch_func():
-        recorder.saved.count_kept(packed, tensor.numel() * tensor.element_size(), UNUSUAL)
+    if tensor.grad_fn is not None:
+        why = "tensors that torch.func saves" if is_under_torch_func() else UNUSUAL
+        recorder.saved.count_kept(packed, tensor.numel() * tensor.element_size(), why)
     return packed
 
 

@@ -21,7 +21,8 @@ from .values import Operation, StoredValue, Value, whole
 _SMALLEST_BLOCK = 1 << 20
 _MOST_OPERATIONS = 10_000  # A longer block is ended even if it saves nothing, to free its record.
 _MOST_CUTS = 1000
-_EARLY = 2000  # A budget is refused only within this many operations. Later, it warns.
+_EARLY = 300  # A budget is judged after this many operations, unless they repeat sooner.
+_MANY_INPUTS = 8
 
 
 class Placement:
@@ -64,6 +65,17 @@ class Placement:
     def allowance(self, mass: int) -> int:
         """How many bytes of saved tensors may stay in memory."""
         return max(self.due_bytes, mass - self.cuts[-1].mass)
+
+    def stores(self, value: Value, reader: Operation) -> bool:
+        """Whether to store `value`, which was made before the latest cut, for `reader`."""
+        return True
+
+    def why_kept(self, nbytes: int) -> str | None:
+        """Why a saved tensor of that size must not be dropped, if it must not."""
+        return None
+
+    def check(self) -> None:
+        """What is held may have reached a new peak."""
 
     def note_early_use(self, distance: int) -> None:
         """A gradient inside the region has needed a tensor that was saved that many bytes ago."""
@@ -145,11 +157,35 @@ class WithinBudget(Placement):
         self.due_bytes = max(1, self._limit // 4, spacing)
 
     def allowance(self, mass: int) -> int:
-        if self.usage.fixed > self._limit // 2:
+        if self._is_crowded():
             self._merge()
         # Until something must be dropped, there is no replay to leave room for.
         is_ample = self.usage.saved + self.usage.fixed <= self._limit
-        return self._limit - self.usage.fixed - (0 if is_ample else self._temporaries)
+        return self._limit - self.usage.fixed if is_ample else self._room()
+
+    def stores(self, value: Value, reader: Operation) -> bool:
+        # Results that were collected in a list, and are now stacked, would crowd out the states.
+        is_old = value.position < self.cuts[max(0, len(self.cuts) - 2)].position
+        is_collected = len(reader.inputs) > _MANY_INPUTS and (is_old or self._is_crowded())
+        return value.operation is None or not is_collected or value.held() is not None
+
+    def why_kept(self, nbytes: int) -> str | None:
+        is_too_large = self._accepted and 2 * nbytes > self._limit
+        return "saved tensors of over half the budget" if is_too_large else None
+
+    def check(self) -> None:
+        usage = self.usage
+        if self._accepted and not self._warned and usage.most_held > self._limit:
+            self._warned = True
+            kept = "".join(
+                f" It keeps {format_bytes(n)} of {why}." for why, n in usage.kept.items() if n
+            )
+            warnings.warn(
+                f"rematerialize holds {format_bytes(usage.most_held)}, which is over "
+                f"memory_budget={self._limit} ({format_bytes(self._limit)}), as its tensors have "
+                f"grown or cannot be replayed.{kept}",
+                stacklevel=2,
+            )
 
     def note_early_use(self, distance: int) -> None:
         pass
@@ -158,7 +194,7 @@ class WithinBudget(Placement):
         while len(self.cuts) > 1 and self.cuts[-1].position > position:
             self.cuts.pop().drop()  # Backward has passed it.
         start, state = self.cuts[-1], max(1, self.finder.cheapest)
-        room = self._limit - self.usage.fixed - self._temporaries
+        room = self._room()
         step = max(1, self.largest, room // 64)
         if room < step:
             return 0, mass, []
@@ -173,7 +209,7 @@ class WithinBudget(Placement):
     def choose_cuts(self, work: Recomputation, masses: list[int]) -> set[int]:
         """For each of `masses`, the index of a nearby operation before which little is in use."""
         operations, costs, chosen = work.operations, work.crossing_bytes(), set()
-        room = self._limit - self.usage.fixed - self._temporaries - self.largest
+        room = self._room() - self.largest
         for before, mass in itertools.pairwise([self.cuts[-1].mass, *masses]):
             reach = min((mass - before) // 2, self._limit // 4)
             first, last = (bisect.bisect(operations, mass + d, key=_mass) for d in (-reach, reach))
@@ -214,25 +250,23 @@ class WithinBudget(Placement):
                 f"state, a replay's temporaries and saved tensors of {format_bytes(self.largest)}."
             )
 
+    def _room(self) -> int:
+        """What is left for saved tensors and more states. Going over beats a quadratic time."""
+        return max(self._limit - self.usage.fixed - self._temporaries, self._limit // 6)
+
+    def _is_crowded(self) -> bool:
+        kept = self.usage.kept.total()
+        return self.usage.fixed - kept > max(self._limit // 2 - kept, self._limit // 4)
+
     def _merge(self) -> None:
         """Drops the cuts between the shortest blocks, until the stored states fit."""
-        cuts, usage = self.cuts, self.usage
-        while len(cuts) > 2 and (usage.fixed > self._limit // 2 or len(cuts) > _MOST_CUTS):
+        cuts = self.cuts
+        while len(cuts) > 2 and (self._is_crowded() or len(cuts) > _MOST_CUTS):
             inner = range(1, len(cuts) - 1)
             index = min(
                 inner, key=lambda i: (cuts[i + 1].mass - cuts[i - 1].mass) / (1 + cuts[i].nbytes)
             )
             cuts.pop(index).drop()
-        needed = sum(usage.kept.values()) + self.largest
-        if needed > self._limit and self._accepted and not self._warned:
-            self._warned = True
-            kept = "".join(f", {format_bytes(n)} of {why}" for why, n in usage.kept.items() if n)
-            warnings.warn(
-                f"rematerialize cannot hold memory_budget={self._limit} "
-                f"({format_bytes(self._limit)}): it needs a saved tensor of "
-                f"{format_bytes(self.largest)}{kept}.",
-                stacklevel=2,
-            )
 
 
 def _position(cut: Cut) -> int:

@@ -35,6 +35,7 @@ from .values import (
     view_for,
 )
 
+_WITHOUT_GRAD = "results made without grad while nothing was saved"
 _WRITE_ONLY = "buffers that are filled across blocks"
 
 
@@ -92,8 +93,9 @@ class Recorder(DispatchMode):
         """Why an operator that runs without grad is not recorded, if it is not."""
         if is_called_by_compiled_code():  # Its kernels write to these results unseen.
             return COMPILED
-        is_idle = not self.saved.count or backward_id() == self._unrecorded_backward
-        return INPUT if is_idle or torch.is_inference_mode_enabled() else None
+        is_idle = not (self.saved.count or is_in_custom_function())
+        is_idle = is_idle or backward_id() == self._unrecorded_backward
+        return _WITHOUT_GRAD if is_idle or torch.is_inference_mode_enabled() else None
 
     def _record(
         self, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any], grad_mode: bool
@@ -189,7 +191,7 @@ class Recorder(DispatchMode):
                 memory = self.storages.of(tensor.untyped_storage())
         value = memory.value
         operation.inputs.append((argument, index, value, view_for(tensor)))
-        if value.position < self._cut_position:
+        if value.position < self._cut_position and self.placement.stores(value, operation):
             operation.stored.append(self.storages.store(tensor, memory))
         if value.why_kept is None:
             self._finder.note_read(value.nbytes, value.last_read, operation.position)
@@ -264,17 +266,10 @@ class Recorder(DispatchMode):
         returned = operator.call(*args, **kwargs)
         for memory in memories:
             if (storage := memory()) is not None:
-                is_input = memory.value.why_kept == INPUT
-                kept = (
-                    INPUT
-                    if is_input
-                    else "tensors that were written without grad"
-                    if why == INPUT
-                    else why
-                )
+                kept = INPUT if memory.value.why_kept == INPUT else why
                 self.storages.replace(memory, Value(storage.nbytes(), why_kept=kept))
                 memory.writes, memory.unwritten = None, 0
-        for result in results_of(returned) if why != INPUT else ():
+        for result in results_of(returned):
             storage = storage_behind(result) if type(result) is Tensor else None
             if storage is not None and id(storage) not in self._memories:
                 self.storages.meet(storage, Value(storage.nbytes(), why_kept=why))

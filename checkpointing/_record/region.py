@@ -98,12 +98,12 @@ def suspended() -> Iterator[None]:
 
 
 def _warn_if_little_is_saved(usage: Usage) -> None:
-    kept = +usage.kept
-    if kept.total() > _NOTICEABLE and 2 * kept.total() > usage.saved > 0:
+    kept = usage.most_kept
+    if kept.total() > _NOTICEABLE and 2 * kept.total() > usage.most_saved > 0:
         why, size = kept.most_common(1)[0]
         warnings.warn(
             f"rematerialize saves little memory: it keeps {format_bytes(kept.total())} that it "
-            f"cannot replay, where autograd would hold {format_bytes(usage.saved)}. Of that, "
+            f"cannot replay, where autograd would hold {format_bytes(usage.most_saved)}. Of that, "
             f"{format_bytes(size)} are {why}. A loop such as checkpointing.scan runs the Python "
             "again, and can replay those too.",
             stacklevel=4,

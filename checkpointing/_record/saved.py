@@ -116,7 +116,7 @@ class SavedTensors:
     def add(self, memory: Memory, base: Tensor) -> SavedValue:
         saved = SavedValue(self, memory, base)
         memory.saved = weakref.ref(saved)
-        if (why := memory.value.why_kept) is not None:
+        if (why := memory.value.why_kept or self.placement.why_kept(saved.nbytes)) is not None:
             saved.keep(base, why)
         else:
             self._sketch(saved, base)  # It is still in the processor's cache.
@@ -129,6 +129,7 @@ class SavedTensors:
         """Reports a tensor that has no plain storage to follow, for as long as `packed` lives."""
         self.usage.add_kept(nbytes, why)
         self.usage.note_peak()
+        self.placement.check()
         weakref.finalize(packed, self.usage.add_kept, -nbytes, why)
 
     def register(self, packed: Packed) -> None:
@@ -147,6 +148,7 @@ class SavedTensors:
         while self.usage.resident > allowance and self._resident:
             self._drop(self._resident.popleft()())
         self.usage.note_peak()
+        self.placement.check()
 
     def unpack(self, packed: Packed) -> Tensor:
         if version(packed.tensor) != packed.version:
@@ -181,7 +183,10 @@ class SavedTensors:
 
     def _sketch(self, saved: SavedValue, base: Tensor) -> None:
         # An operator's further results may be workspaces, which it leaves partly uninitialised.
-        is_checked = saved.value.operation is not None and saved.value.result <= 0
+        operation = saved.value.operation
+        is_checked = operation is not None and (
+            saved.value.result <= 0 or operation.operator.has_indices
+        )
         if self._comparison is not None and is_checked:
             saved.sketch = saved.sketch_of(base)
 
@@ -207,6 +212,7 @@ class SavedTensors:
             saved.base = bases[saved.value]
             self.usage.resident += saved.nbytes
             self._resident.appendleft(weakref.ref(saved))
+        self.placement.check()
         if self.on_replay is not None:
             self.on_replay(packed, bases)
         return bases[packed.saved.value]

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._storage import duplicate
 from .._tensors import SMALL
-from .._torch.objects import base_of, version
+from .._torch.objects import base_of, version, version_witness_below_autograd
 from .placement import Placement
 from .values import BEHIND_THE_DISPATCHER, INPUT, Memory, StoredValue, Value, nothing, whole
 
@@ -87,6 +87,8 @@ class Storages:
                 value, base, placement.tier, placement.usage, is_counted=is_counted
             )
             memory.owner = weakref.ref(base_of(tensor))
+            if stored.shares_memory:
+                stored.witness = version_witness_below_autograd(tensor)
             self.stored_bytes += value.nbytes
             value.last_cut = value.position
             if saved is not None:
@@ -100,8 +102,11 @@ class Storages:
         return stored
 
     def snapshot(self, tensor: Tensor, memory: Memory) -> Tensor:
-        """A copy of a tensor that NumPy can change at any time. A large input is not copied."""
-        if memory.value.why_kept == INPUT and tensor.nbytes > SMALL:
+        """A copy of a tensor that NumPy can change at any time, unless that would double much."""
+        why = memory.value.why_kept
+        if why in (INPUT, BEHIND_THE_DISPATCHER) and tensor.nbytes > SMALL:
+            return tensor
+        if why == BEHIND_THE_DISPATCHER and memory.saved() is not None:
             return tensor
         copy = memory.snapshot
         if copy is None or not _is_copy_of(copy, tensor):
@@ -125,18 +130,23 @@ class Storages:
             self._compact_at = 1024 + 2 * len(self._recent)
 
     def close(self) -> None:
-        """The region ends, so later writes go unseen. Small values are copied, others watched."""
+        """The region ends, so later writes go unseen. Shared values are copied or watched."""
         room = _MOST_COPIED_AT_THE_END
         for memory in list(self.memories.values()):
             stored = memory.value.held() if memory() is not None else None
+            if stored is None or not stored.shares_memory:
+                continue
             owner = memory.owner()
-            if stored is not None and stored.shares_memory and owner is not None:
-                is_weight = owner.requires_grad and owner.is_leaf
-                if stored.nbytes <= min(SMALL, room) and not is_weight:
-                    room -= stored.nbytes
-                    stored.copy()
-                else:
-                    stored.watch(owner)
+            is_weight = owner is not None and owner.requires_grad and owner.is_leaf
+            if stored.why_kept is None and owner is not None:  # The program may go on with it.
+                stored.copy()
+            elif (
+                stored.why_kept is not None and stored.nbytes <= min(SMALL, room) and not is_weight
+            ):
+                room -= stored.nbytes
+                stored.copy()
+            else:
+                stored.watch()
         for memory in list(self.memories.values()):
             memory.value, memory.snapshot = _CLOSED, None
         self.memories.clear()

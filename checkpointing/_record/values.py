@@ -153,7 +153,8 @@ class StoredValue:
         self._usage, self._counted = usage, False
         self._base: Tensor | None = base
         self._in_tier: Held | None = None
-        self._witness: tuple[Tensor, int] | None = None
+        self.witness: Tensor | None = None  # It has the version counter of the program's tensor.
+        self._version: int | None = None
         self._is_a_copy = False
         if value.why_kept is None and value.nbytes > SMALL and tier.offloads(base):
             self._base, self._in_tier = None, tier.put([base])
@@ -180,9 +181,9 @@ class StoredValue:
                 "the memory of a tensor that the rematerialized code read was freed before "
                 f"backward, so that code cannot be replayed. {SHARDED}"
             )
-        if self._witness is not None and version(self._witness[0]) != self._witness[1]:
+        if self.witness is not None and self._version not in (None, version(self.witness)):
             raise CheckpointError(
-                f"a tensor of shape {tuple(self._witness[0].shape)} that the rematerialized code "
+                f"a tensor of {self._base.numel():,} elements that the rematerialized code "
                 "read was updated in place before backward, so that code cannot be replayed. Call "
                 "backward first, update a clone, or move the update inside rematerialize."
             )
@@ -192,19 +193,19 @@ class StoredValue:
         """Stops sharing the program's memory, which is about to change."""
         if self._base is not None and not self._is_a_copy:
             self._count(-1)
-            self._base, self._is_a_copy = copy_of(self._base), True
+            self._base, self._is_a_copy, self.witness = copy_of(self._base), True, None
             if self.why_kept == INPUT:
                 self.why_kept = "inputs that were overwritten"
             self._count(1)
 
-    def watch(self, tensor: Tensor) -> None:
-        """From now on no write is seen, so the version of the program's `tensor` is checked."""
-        self._witness = tensor.detach(), version(tensor)
+    def watch(self) -> None:
+        """From now on no write is seen, so the version of the program's tensor is checked."""
+        self._version = None if self.witness is None else version(self.witness)
 
     def release(self) -> None:
         if self.is_held:
             self._count(-1)
-            self.is_held, self._base, self._in_tier, self._witness = False, None, None, None
+            self.is_held, self._base, self._in_tier, self.witness = False, None, None, None
 
     __del__ = release
 

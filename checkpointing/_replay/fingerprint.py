@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._tensors import dense_part
+from .._tensors import checksum, dense_part
 from .._torch.objects import without_autocast
 from .._tree import Nest, Structure
 
@@ -65,7 +65,7 @@ def sketch_steps(sequence: Tensor, dim: int) -> Tensor:
 
 
 def sketch_storage(base: Tensor) -> Tensor | None:
-    """The sums over stretches of the whole storage of `base`. None unless it holds floats.
+    """The sums over stretches of the whole storage of `base`. Integers get a checksum.
 
     That is one operator and one pass. The number of stretches is odd, so that they seldom line up
     with the tensor's rows, whose sums may be fixed, as after a softmax.
@@ -74,8 +74,11 @@ def sketch_storage(base: Tensor) -> Tensor | None:
         base = torch.view_as_real(base)
     size = base.element_size()
     count = base.untyped_storage().nbytes() // size
-    if not count or size < 2 or not base.is_floating_point():
+    if not count:
         return None
+    if size < 2 or not base.is_floating_point():
+        # On an accelerator, rounding may rightly change a mask or an index.
+        return checksum(base.as_strided((count,), (1,), 0)).double() if base.is_cpu else None
     rows = min(count, max(7, min(count // _WIDTH, math.isqrt(count) // 4) | 1))
     stride = count // rows  # The stretches overlap a little, so that the last one reaches the end.
     stretches = base.as_strided((rows, count - stride * (rows - 1)), (stride, 1), 0)

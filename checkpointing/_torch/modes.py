@@ -116,8 +116,17 @@ def mode_switches() -> tuple[Any, Any, Any]:
 def without_modes() -> Iterator[None]:
     """Hides operators from all modes, tensor subclasses, `torch.func` transforms and autocast."""
     functions, dispatch, transforms = mode_switches()
-    with functions(), dispatch(), transforms(), torch._C._DisableAutocast():
-        yield
+    native: Any = torch._C
+    # A backward with `is_grads_batched` runs in an older vmap, which forbids random numbers.
+    levels = native._vmapmode_increment_nesting() - 1
+    try:
+        for _ in range(levels + 1):
+            native._vmapmode_decrement_nesting()
+        with functions(), dispatch(), transforms(), native._DisableAutocast():
+            yield
+    finally:
+        for _ in range(levels):
+            native._vmapmode_increment_nesting()
 
 
 def allows_saved_tensor_hooks() -> bool:

@@ -124,6 +124,12 @@ def version_witness(tensor: Tensor) -> Tensor:
     return witness
 
 
+def version_witness_below_autograd(tensor: Tensor) -> Tensor:
+    """`version_witness` for a dispatch mode, where `detach` would otherwise start a new counter."""
+    with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False):
+        return version_witness(tensor)
+
+
 @functools.cache
 def _nothing(device: torch.device) -> Tensor:
     with torch.inference_mode(False):

@@ -10,7 +10,7 @@ import torch
 from checkpointing import CheckpointError, rematerialize
 from checkpointing._torch import modes
 from tests.fixtures import no_cycle_collector
-from tests.oracle import assert_same, leaf, rotation
+from tests.oracle import assert_same, leaf, rotation, seeded
 
 __all__ = ["no_cycle_collector"]
 
@@ -173,3 +173,66 @@ def test_a_bad_option_is_named(options):
 def test_under_torch_func_grad_it_is_refused():
     with pytest.raises(CheckpointError, match="around the transform"):
         torch.func.grad(rematerialize()(torch.sum))(torch.ones(2))
+
+
+@pytest.mark.parametrize("through", [torch.detach, lambda t: t.data])
+def test_an_input_that_only_changes_saved_indices(through):
+    w, target, h = leaf(128, 128), torch.randn(128, 128), 0
+    with rematerialize(block_size=3):
+        for _ in range(9):
+            h = h + (w + target.detach()).max(1).values
+    through(target).normal_()
+    with pytest.raises(CheckpointError):
+        h.sum().backward()
+
+
+def test_tensors_made_without_grad_are_recomputed_too():
+    w, h = leaf(64, 64), 0
+    with rematerialize(block_size=30) as report:
+        for _ in range(200):
+            with torch.no_grad():
+                noise = torch.randn(64, 64)
+            h = h + w * noise
+    h.sum().backward()
+    assert report.saved_bytes == 200 * STATE and report.held_bytes < 30 * STATE
+
+
+@pytest.mark.parametrize("saves_the_stack", [False, True])
+def test_results_that_are_collected_and_stacked_cost_no_more_replays(saves_the_stack):
+    w, outputs = rotation(64), [leaf(64, 64)]
+    warns = pytest.warns(UserWarning, match="over memory_budget|saves little")
+    with warns if saves_the_stack else contextlib.nullcontext():
+        with rematerialize(memory_budget=32 * STATE) as report:
+            for _ in range(400):
+                outputs.append(torch.sin(outputs[-1] @ w))
+            stacked = torch.stack(outputs).square() if saves_the_stack else torch.stack(outputs)
+    stacked.sum().backward()
+    assert report.recomputed < 4 * report.operators
+
+
+def test_the_program_goes_on_with_a_stored_state_in_place():
+    def scenario(within):
+        w, u = rotation(128), leaf(128, 128) * 1
+        for _ in range(2):
+            with within():
+                for _ in range(5):
+                    u.add_(torch.sin(u.clone() @ w))
+                    total = u.cumsum(0).sin().sum()
+        u.relu_()
+        return torch.autograd.grad(total, w)
+
+    expected = seeded(scenario, contextlib.nullcontext)
+    assert_same(seeded(scenario, lambda: rematerialize(block_size=1)), expected)
+
+
+def test_a_vectorised_jacobian_through_dropout():
+    def scenario(block_size):
+        @rematerialize(block_size=block_size)
+        def run(h):
+            for _ in range(6):
+                h = torch.dropout(h, 0.2, True).cos()
+            return h
+
+        return torch.autograd.functional.jacobian(run, leaf(4), vectorize=True)
+
+    assert_same(seeded(scenario, 3), seeded(scenario, 0))
