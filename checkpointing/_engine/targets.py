@@ -52,7 +52,9 @@ class Targets:
         tangled = self._may_lead_to_wanted(self._nodes)
         for edge, tensor in result.inputs.captured.items():
             total = self._sums.get(edge)
-            if total and (_may_fire_hooks(edge, tensor) or (tangled and not tensor.is_leaf)):
+            # A gradient that the body takes would fire a hook again, even an unwanted tensor's.
+            has_hooks = tensor_hooks(tensor) or tensor.retains_grad
+            if has_hooks or (total and (_shares_its_node(edge) or (tangled and not tensor.is_leaf))):
                 self.proxies[id(tensor)] = detached_proxy(tensor)
                 target = gradient_edge(self.proxies[id(tensor)])
             else:
@@ -122,8 +124,6 @@ class UnexpectedCaptures:
                 raise CheckpointError(self._message)
 
 
-def _may_fire_hooks(edge: Edge, tensor: Tensor) -> bool:
-    """Whether asking for this gradient may fire its hook, or that of its node's other outputs."""
-    if edge[1] > 0 or tensor_hooks(tensor) or tensor.retains_grad:
-        return True
-    return len(gradient_shapes(edge[0])) > 1
+def _shares_its_node(edge: Edge) -> bool:
+    """Whether asking for this gradient may fire the hooks of its node's other outputs."""
+    return edge[1] > 0 or len(gradient_shapes(edge[0])) > 1

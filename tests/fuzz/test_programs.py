@@ -133,7 +133,9 @@ def check(program):
             if words in str(refusal):
                 return f"refused: {words}"
         raise
-    except RuntimeError:
+    except RuntimeError as error:
+        if program.uses("in place") and program.carries_a_capture and hasattr(error, "__notes__"):
+            return "a replay raises"  # It writes to a captured tensor's proxy through the state.
         # The state's gradient is computed even where only a part of it leads to what is wanted.
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             seeded(lambda plain: observe(program._replace(derivative="backward"), plain), True)

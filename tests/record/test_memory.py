@@ -201,11 +201,11 @@ def test_tensors_made_without_grad_are_recomputed_too():
 def test_results_that_are_collected_and_stacked_cost_no_more_replays(saves_the_stack):
     w, outputs = rotation(64), [leaf(64, 64)]
     warns = pytest.warns(UserWarning, match="over memory_budget|saves little")
-    with warns if saves_the_stack else contextlib.nullcontext():
-        with rematerialize(memory_budget=32 * STATE) as report:
-            for _ in range(400):
-                outputs.append(torch.sin(outputs[-1] @ w))
-            stacked = torch.stack(outputs).square() if saves_the_stack else torch.stack(outputs)
+    expectation = warns if saves_the_stack else contextlib.nullcontext()
+    with expectation, rematerialize(memory_budget=32 * STATE) as report:
+        for _ in range(400):
+            outputs.append(torch.sin(outputs[-1] @ w))
+        stacked = torch.stack(outputs).square() if saves_the_stack else torch.stack(outputs)
     stacked.sum().backward()
     assert report.recomputed < 4 * report.operators
 
