@@ -4,7 +4,7 @@ TORCH ?= torch==2.13.0
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow test-ecosystem test-gpu lint benchmark
+.PHONY: demo test test-slow test-simulator test-ecosystem test-gpu lint benchmark
 
 demo: $(VENV)/.has-examples
 	$(BIN)/python examples/distillation.py
@@ -15,13 +15,15 @@ test: $(VENV)/.has-test
 test-slow: $(VENV)/.has-test
 	$(BIN)/python -m pytest -m "slow and not ecosystem"
 
+test-simulator: $(VENV)/.has-test
+	OMP_NUM_THREADS=1 FUZZ_CASES=100 $(BIN)/python -m pytest -n 2 --dist loadfile --simulator \
+		-m "(anywhere or gpu or simulator) and not slow"
+
 test-ecosystem: $(VENV)/.has-test $(VENV)/.has-ecosystem
 	$(BIN)/python -m pytest -m ecosystem
 
 test-gpu: $(VENV)/.has-test
-	$(BIN)/python -m pytest -m gpu
-	$(BIN)/python -m benchmarks.offload
-	$(BIN)/python -m benchmarks --device cuda --rounds 3 --no-memory --methods reentrant scan static
+	$(BIN)/python -m tests.gpu_report
 
 lint: $(VENV)/.has-test $(VENV)/.has-lint
 	$(BIN)/ruff check .

@@ -72,7 +72,7 @@ def peak(name: str, method: str, device: str) -> float:
     return float(subprocess.check_output(command, env=environment))
 
 
-def report(name: str, device: str, rounds: int) -> bool:
+def report(name: str, device: str, rounds: int, *, memory: bool) -> bool:
     script = build(name, device)
     jobs = {
         key: functools.partial(gradients, script, within)
@@ -88,7 +88,7 @@ def report(name: str, device: str, rounds: int) -> bool:
             key,
             f"{min(times[key]):.2f}",
             f"{ratio(times[key], times['plain']):.2f}",
-            f"{peak(name, key, device):.0f}",
+            f"{peak(name, key, device):.0f}" if memory else "",
             f"{errors[key]:.0e}",
         ]
         for key in jobs
@@ -132,6 +132,7 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--scripts", nargs="*", choices=SCRIPTS, default=list(SCRIPTS))
     parser.add_argument("--rounds", type=int, default=5, help="timed runs of each method")
+    parser.add_argument("--no-memory", dest="memory", action="store_false", help="time only")
     parser.add_argument("--peak", help=argparse.SUPPRESS)  # The fresh process of one measurement.
     arguments = parser.parse_args()
     if arguments.peak:
@@ -140,7 +141,11 @@ def main() -> None:
         gradients(build(name, device, 3), within)
         print(peak_of(functools.partial(gradients, build(name, device), within), device))
         return
-    wrong = [n for n in arguments.scripts if not report(n, arguments.device, arguments.rounds)]
+    wrong = [
+        n
+        for n in arguments.scripts
+        if not report(n, arguments.device, arguments.rounds, memory=arguments.memory)
+    ]
     cost_of_an_operator(arguments.device, arguments.rounds)
     if wrong:
         sys.exit(f"gradients differ from the plain run's on {', '.join(wrong)}")

@@ -89,3 +89,8 @@ def checksum(tensor: Tensor) -> Tensor:
     flat = resolved(tensor.detach()).reshape(-1).contiguous()
     words = flat.view({1: torch.uint8, 2: torch.int16}.get(tensor.element_size(), torch.int32))
     return words.sum(dtype=words.dtype)
+
+
+def finite(tensor: Tensor, *, in_place: bool = False) -> Tensor:
+    """Replaces NaN and infinity, which would hide all the other numbers in a sum."""
+    return (tensor.nan_to_num_ if in_place else tensor.nan_to_num)(0.7, 1.3, -1.9)

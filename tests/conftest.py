@@ -1,10 +1,57 @@
 import collections
+import contextlib
 import os
+import shutil
+from pathlib import Path
 
 import pytest
 import torch
 
 from checkpointing._compile import kernels
+from tests import simulator
+
+
+def pytest_addoption(parser):
+    parser.addoption("--simulator", action="store_true", help="run on the simulated accelerator")
+    parser.addoption("--accelerator", action="store_true", help="run on the real accelerator")
+
+
+def pytest_configure(config):
+    if config.getoption("--simulator") and shutil.which("g++"):
+        simulator.install()
+
+
+# The tests in these places hold on any device, except those that are marked `host`.
+ANYWHERE = ("contract", "engine", "fuzz", "record", "replay", "test_tree.py")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        place = item.path.relative_to(Path(__file__).parent).parts[0]
+        is_placed = "device" in item.fixturenames or item.get_closest_marker("host")
+        if place in ANYWHERE and not is_placed and "compiled_graphs" not in item.fixturenames:
+            item.add_marker("anywhere")
+
+
+@pytest.fixture(autouse=True)
+def placed(request):
+    """Runs the tests marked `anywhere` on the chosen accelerator. The simulator allows no race."""
+    is_placed = request.node.get_closest_marker("anywhere")
+    if not request.config.getoption("--simulator"):
+        if request.node.get_closest_marker("simulator"):
+            pytest.skip("needs --simulator")
+        is_placed = is_placed and request.config.getoption("--accelerator")
+        device = torch.accelerator.current_accelerator()
+        with torch.device(device) if is_placed else contextlib.nullcontext():
+            yield
+        return
+    if not shutil.which("g++"):
+        pytest.skip("the simulator needs g++ to be built")
+    simulator.take_counts()
+    with torch.device("sim") if is_placed else contextlib.nullcontext():
+        yield
+    assert not simulator.take_counts().of("race")
 
 
 @pytest.fixture

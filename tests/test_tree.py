@@ -50,9 +50,10 @@ CONTAINERS = {
 }
 
 
-@pytest.mark.usefixtures("device")
 @pytest.mark.parametrize("kind", CONTAINERS)
-def test_any_container(kind):
+def test_any_container(kind, device):
+    if kind == "sparse" and device.type == "sim":
+        pytest.skip("the simulator has no sparse tensors")
     pack, unpack = CONTAINERS[kind]
 
     def scenario(loop):

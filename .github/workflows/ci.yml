@@ -20,5 +20,5 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
       - run: make test test-slow
-      - run: make lint test-ecosystem
+      - run: make lint test-simulator test-ecosystem
         if: matrix.python == '3.11'

@@ -26,7 +26,7 @@ def surrogate_loss(
 
     That holds for the weights that `loss_fn` captures too. The term is added by each backward
     that passes through the returned state, so go on with the result. Under a `GradScaler`, give
-    `weight=scaler.scale(torch.ones(()))`. Without grad, `loss_fn` is not called.
+    `weight=scaler.scale(torch.ones((), device=device))`. Without grad, `loss_fn` is not called.
     """
     require_callable(loss_fn, "loss_fn")
     if not (

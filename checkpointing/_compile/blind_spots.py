@@ -27,9 +27,15 @@ class BlindSpots(TorchFunctionMode):
             self._note(GraphBreak(f"assigns to a tensor's .{attribute}"))
             if self._forked:
                 return None
+        elif name == "__get__" and _name_of(func.__self__) == "__cuda_array_interface__":
+            self._note(GraphBreak("hands a tensor to another library's kernel"))
         elif (how := _how_it_reads_values(name, args, kwargs)) is not None:
             self._note(GraphBreak(f"reads a tensor's value ({how})"))
         return func(*args, **kwargs)
+
+
+def _name_of(descriptor: Any) -> str:
+    return getattr(getattr(descriptor, "fget", descriptor), "__name__", "")
 
 
 def _how_it_reads_values(name: str, args: Any, kwargs: Any) -> str | None:

@@ -1,6 +1,7 @@
 """Replays a kernel's launches as one CUDA graph."""
 
 import threading
+import warnings
 from collections.abc import Callable, Sequence
 
 import torch
@@ -9,6 +10,11 @@ from torch import Tensor
 from .._torch.objects import copy_all
 
 Kernel = Callable[..., Sequence[Tensor]]
+
+_SEVERAL_DEVICES = (
+    'compile="cuda-graphs": a part of this loop runs without a CUDA graph, as its tensors are on '
+    "several devices. Move all of them, scalars too, to one device."
+)
 
 
 def replayed(kernel: Kernel) -> Kernel:
@@ -19,6 +25,8 @@ def replayed(kernel: Kernel) -> Kernel:
     def call(*inputs: Tensor) -> Sequence[Tensor]:
         devices = {tensor.device for tensor in inputs}
         if len(devices) != 1 or not inputs[0].is_cuda:
+            if any(tensor.is_cuda for tensor in inputs):
+                warnings.warn(_SEVERAL_DEVICES, stacklevel=2)
             return kernel(*inputs)
         # A capture's buffers are ordered by one stream and filled by one thread at a time.
         with lock, torch.cuda.device(inputs[0].device):
@@ -27,7 +35,8 @@ def replayed(kernel: Kernel) -> Kernel:
                 results = kernel(*inputs)  # This tunes the kernel, which a capture forbids.
                 on_device = all(result.device in devices for result in results)
                 captures[stream] = _Capture(kernel, inputs) if on_device else None
-                return results
+                # The caller checks its first results, so those must come from the graph too.
+                return results if captures[stream] is None else captures[stream](*inputs)  # type: ignore[misc]
             return (captures[stream] or kernel)(*inputs)
 
     return call
@@ -40,7 +49,9 @@ class _Capture:
         ]
         self._graph = torch.cuda.CUDAGraph()
         # Other threads, a data loader's for one, may go on using the device meanwhile.
-        with torch.cuda.graph(self._graph, capture_error_mode="thread_local"):
+        # PyTorch's own capture stream is on whichever device was captured first.
+        stream = torch.cuda.Stream(inputs[0].device)
+        with torch.cuda.graph(self._graph, stream=stream, capture_error_mode="thread_local"):
             self._outputs = list(kernel(*self._inputs))
         self._spans = [_span(tensor) for tensor in self._inputs]
         self._output_spans = [_span(tensor) for tensor in self._outputs]

@@ -155,7 +155,9 @@ class Tracer(DispatchMode):
             self._note(GraphBreak(f"catches an error from {op.overloadpacket.__name__}"))
             raise
         results = list(result) if isinstance(result, (tuple, list)) else [result]
-        if any(item is not None and not isinstance(item, Tensor) for item in results):
+        # Flash and cuDNN attention also return their sequence lengths, which are only shapes.
+        takes_values = any(item is not None and not isinstance(item, Tensor) for item in results)
+        if takes_values and "attention" not in operator.name:
             name = op.overloadpacket.__name__
             self._note(GraphBreak(f"takes a Python value from a tensor ({name})"))
         made = [self._result(t, args) if isinstance(t, Tensor) else None for t in results]

@@ -111,7 +111,7 @@ class BackwardPass:
         assert self._state is not None
         block, guards = self._result.loop.block, self._advance_guards
         size, room = nbytes(self._state.tensors), self._result.schedule.span
-        with self._result.replay.modes(self._targets.proxies, self._log):
+        with self._result.replay.modes(self._targets.proxies, self._log, self._survey.foreign):
             while self._position < stop:
                 segment = self._open(range(0), guards)
                 end = min(stop, self._position + block.steps_per_call(self._position, size, room))
@@ -125,7 +125,7 @@ class BackwardPass:
         block, guards = self._result.loop.block, self._record_guards
         segment = self._segment = self._segment or self._open(range(self._position, stop), guards)
         with (
-            self._result.replay.modes(self._targets.proxies, self._log),
+            self._result.replay.modes(self._targets.proxies, self._log, self._survey.foreign),
             block.surveyed_by(segment.surveyor),
         ):
             steps = self._extend(segment, block.record, stop)

@@ -28,7 +28,7 @@ class _Checkpoint:
 class _Copy(NamedTuple):
     storage: weakref.ref[Any]
     version: int
-    tensor: weakref.ref[Tensor]
+    tensor: weakref.ref[Tensor] | None  # This is None if it was handed to the tier.
 
 
 class Checkpoints:
@@ -36,12 +36,17 @@ class Checkpoints:
 
     A tensor is either handed to the storage `tier`, or copied where it is. `tail` is the graph of
     the last steps, if the forward pass kept it; the first backward takes it.
+
+    In backward, the `cached` states that were last stored or loaded also stay on their device. One
+    that is stored there is handed to the tier only when it leaves that cache.
     """
 
-    def __init__(self, tier: Tier) -> None:
+    def __init__(self, tier: Tier, cached: int = 0) -> None:
         self.tier = tier
         self.tail: Recording | None = None
         self._at: dict[int, _Checkpoint] = {}
+        self._cached, self._is_loading = cached, False
+        self._cache: dict[int, list[Tensor]] = {}  # The tensors for the tier, oldest use first.
         self._nbytes = [0]
         self._arrays: list[bytes] = []  # The large values of the latest state, such as NumPy's.
         # A loop-invariant tensor is copied once, however often the state is stored.
@@ -60,18 +65,23 @@ class Checkpoints:
 
     def store(self, position: int, state: Nest, snapshot: Snapshot) -> None:
         tensors = [tensor.detach() for tensor in state.tensors]
-        kept = [None if self.tier.offloads(t) else self._copy(t) for t in tensors]
+        # A large tensor that stays as it is would otherwise cross the bus with every state.
+        stays = [not self.tier.offloads(t) or self._unchanged(t) is not None for t in tensors]
+        kept = [self._copy(tensor) if stay else None for tensor, stay in zip(tensors, stays)]
         leaving = [tensor for tensor, copy in zip(tensors, kept) if copy is None]
-        held = self.tier.put(leaving) if leaving else None
+        is_cached = bool(leaving and self._cached and self._is_loading)
+        held = self.tier.put(leaving) if leaving and not is_cached else None
         flags = [tensor.requires_grad for tensor in state.tensors]
         self._at[position] = _Checkpoint(
             self._sharing_arrays(state.structure), flags, kept, held, snapshot
         )
         self._remember(tensors, kept)
+        if is_cached:
+            self._use(position, list(map(duplicate, leaving)))
 
     def load(self, position: int) -> tuple[Nest, Snapshot]:
         stored = self._at[position]
-        returning = iter(() if stored.held is None else stored.held.get())
+        self._is_loading, returning = True, iter(self._returning(position))
         tensors = [next(returning) if copy is None else duplicate(copy) for copy in stored.kept]
         self._remember(tensors, stored.kept)
         for tensor, flag in zip(tensors, stored.requires_grad):
@@ -80,17 +90,20 @@ class Checkpoints:
         return Nest(tensors, stored.structure, {}), stored.snapshot
 
     def prefetch(self, position: int) -> None:
-        if (stored := self._at.get(position)) is not None and stored.held is not None:
+        stored = None if position in self._cache else self._at.get(position)
+        if stored is not None and stored.held is not None:
             stored.held.prefetch()
 
     def free(self, position: int) -> None:
         del self._at[position]
+        self._cache.pop(position, None)
 
     def close(self, *, keep_start: bool) -> None:
         """Frees everything and leaves no file. State 0, if kept, waits in memory (invariant 5)."""
         start = self._at.get(0) if keep_start else None
         self.tail = None
         self._at.clear()
+        self._cache.clear()
         self._copies.clear()
         self._arrays = []
         memory = open_tier("cpu")
@@ -102,16 +115,40 @@ class Checkpoints:
         finally:
             self.tier.close()
 
-    def _copy(self, tensor: Tensor) -> Tensor:
+    def _returning(self, position: int) -> list[Tensor]:
+        """Fresh copies of the tensors of that state which belong to the tier."""
+        if (tensors := self._cache.pop(position, None)) is None:
+            held = self._at[position].held
+            tensors = [] if held is None else held.get()
+        if not (self._cached and tensors):
+            return tensors
+        self._use(position, tensors)
+        return list(map(duplicate, tensors))
+
+    def _use(self, position: int, tensors: list[Tensor]) -> None:
+        if len(self._cache) == self._cached:
+            leaving = self._cache.pop(oldest := next(iter(self._cache)))
+            self._at[oldest].held = self._at[oldest].held or self.tier.put(leaving)
+        self._cache[position] = tensors
+
+    def _unchanged(self, tensor: Tensor) -> _Copy | None:
+        """What is known of `tensor`, if it is as it was when a state was last stored or loaded."""
         known = self._copies.get(_window(tensor)) if is_plain(tensor) else None
         if (
-            known is not None
-            and (copy := known.tensor()) is not None
-            and known.storage() is tensor.untyped_storage()
-            and known.version == version(tensor)
-            # Batch norm updates its statistics without raising their version.
-            and (tensor.nbytes > SMALL or (tensor.is_cpu and torch.equal(tensor, copy)))
+            known is None
+            or known.storage() is not tensor.untyped_storage()
+            or known.version != version(tensor)
         ):
+            return None
+        if tensor.nbytes > SMALL:
+            return known
+        # Batch norm updates its statistics without raising their version.
+        copy = None if known.tensor is None else known.tensor()
+        return known if copy is not None and tensor.is_cpu and torch.equal(tensor, copy) else None
+
+    def _copy(self, tensor: Tensor) -> Tensor:
+        known = self._unchanged(tensor)
+        if known is not None and known.tensor is not None and (copy := known.tensor()) is not None:
             return copy
         copy = duplicate(tensor)
         if (size := nbytes([copy])) > SMALL:
@@ -131,10 +168,12 @@ class Checkpoints:
     def _remember(self, tensors: list[Tensor], kept: list[Tensor | None]) -> None:
         self._copies = {
             _window(tensor): _Copy(
-                weakref.ref(tensor.untyped_storage()), version(tensor), weakref.ref(copy)
+                weakref.ref(tensor.untyped_storage()),
+                version(tensor),
+                None if copy is None else weakref.ref(copy),
             )
             for tensor, copy in zip(tensors, kept)
-            if copy is not None and is_plain(tensor)
+            if is_plain(tensor)
         }
 
 

@@ -38,6 +38,8 @@ from .result import ForwardResult, NodeInputs, NodeOutputs
 from .segment import Segment
 from .survey import Graph, Survey
 
+_CACHED_STATES = 2
+
 
 class Planner:
     """Gives the forward pass its schedule. This one keeps the schedule that it was made with.
@@ -81,7 +83,9 @@ class ForwardPass:
         has_proxies = any(id(tensor) in proxies for tensor in state.tensors)
         self.loop = loop = dataclasses.replace(loop, xs=[proxies.get(id(x), x) for x in loop.xs])
         self.replay = Replay(loop, values)
-        self.checkpoints = Checkpoints(open_tier(loop.settings.offload))
+        # With `checkpoints` a state is loaded many times. A budget has no room for more copies.
+        cached = _CACHED_STATES if loop.settings.checkpoints else 0
+        self.checkpoints = Checkpoints(open_tier(loop.settings.offload), cached)
         self.outputs = Outputs(loop.axis)
         self._planner = planner
         self._state: Nest | None = state._replace(tensors=tensors)
@@ -250,7 +254,9 @@ class ForwardPass:
         self.checkpoints.tier.flush()
         reference = None
         if self._reference is not None:
-            reference = self._reference.reference(state, self.outputs.ys, loop.axis.dim)
+            reference = self._reference.reference(
+                state, self.outputs.ys, loop.axis.dim, self._planner.schedule.span
+            )
         self._tell_enclosing_loop(reference)
         xs = {index: x for index, x in enumerate(loop.xs) if x.requires_grad}
         # A tensor that has come through every step untouched is returned as it is.
@@ -272,7 +278,8 @@ class ForwardPass:
             None if self._graphs is None else self._graphs.reference,
             frozenset(self.captures.lasting),
             self._lasting_guards,
-            self.captures.foreign,
+            self.captures.outside_nodes(),
+            self._survey.has_convolution,
             self._hooks.taken,
             self._log.has_surrogate,
         )

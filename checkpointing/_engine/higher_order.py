@@ -128,7 +128,7 @@ class _ChainLink:
         replay.state.load(self._snapshot)
         try:
             with (
-                replay.modes(proxies, log, (self.switch,)) as mode,
+                replay.modes(proxies, log, self.result.foreign_nodes, (self.switch,)) as mode,
                 loop.block.surveyed_by(surveyor),
             ):
                 # The body gets copies, since it may update its state in place.
@@ -147,7 +147,9 @@ class _ChainLink:
         outputs = [*mode.swap(state.tensors), *ys]
         roots = [edge_of(t) for t in itertools.compress(outputs, used) if t.requires_grad]
         known = {edge_of(tensor) for tensor in tensors if tensor.requires_grad}
-        self.unexpected.note(set(new_nodes(roots, first_node, {None})[1]) - known)
+        self.unexpected.note(
+            set(new_nodes(roots, first_node, {None}, self.result.foreign_nodes)[1]) - known
+        )
         return outputs
 
 
@@ -279,7 +281,7 @@ class _Region(Function):
 def _checked(fn: Map, expected: Fingerprint | None, link: _ChainLink, values: Values) -> Values:
     results = fn(values)
     if expected is not None:
-        comparison = Comparison(link.result.replay.state.conditions.autocast_dtype)
+        comparison = Comparison(link.result.rounding)
         comparison.states(expected, _fingerprint(results), link.start, link.stop, "result")
         comparison.finish()
     return results

@@ -3,7 +3,7 @@
 import bisect
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from .._replay.generators import ConditionDraws
 from .._replay.inventory import SPARE_BYTES
 from .._replay.proxies import ProxyMode
 from .._replay.state import ReplayState
+from .._torch.graph import Node
 from .block import BlockCall
 from .loop import Loop
 
@@ -46,6 +47,7 @@ class Replay:
         self,
         proxies: Mapping[int, Tensor],
         log: scope.StepLog,
+        foreign: Collection[Node],
         switches: tuple[scope.SurrogateSwitch, ...] = (),
     ) -> Iterator[ProxyMode]:
         """Enters the modes of the forward pass, and has the body use `proxies`."""
@@ -58,6 +60,7 @@ class Replay:
             log=log,
             switches=self.outer_scope.switches + switches,
             proxies=proxies,
+            foreign=foreign,
         )
         mode = ProxyMode(proxies)
         with (

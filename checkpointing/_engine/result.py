@@ -65,7 +65,8 @@ class ForwardResult:
     graphs: GraphReference | None  # Likewise.
     lasting: Collection[int]  # See `Captures.lasting`.
     guards: tuple[Guard, ...]  # Those that have something to check before a backward.
-    foreign_nodes: Collection[Node]  # See `Survey`.
+    foreign_nodes: Collection[Node]  # The nodes of all captured tensors. See `Survey`.
+    has_convolution: bool
     tail_hooks: TakenHooks | None
     has_surrogate: bool
 
@@ -77,11 +78,15 @@ class ForwardResult:
                 "an earlier backward lost this loop's first stored state. Run the loop again."
             )
 
+    @property
+    def rounding(self) -> torch.dtype | None:
+        """See `Comparison`."""
+        return self.replay.state.conditions.rounding(has_convolution=self.has_convolution)
+
     def verifier(self, *, has_tail: bool = False) -> Verifier | None:
         if self.reference is None:
             return None
-        dtype = self.replay.state.conditions.autocast_dtype
-        return Verifier(self.loop, self.length, self.reference, dtype, has_tail=has_tail)
+        return Verifier(self.loop, self.length, self.reference, self.rounding, has_tail=has_tail)
 
     def survey(self, log: StepLog) -> Survey:
         """For the replays of one backward pass."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._errors import CheckpointError
-from .._torch.objects import active_transform
+from .._torch.objects import active_transform, is_capturing_a_graph
 from .batch_shapes import stacked
 from .forward import ForwardPass, Planner
 from .loop import Loop
@@ -30,6 +30,12 @@ def run(
             stacklevel=2,
         )
         carry, ys = _plain(loop, init)
+    elif is_capturing_a_graph():
+        raise CheckpointError(
+            "a checkpointed loop cannot run inside a CUDA graph capture, since it reads generators "
+            'and waits for the device. Give the loop compile="cuda-graphs" and leave out the '
+            "capture, or run the plain loop with block_size=0."
+        )
     elif (transform := active_transform()) is not None:
         raise CheckpointError(
             f"a checkpointed loop cannot run under {transform}. Use torch.autograd.grad around the "

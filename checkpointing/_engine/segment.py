@@ -122,20 +122,13 @@ class Segment:
         return graph
 
     def has_made(self, node: Node) -> bool:
-        """Whether one of this segment's steps has made `node`."""
-        is_recent = self.first_node <= node_number(node) < next_node_number()
+        """Whether one of this segment's entries or steps has made `node`."""
+        is_recent = self.opened_at <= node_number(node) < next_node_number()
         return is_recent and node not in self._foreign
 
     def walk(self, roots: Sequence[Edge]) -> tuple[list[Node], list[Edge]]:
         """This segment's unseen nodes under `roots`, and the edges that leave the segment."""
-        now = next_node_number()
-        foreign = {node for node in self._foreign if self.first_node <= node_number(node) < now}
-        self._seen |= foreign
-        nodes, exits = new_nodes(roots, self.first_node, self._seen)
-        if foreign:
-            edges = (*roots, *(edge for node in nodes for edge in node.next_functions))
-            exits += [edge for edge in edges if edge[0] in foreign]
-        return nodes, exits
+        return new_nodes(roots, self.first_node, self._seen, self._foreign)
 
     def is_reached(self) -> bool:
         """Whether the running backward comes here by itself, from a tensor that has escaped."""

@@ -47,6 +47,7 @@ class Survey:
         self, foreign: Collection[Node], log: StepLog, probed: Container[int] | None = None
     ) -> None:
         self.foreign, self.log, self.probed = foreign, log, probed
+        self.has_convolution = False
         self.keeps_nodes = False  # Whether a `Graph` has the nodes of every step.
         self.shapes: dict[Any, int | None] = {}  # By the trace of the walk, which is cheap to take.
 
@@ -155,6 +156,7 @@ class Surveyor:
         if is_new:
             if len(shapes) >= _MOST_SHAPES:
                 shapes.clear()
+            self._survey.has_convolution |= any("Convolution" in node.name() for node in nodes)
             own = shape_of(roots, nodes, inputs_are_views=had_views)
             shapes[key] = None if own is None or None in inner else hash((own, inner))
         probes = is_probed or (is_new and self._survey.probed is None)

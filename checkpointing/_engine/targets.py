@@ -54,7 +54,9 @@ class Targets:
             total = self._sums.get(edge)
             # A gradient that the body takes would fire a hook again, even an unwanted tensor's.
             has_hooks = tensor_hooks(tensor) or tensor.retains_grad
-            if has_hooks or (total and (_shares_its_node(edge) or (tangled and not tensor.is_leaf))):
+            if has_hooks or (
+                total and (_shares_its_node(edge) or (tangled and not tensor.is_leaf))
+            ):
                 self.proxies[id(tensor)] = detached_proxy(tensor)
                 target = gradient_edge(self.proxies[id(tensor)])
             else:

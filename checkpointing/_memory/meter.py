@@ -12,8 +12,9 @@ from .._engine.forward import ForwardPass
 from .._engine.guards import Steps
 from .._engine.segment import Segment
 from .._engine.static import FIRST_STEPS
+from .._replay.readback import temporary_bytes
 from .._schedules import Mixed, OnlineMixed, Schedule
-from .._tensors import dense_part, nbytes
+from .._tensors import SMALL, dense_part, nbytes
 from .._torch.graph import Node
 from .._torch.objects import version
 from .sizing import (
@@ -195,11 +196,21 @@ class Meter:
 
     def _costs(self, forward: ForwardPass, state: list[Tensor]) -> Costs:
         tier = forward.checkpoints.tier
-        leaves = [tier.offloads(tensor.detach()) for tensor in state]
+        is_invariant = [self._initial.get(storage_of(t)) == version(t) for t in state]
+        leaves = [tier.offloads(t.detach()) for t in state]
         leaving = copy_bytes(t for t, gone in zip(state, leaves) if gone)
         staying = [t for t, gone in zip(state, leaves) if not gone]
-        # A loop-invariant tensor is stored only once.
-        invariant = copy_bytes(t for t in staying if self._initial.get(storage_of(t)) == version(t))
+        # A loop-invariant tensor is stored only once, and a large one then stays on its device.
+        shares = [t.is_cpu or nbytes([t]) > SMALL for t in state]
+        kept_once = [same and shared for same, shared in zip(is_invariant, shares)]
+        invariant = copy_bytes(
+            t for t, once, gone in zip(state, kept_once, leaves) if once and not gone
+        )
+        returned = copy_bytes(
+            t
+            for t, once, gone in zip(state, kept_once, leaves)
+            if once and gone and nbytes([t]) > SMALL
+        )
         stored = copy_bytes(staying) - invariant + forward.replay.state.nbytes
         storages = self._ours(set(map(storage_of, state)))
         working = max(copy_bytes(state), storage_bytes(storages))
@@ -210,6 +221,8 @@ class Meter:
             for t in self._here(forward.captures.known())
         )
         largest = max((nbytes([t]) for t in state), default=0)  # Verification may copy it.
+        if self._device != "cpu" and forward.loop.settings.verify:
+            largest = temporary_bytes([dense_part(tensor.detach()) for tensor in state])
         # A recording has its first state and its casts beside it, and then one of these:
         while_stepping = working - invariant - saved + max(self._temporaries, largest)
         while_reversing = sums + self._flight
@@ -220,6 +233,7 @@ class Meter:
         fixed += (
             working + cotangents + sums + tier.in_flight * leaving + forward.replay.state.nbytes
         )
+        fixed += returned
         if self._device == "cpu":
             stored += _TENSOR_BYTES * (len(state) + 3)
             fixed += forward.replay.condition_draws.nbytes

@@ -1,5 +1,6 @@
 """Lets a random operator draw the same numbers again."""
 
+import contextlib
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -7,8 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._replay.generators import turn_at_the_generators
 from .._torch.objects import native_call, schema_of
 from .operators import Operator
+
+_CPU = torch.device("cpu")
 
 
 class RandomState(NamedTuple):
@@ -16,6 +20,8 @@ class RandomState(NamedTuple):
 
     device: torch.device
     state: Tensor
+    # With an accelerator's default generator: the CPU's state, since a kernel may fall back to it.
+    host_state: Tensor | None = None
 
     @classmethod
     def before(
@@ -25,21 +31,24 @@ class RandomState(NamedTuple):
             return cls(generator.device, generator.get_state())
         devices = (argument.device for argument in args if isinstance(argument, Tensor))
         device = torch.device(kwargs.get("device") or next(devices, "cpu"))
-        return cls(device, _get_state(device))
+        if device.type in ("cpu", "meta"):
+            return cls(_CPU, torch.get_rng_state())
+        return cls(device, _get_state(device), torch.get_rng_state())
 
     def repeat(self, operator: Operator, args: list[Any], kwargs: dict[str, Any]) -> Any:
         """Calls `operator`. It leaves shared generators alone if it can be given one of its own."""
-        if (call := _taking_a_generator(operator.op)) is not None:
+        if self.host_state is None and (call := _taking_a_generator(operator.op)) is not None:
             generator = torch.Generator(self.device).set_state(self.state)
             if (position := operator.positions.get("generator", len(args))) < len(args):
                 return call(*args[:position], generator, *args[position + 1 :], **kwargs)
             return call(*args, **{**kwargs, "generator": generator})
-        live = _get_state(self.device)
-        try:
-            _set_state(self.device, self.state)
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(turn_at_the_generators())
+            for device, state in ((self.device, self.state), (_CPU, self.host_state)):
+                if state is not None:
+                    stack.callback(_set_state, device, _get_state(device))
+                    _set_state(device, state)
             return operator.call(*args, **kwargs)
-        finally:
-            _set_state(self.device, live)
 
 
 @functools.cache
@@ -60,7 +69,7 @@ def _taking_a_generator(op: Any) -> Any:
 
 
 def _get_state(device: torch.device) -> Tensor:
-    if device.type in ("cpu", "meta"):
+    if device.type == "cpu":
         return torch.get_rng_state()
     return torch.get_device_module(device).get_rng_state(device)
 

@@ -14,8 +14,8 @@ from torch import Tensor
 from .._errors import CheckpointError
 from .._replay.compare import Comparison
 from .._replay.fingerprint import sketch_storage
-from .._torch.graph import after_backward, backward_id
-from .._torch.modes import mode_switches, without_modes
+from .._replay.readback import Sketch, read_back
+from .._torch.modes import mode_switches, rounding_of, without_modes
 from .._torch.objects import version
 from .placement import Placement
 from .replay import Recomputation
@@ -52,15 +52,16 @@ class SavedValue:
         self.base: Tensor | None = base
         self.stored: Weak[StoredValue] = nothing  # A later block may have stored it.
         self.own_stored: StoredValue | None = None  # This is set if no operation can make it.
-        self.sketch: Tensor | None = None
+        self.sketch: Sketch | None = None
         self.why_kept: str | None = None
         owner.count += 1
         owner.usage.saved += self.nbytes
         owner.usage.resident += self.nbytes
 
-    def sketch_of(self, base: Tensor) -> Tensor | None:
+    def sketch_of(self, base: Tensor) -> Sketch | None:
         is_typed = base.dtype is self.dtype
-        return sketch_storage(base if is_typed else whole(base.untyped_storage(), self.dtype))
+        sketch = sketch_storage(base if is_typed else whole(base.untyped_storage(), self.dtype))
+        return None if sketch is None else read_back(sketch)
 
     def keep(self, base: Tensor, why: str) -> None:
         """From now on it cannot be computed again, and so stays in memory."""
@@ -207,7 +208,11 @@ class SavedTensors:
         work = Recomputation({saved.value for saved in wanted})
         cuts = self.placement.choose_cuts(work, masses) if masses else ()
         checks = {saved.value: functools.partial(self._verify, saved) for saved in wanted}
+        if self._comparison is not None:
+            self._comparison.rounding = self._comparison.rounding or _rounding(work)
         bases = work.run(self.usage, checks, cuts, self.placement.store)
+        if self._comparison is not None:
+            self._comparison.finish_with_backward()
         for saved in wanted:
             saved.base = bases[saved.value]
             self.usage.resident += saved.nbytes
@@ -253,10 +258,24 @@ class SavedTensors:
                 "amplifies that, use torch.use_deterministic_algorithms(True) or verify=False."
             )
 
-        was_idle, actual = not self._comparison.is_pending, saved.sketch_of(base)
+        actual = saved.sketch_of(base)
         assert actual is not None
-        self._comparison.compare(expected, actual, saved.dtype, refusal)
-        if backward_id() < 0:
-            self._comparison.finish()
-        elif was_idle and self._comparison.is_pending:  # An accelerator's are read together.
-            after_backward(self._comparison.finish)
+        # On an accelerator, rounding may rightly change a few elements of a mask or an index.
+        is_exact = base.is_cpu or saved.dtype.is_floating_point or saved.dtype.is_complex
+        self._comparison.compare(
+            expected, actual, saved.dtype if is_exact else torch.float16, refusal
+        )
+
+
+def _rounding(work: Recomputation) -> torch.dtype | None:
+    """The lowest precision among the operations, whose rounding reaches all later results."""
+    for operation in work.operations:
+        if operation.operator.is_flagged:
+            has_convolution = "conv" in operation.operator.name
+            dtypes = [view.dtype for *_, view in operation.inputs]
+            half = next(
+                (dtype for dtype in dtypes if dtype in (torch.float16, torch.bfloat16)), None
+            )
+            if dtype := half or rounding_of(operation.flags, has_convolution=has_convolution):
+                return dtype
+    return None

@@ -2,19 +2,22 @@
 
 import itertools
 import math
+import weakref
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._errors import CheckpointError
+from .._torch.graph import after_backward, backward_id
 from .._tree import SCALARS, Part, Structure
 from .fingerprint import Fingerprint
+from .readback import Readback, Sketch, value_of
 
 Refusal = Callable[[float], CheckpointError]
 
-_MOST_PENDING = 4096
+_MOST_PENDING = 1 << 14
 
 REMEDIES = (
     "Carry what changes in the state, or use checkpointing.rematerialize around the plain loop, "
@@ -42,15 +45,27 @@ def mismatch(start: int, stop: int, what: str, detail: str = "") -> CheckpointEr
     )
 
 
+class _Pending(NamedTuple):
+    expected: Sketch
+    actual: Sketch
+    allowed: float
+    refusal: Refusal
+
+
+# The comparisons that wait for the end of each running backward. Its callback keeps them alive.
+_until_the_end: weakref.WeakValueDictionary[int, "Comparison"] = weakref.WeakValueDictionary()
+
+
 class Comparison:
     """Compares fingerprints and sketches during one backward pass.
 
-    Reading a result from an accelerator stalls it, so those are read together, in `finish`.
+    Reading a result from an accelerator stalls it, so those are read together, in `finish`. Its
+    kernels may round to `rounding`, as under autocast, and need not be the same ones in a replay.
     """
 
-    def __init__(self, autocast_dtype: torch.dtype | None = None) -> None:
-        self._least = 0.0 if autocast_dtype is None else tolerance(autocast_dtype)
-        self._pending: list[tuple[Tensor, float, Refusal]] = []
+    def __init__(self, rounding: torch.dtype | None = None) -> None:
+        self.rounding = rounding
+        self._pending: list[_Pending] = []
 
     def states(
         self, expected: Fingerprint, actual: Fingerprint, start: int, stop: int, root: str = "state"
@@ -80,8 +95,8 @@ class Comparison:
 
     def sketches(
         self,
-        expected: Tensor,
-        actual: Tensor,
+        expected: Sketch,
+        actual: Sketch,
         dtype: torch.dtype,
         start: int,
         stop: int,
@@ -93,39 +108,63 @@ class Comparison:
         self.compare(expected, actual, dtype, refusal)
 
     def compare(
-        self, expected: Tensor, actual: Tensor, dtype: torch.dtype, refusal: Refusal
+        self, expected: Sketch, actual: Sketch, dtype: torch.dtype, refusal: Refusal
     ) -> None:
         """Raises what `refusal` makes of the relative difference, if that is beyond rounding."""
-        if actual.is_meta or _equal(expected, actual):
+        if isinstance(expected, Tensor) and isinstance(actual, Tensor):
+            _check(_Pending(expected, actual, tolerance(dtype), refusal))
             return
-        # An overflowed norm leaves the projections to be compared with each other.
-        scale = torch.maximum(expected.abs(), actual.abs()).nan_to_num(0, 0, 0).amax()
-        difference = (expected - actual).abs().nan_to_num(0, math.inf).amax()
-        error = (difference / scale).nan_to_num(0, math.inf).float()
-        allowed = tolerance(dtype)
-        if not actual.is_cpu and dtype.is_floating_point:
-            allowed = max(allowed, self._least)
-        self._pending.append((error, allowed, refusal))
-        if actual.is_cpu or len(self._pending) >= _MOST_PENDING:
+        # An accelerator sketches integers in single precision.
+        allowed = tolerance(dtype if dtype.is_floating_point or dtype.is_complex else torch.float32)
+        if self.rounding is not None and dtype.is_floating_point and dtype != torch.float64:
+            allowed = max(allowed, tolerance(self.rounding))
+        self._pending.append(_Pending(expected, actual, allowed, refusal))
+        if len(self._pending) >= _MOST_PENDING:
             self.finish()
-
-    @property
-    def is_pending(self) -> bool:
-        return bool(self._pending)
 
     def finish(self) -> None:
         pending, self._pending = self._pending, []
-        if not pending:
+        sketches = [sketch for entry in pending for sketch in (entry.expected, entry.actual)]
+        for stream in {
+            s for sketch in sketches if isinstance(sketch, Readback) for s in sketch.streams
+        }:
+            stream.synchronize()
+        for entry in pending:
+            _check(entry)
+
+    def finish_with_backward(self) -> None:
+        """Like `finish`, but one wait serves all the comparisons of the running backward."""
+        if not self._pending or (key := backward_id()) < 0:
+            self.finish()
             return
-        device = pending[0][0].device
-        errors = torch.stack([entry[0].to(device) for entry in pending]).tolist()
-        for error, (_, allowed, refusal) in zip(errors, pending):
-            if error > allowed:
-                raise refusal(error)
+        if (shared := _until_the_end.get(key)) is None:
+            shared = _until_the_end[key] = Comparison()
+            after_backward(shared.finish)
+        shared._pending += self._pending
+        self._pending = []
+        if len(shared._pending) >= _MOST_PENDING:
+            shared.finish()
 
 
-def _equal(one: Tensor, other: Tensor) -> bool:
-    return one.is_cpu and other.is_cpu and torch.equal(one, other)
+def _check(entry: _Pending) -> None:
+    expected = value_of(entry.expected)
+    actual = value_of(entry.actual).to(expected.dtype)
+    if actual.is_meta or torch.equal(expected, actual):
+        return
+    # An overflowed norm leaves the projections to be compared with each other.
+    scale = torch.maximum(expected.abs(), actual.abs()).nan_to_num(0, 0, 0).amax()
+    difference = (expected - actual).abs().nan_to_num(0, math.inf).amax()
+    if (error := float((difference / scale).nan_to_num(0, math.inf))) > entry.allowed:
+        raise entry.refusal(error)
+
+
+def _equal(one: Sketch, other: Sketch) -> bool:
+    return (
+        isinstance(one, Tensor)
+        and isinstance(other, Tensor)
+        and one.is_cpu
+        and torch.equal(one, other)
+    )
 
 
 def first_difference(one: Structure, other: Structure, root: str = "state") -> str | None:

@@ -32,6 +32,12 @@ class Conditions:
         """What autocast rounds to, if it is on."""
         return next((dtype for _, dtype, enabled, _ in self._autocast[::-1] if enabled), None)
 
+    def rounding(self, *, has_convolution: bool) -> torch.dtype | None:
+        """The type whose precision an accelerator's kernels may have, if it is below float32's."""
+        return self.autocast_dtype or modes.rounding_of(
+            self._flags, has_convolution=has_convolution
+        )
+
     def collecting_hooks(self) -> list[Any]:
         """The global forward hooks that are gone by now, or that work with a backward hook."""
         pre_hooks, hooks, *backward = self._module_hooks[:4]

@@ -4,17 +4,19 @@ Projections of two tensors differ by about the norm of their difference, so the 
 relative error without the tensors being kept.
 """
 
-import functools
 import math
+import operator
+import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._tensors import checksum, dense_part
+from .._tensors import checksum, dense_part, finite
 from .._torch.objects import without_autocast
 from .._tree import Nest, Structure
+from .readback import Sketch, derived, is_on_accelerator, projection_weights, sketch_together
 
 _WIDTH = 2048
 _TINY = 1 << 11  # A state of this many bytes is always copied.
@@ -26,46 +28,65 @@ class Fingerprint(NamedTuple):
 
     structure: Structure
     metadata: list[tuple[torch.Size, torch.dtype, bool]]
-    numbers: list[Tensor]
-    whole: bool  # Whether `numbers` are the tensors' own values rather than their sketches.
+    numbers: list[Sketch]
+    whole: bool  # Whether the `numbers` of CPU tensors are their own values, and not sketches.
 
-    def sketch(self, index: int) -> Tensor:
-        return _sketch(self.numbers[index].reshape(1, -1)) if self.whole else self.numbers[index]
+    def sketch(self, index: int) -> Sketch:
+        numbers = self.numbers[index]
+        is_whole = self.whole and isinstance(numbers, Tensor)
+        return _sketch(numbers.reshape(1, -1)) if is_whole else numbers  # type: ignore[union-attr]
 
 
 def view_of(state: Nest) -> Fingerprint:
-    """A fingerprint that shares the state's memory, so it must be compared at once."""
+    """A fingerprint that shares the memory of the state's CPU tensors, so compare it at once."""
     metadata = [(t.shape, t.dtype, t.requires_grad) for t in state.tensors]
-    return Fingerprint(
-        state.structure, metadata, [dense_part(t.detach()) for t in state.tensors], True
-    )
+    tensors = [dense_part(tensor.detach()) for tensor in state.tensors]
+    numbers: list[Sketch] = list(tensors)
+    for device in {tensor.device for tensor in tensors if is_on_accelerator(tensor)}:
+        indices = [index for index, tensor in enumerate(tensors) if tensor.device == device]
+        together = sketch_together([tensors[index] for index in indices])
+        for row, index in enumerate(indices):
+            numbers[index] = derived(operator.itemgetter(row), together)
+    return Fingerprint(state.structure, metadata, numbers, True)
 
 
 def fingerprint(state: Nest, *, whole: bool = False) -> Fingerprint:
-    """With `whole`, it is a copy of the state: on a CPU that is quicker to take and to compare."""
+    """With `whole`, it has copies of the CPU tensors, which are quicker to take and to compare."""
     seen = view_of(state)
-    whole = whole or sum(tensor.nbytes for tensor in seen.numbers) <= _TINY
-    if whole and all(tensor.is_cpu for tensor in seen.numbers):
-        return seen._replace(numbers=[tensor.clone() for tensor in seen.numbers])
+    if whole or sum(part.nbytes for part in seen.numbers if isinstance(part, Tensor)) <= _TINY:
+        return seen._replace(
+            numbers=[p.clone() if isinstance(p, Tensor) else p for p in seen.numbers]
+        )
     return seen._replace(numbers=list(map(seen.sketch, range(len(seen.metadata)))), whole=False)
 
 
-def sketch_steps(sequence: Tensor, dim: int) -> Tensor:
-    """A sketch of each slice along `dim`, with the steps first."""
-    if hasattr(sequence, "full_tensor"):
+def sketch_steps(sequence: Tensor, dim: int, most_steps: int = sys.maxsize) -> Sketch:
+    """A sketch of each slice along `dim`, with the steps first.
+
+    An accelerator copies `most_steps` of them at a time. A CPU takes what fits in its cache.
+    """
+    length = sequence.shape[dim]
+    at_once = max(1, _CHUNK * length // max(1, sequence.numel()))
+    if is_on_accelerator(sequence):
+        at_once = max(at_once, min(most_steps, length))
+    parts: Sequence[Any] = (
+        sequence.detach().split(at_once, dim) if at_once < length else [sequence.detach()]
+    )
+    sketches = []
+    for part in parts:
         # Steps may shard their ys differently, so the local parts are not comparable.
-        at_once = max(1, _CHUNK * sequence.shape[dim] // max(1, sequence.numel()))
-        parts: Sequence[Any] = sequence.detach().split(at_once, dim)
-        return torch.cat([sketch_steps(part.full_tensor(), dim) for part in parts])
-    rows = dense_part(sequence.detach()).movedim(dim, 0)
-    if rows.numel() <= _CHUNK:
-        return _sketch(rows.reshape(rows.shape[0], -1))
-    at_once = max(1, _CHUNK * len(rows) // rows.numel())
-    return torch.cat([_sketch(part.reshape(len(part), -1)) for part in rows.split(at_once)])
+        rows = dense_part(part.full_tensor() if hasattr(part, "full_tensor") else part).movedim(
+            dim, 0
+        )
+        rows = rows.reshape(len(rows), -1)
+        sketches.append(
+            sketch_together(rows.unbind()) if is_on_accelerator(rows) else _sketch(rows)
+        )
+    return sketches[0] if len(sketches) == 1 else derived(lambda *all: torch.cat(all), *sketches)
 
 
 def sketch_storage(base: Tensor) -> Tensor | None:
-    """The sums over stretches of the whole storage of `base`. Integers get a checksum.
+    """The sums over stretches of the whole storage of `base`. A CPU's integers get a checksum.
 
     That is one operator and one pass. The number of stretches is odd, so that they seldom line up
     with the tensor's rows, whose sums may be fixed, as after a softmax.
@@ -76,52 +97,40 @@ def sketch_storage(base: Tensor) -> Tensor | None:
     count = base.untyped_storage().nbytes() // size
     if not count:
         return None
-    if size < 2 or not base.is_floating_point():
-        # On an accelerator, rounding may rightly change a mask or an index.
-        return checksum(base.as_strided((count,), (1,), 0)).double() if base.is_cpu else None
+    is_float = size >= 2 and base.is_floating_point()
+    if not is_float and (base.is_cpu or base.is_floating_point()):
+        return checksum(base.as_strided((count,), (1,), 0)).to(
+            torch.float64 if base.is_cpu else torch.float32
+        )
     rows = min(count, max(7, min(count // _WIDTH, math.isqrt(count) // 4) | 1))
     stride = count // rows  # The stretches overlap a little, so that the last one reaches the end.
     stretches = base.as_strided((rows, count - stride * (rows - 1)), (stride, 1), 0)
-    return stretches.sum(1, dtype=torch.float64 if size == 8 else torch.float32)
+    return stretches.sum(1, dtype=torch.float64 if base.dtype is torch.float64 else torch.float32)
 
 
 def _sketch(rows: Tensor) -> Tensor:
-    """At most two numbers for each row."""
+    """At most two numbers for each row of a CPU tensor."""
     if rows.is_complex():
         rows = torch.view_as_real(rows.resolve_conj()).flatten(1)
     if rows.dtype not in (torch.float32, torch.float64):
-        exact = not rows.is_floating_point() and rows.device.type != "mps"
-        rows = rows.to(torch.float64 if exact else torch.float32)
+        rows = rows.to(torch.float32 if rows.is_floating_point() else torch.float64)
     if 0 < rows.shape[1] <= 2:
         return finite(rows)
     norms = torch.linalg.vector_norm(rows, dim=1)
-    if not (rows.is_cpu and math.isfinite(norms.sum())):  # Reading an accelerator would stall it.
+    if rows.is_cpu and not math.isfinite(norms.sum()):
         rows = finite(rows)
         norms = torch.linalg.vector_norm(rows, dim=1)
     with without_autocast():
         return torch.stack([_project(rows), norms], 1)
 
 
-def finite(tensor: Tensor) -> Tensor:
-    """Replaces NaN and infinity, which would hide all the other numbers in a sum."""
-    return tensor.nan_to_num(0.7, 1.3, -1.9)
-
-
 def _project(rows: Tensor) -> Tensor:
-    weights, width = _weights(rows.device, rows.dtype), rows.shape[-1]
+    weights, width = projection_weights(rows.device, rows.dtype), rows.shape[-1]
     if width <= _WIDTH:
-        # An accelerator's BLAS may round its inputs, and takes a workspace of many megabytes.
-        return rows @ weights[:width] if rows.is_cpu else (rows * weights[:width]).sum(-1)
+        return rows @ weights[:width]
     whole = width - width % _WIDTH
     folded = _project(rows[:, :whole].unflatten(1, (-1, _WIDTH)))
     if whole < width:
         folded = torch.cat([folded, _project(rows[:, whole:])[:, None]], 1)
     # Without the flip, a square matrix and its transpose would have the same projection.
     return _project(folded.flip(1))
-
-
-@functools.cache
-def _weights(device: torch.device, dtype: torch.dtype) -> Tensor:
-    generator = torch.Generator("cpu").manual_seed(0)
-    uniform = torch.rand(_WIDTH, generator=generator, dtype=torch.float32, device="cpu") * 2 - 1
-    return (uniform + 0.5 * uniform.sign()).to(device, dtype)

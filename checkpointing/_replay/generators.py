@@ -5,12 +5,15 @@ import ctypes
 import functools
 import random
 import sys
+import threading
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from .._torch.graph import backward_id
 from .._torch.objects import global_numpy_generator, global_python_generator, raw_fields
 
 _MT19937_BYTES = 624 * 4 + 4
@@ -33,14 +36,14 @@ class GeneratorSaver:
         nbytes: int,
     ) -> None:
         self.mark, self._get, self._put, self._nbytes = mark, get, put, nbytes
-        self._last = _Saved(mark(), get())
+        self.first = self._last = _Saved(mark(), get())
         self._moved = False
 
     def renewed(self) -> "GeneratorSaver":
         """A saver of the same generator for another loop. It shares an unchanged snapshot."""
         self.save()
         other = copy.copy(self)
-        other._moved = False
+        other.first, other._moved = other._last, False
         return other
 
     @property
@@ -101,17 +104,44 @@ def _global_saver(generator: Any, bits: Any = None) -> GeneratorSaver:
 
 def default_generators() -> list[GeneratorSaver]:
     """The default generators of torch on every device in use, and the `host_generators`."""
-    savers = [_global_saver(torch.default_generator).renewed(), *host_generators()]
-    if (accelerator := torch.accelerator.current_accelerator()) is not None:
-        backend = torch.get_device_module(accelerator)
-        if getattr(backend, "is_initialized", backend.is_available)():
-            for index in range(torch.accelerator.device_count()):
-                device = torch.device(accelerator.type, index)
-                get = functools.partial(backend.get_rng_state, device)
-                savers.append(
-                    _torch_saver(get, functools.partial(backend.set_rng_state, device=device))
-                )
+    return [
+        _global_saver(torch.default_generator).renewed(),
+        *host_generators(),
+        *device_generators(),
+    ]
+
+
+def device_generators(*, rewound: bool = False) -> list[GeneratorSaver]:
+    """Those of the accelerator, if it is initialised. `rewound` ones start as they were seeded."""
+    if (accelerator := torch.accelerator.current_accelerator()) is None:
+        return []
+    backend, savers = torch.get_device_module(accelerator), []
+    if getattr(backend, "is_initialized", backend.is_available)():
+        for index in range(torch.accelerator.device_count()):
+            device = torch.device(accelerator.type, index)
+            get = functools.partial(backend.get_rng_state, device)
+            put = functools.partial(backend.set_rng_state, device=device)
+            savers.append(_torch_saver(get, put))
+            if rewound:
+                now, generator = savers[-1].save(), torch.Generator(device)
+                put(generator.manual_seed(generator.set_state(get()).initial_seed()).get_state())
+                savers[-1].first = savers[-1].save()
+                savers[-1].load(now)
     return savers
+
+
+_turns: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_turns_lock = threading.Lock()
+
+
+def turn_at_the_generators() -> Any:
+    """A lock for the running backward. Its threads, one for each device, share the generators."""
+    with _turns_lock:
+        return (
+            _turns.setdefault(backward_id(), threading.RLock())
+            if backward_id() >= 0
+            else threading.RLock()
+        )
 
 
 def _torch_saver(get: Callable[[], Tensor], put: Callable[[Tensor], object]) -> GeneratorSaver:

@@ -24,6 +24,8 @@ from .tensor_saver import TensorSaver
 # copies take at most this many bytes, and those that prove needless end with the forward pass.
 SPARE_BYTES = 1 << 25
 
+_STATISTICS = frozenset({"running_mean", "batch_norm", "instance_norm", "fake_quant_enabled"})
+
 
 class Inventory:
     """The savers of one loop, each made when its object is first met.
@@ -52,7 +54,9 @@ class Inventory:
             if isinstance(item, Tensor):
                 savers += self._named_tensor(item, found)
             elif isinstance(item, nn.Module):
-                savers += self._module(item, None if found.everything else found.names)
+                savers += self._module(
+                    item, None if found.everything else found.names, may_write=found.may_write
+                )
             elif is_stateful(item):
                 savers += self._other(item, insist=False)
         return savers
@@ -95,7 +99,9 @@ class Inventory:
         entry, dead = (id(item), saver), self._dead
         self._met[id(item)] = weakref.ref(item, lambda _: dead.append(entry)), saver
 
-    def _module(self, module: nn.Module, names: set[str] | None) -> list[Saver]:
+    def _module(
+        self, module: nn.Module, names: set[str] | None, *, may_write: bool = True
+    ) -> list[Saver]:
         if is_uninitialised(module):  # It is met again when it has made its weights.
             return []
         if (saver := self._known(module)) is None:
@@ -105,18 +111,24 @@ class Inventory:
         parameters, buffers, _ = module_tables(module)
         for parameter in parameters.values():
             savers += self._tensor(parameter)
+        # Batch norm updates its statistics without raising their version.
+        has_statistics = module.training and (
+            names is None or not _STATISTICS.isdisjoint({*names, *buffers})
+        )
         for buffer in buffers.values():
             for of_buffer in self._tensor(buffer):
-                # Batch norm updates its statistics without raising their version.
-                statistics = module.training and (buffer.nbytes <= SMALL or buffer.dim() == 1)
-                savers.append(of_buffer.keep_copy(silent=statistics))
+                statistics = has_statistics and (buffer.nbytes <= SMALL or buffer.dim() == 1)
+                # On an accelerator each copy is a kernel, so a constant gets none.
+                if buffer.is_cpu or statistics or may_write:
+                    of_buffer.keep_copy(silent=statistics)
+                savers.append(of_buffer)
         return savers
 
     def _named_tensor(self, tensor: Tensor, found: Surroundings) -> list[TensorSaver]:
         savers, silent = self._tensor(tensor), found.may_write_silently
         is_weight = tensor.requires_grad or isinstance(tensor, nn.Parameter)
         for saver in savers:
-            if saver.size <= SMALL and not is_weight:
+            if saver.size <= SMALL and not is_weight and (tensor.is_cpu or found.may_write):
                 saver.keep_copy(silent=silent)
             elif saver.lasting or not (silent if tensor.requires_grad else found.may_write):
                 continue

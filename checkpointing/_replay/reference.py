@@ -5,8 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._tensors import dense_part
-from .fingerprint import Fingerprint, finite
+from .._tensors import dense_part, finite
+from .fingerprint import Fingerprint
+from .readback import Sketch, sketch_dtype
 
 
 class SurrogateTotals:
@@ -18,10 +19,13 @@ class SurrogateTotals:
 
     def add(self, losses: list[Tensor]) -> None:
         self.count += len(losses)
-        for loss in losses:
-            wide = torch.float32 if loss.device.type == "mps" else torch.float64
-            value = finite(dense_part(loss).to(wide))
-            self._add((loss.device, loss.dtype), torch.stack([value, value.abs()]))
+        for device, dtype in dict.fromkeys((loss.device, loss.dtype) for loss in losses):
+            alike = [
+                dense_part(loss) for loss in losses if (loss.device, loss.dtype) == (device, dtype)
+            ]
+            wide = torch.float64 if device.type == "cpu" else sketch_dtype(alike)
+            values = finite(torch.stack(alike).to(wide))
+            self._add((device, dtype), torch.stack([values, values.abs()]).sum(1))
 
     def merge(self, other: "SurrogateTotals") -> None:
         self.count += other.count
@@ -44,7 +48,7 @@ class Reference(NamedTuple):
     """
 
     final: Fingerprint
-    ys: list[Tensor]  # For each leaf of `y`, a sketch of every step.
+    ys: list[Sketch]  # For each leaf of `y`, a sketch of every step.
     surrogates: SurrogateTotals
     tail_start: Fingerprint | None
     tail_surrogates: SurrogateTotals

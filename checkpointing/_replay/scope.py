@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -61,6 +61,8 @@ class Scope:
     log: StepLog | None = None
     switches: tuple[SurrogateSwitch, ...] = ()
     proxies: Mapping[int, Tensor] = field(default_factory=dict)  # Keyed by the original's id.
+    # The nodes of captured tensors, while a replay runs on another thread than made them.
+    foreign: Collection[Any] = ()
 
 
 class _Thread(threading.local):

@@ -7,14 +7,16 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
+import torch
 from torch import Tensor, nn
 
 from .._errors import CheckpointError
+from .._torch.objects import runs_on_cudnn
 from .._torch.patches import watching_module_calls
 from .._tree import is_stateful
 from .bindings import ModuleSaver
 from .conditions import Conditions
-from .generators import GeneratorSaver
+from .generators import GeneratorSaver, device_generators, turn_at_the_generators
 from .inventory import SPARE_BYTES, Inventory, contents_savers
 from .lazy_modules import InitialisationDraws
 from .savers import ContextSaver, ParametrizationSaver, Saver
@@ -60,6 +62,10 @@ class ReplayState:
         self._first_step, self._time, self._finished = True, 0, False
         self._trainable: list[tuple[weakref.ref[Tensor], bool]] = []
         self._collectors: list[Saver] = []
+        self._turn: Any = None  # This lock is held from `load` to `restore`.
+        self._has_device_generators = (
+            bool(device_generators()) or torch.accelerator.current_accelerator() is None
+        )
         self._loaded = Snapshot()
         self._displaced: dict[Saver, Any] | None = None  # The caller's state, during a replay.
         self._join([*self.inventory.generators, self.parametrizations, self._context])
@@ -85,6 +91,7 @@ class ReplayState:
         known, late = self._called.get(id(module), (None, []))
         if known is None or known() is not module:
             _refuse_sharded(module)
+            _refuse_hidden_dropout(module)
             if self._lazy.defer(module, self._meet):
                 return
             savers = self.inventory.scan((), module, late=not self._first_step)
@@ -107,6 +114,12 @@ class ReplayState:
     def settle(self) -> None:
         """Learns what the latest steps changed. The forward pass calls it between steps."""
         self._first_step = False
+        if not self._has_device_generators and (savers := device_generators(rewound=True)):
+            # A step has been the first to use the accelerator.
+            self._has_device_generators = True
+            self.inventory.generators += savers
+            self._baselines.update({saver: saver.first for saver in savers})
+            self._join(savers)
         for saver in self._unsettled:
             if isinstance(saver, TensorSaver):
                 saver.settle()
@@ -205,7 +218,8 @@ class ReplayState:
             for ref, then in self._trainable
             if (leaf := ref()) is not None and leaf.is_leaf and not leaf.is_inference()
         ]
-        generators = [(saver, saver.save()) for saver in self.inventory.generators]
+        with turn_at_the_generators():
+            generators = [(saver, saver.save()) for saver in self.inventory.generators]
         try:
             for leaf, _, then in flags:
                 leaf.requires_grad_(then)
@@ -228,8 +242,12 @@ class ReplayState:
     def load(self, snapshot: Snapshot) -> None:
         """Puts `snapshot` in place until `restore`."""
         if self._displaced is None:
+            self._turn = turn_at_the_generators()
+            self._turn.acquire()
             savers = (*self._always, *self._collectors)
-            self._displaced = {saver: saver.save(live=True) for saver in savers}
+            self._displaced = {}
+            for saver in savers:
+                self._displaced[saver] = saver.save(live=True)
         self._loaded, self._touched = snapshot, {}
         for saver in self._always:
             saver.load(self._value(saver))
@@ -242,8 +260,12 @@ class ReplayState:
             Snapshot(),
             {},
         )
-        for saver, value in (displaced or {}).items():
-            saver.load(value)
+        if displaced is not None:
+            try:
+                for saver, value in displaced.items():
+                    saver.load(value)
+            finally:
+                self._turn.release()
 
     @contextlib.contextmanager
     def replaying(self) -> Iterator[None]:
@@ -282,4 +304,14 @@ def _refuse_sharded(module: nn.Module) -> None:
             f"the body calls {type(module).__name__}, which is sharded on its own, so every replay "
             "would gather and reduce its weights again. Apply fully_shard to a module around the "
             "loop and not to those inside it."
+        )
+
+
+def _refuse_hidden_dropout(module: nn.Module) -> None:
+    has_dropout = isinstance(module, nn.RNNBase) and module.dropout and module.num_layers > 1
+    if has_dropout and module.training and runs_on_cudnn(module):
+        raise CheckpointError(
+            f"the body calls {type(module).__name__} with dropout between its layers, which cuDNN "
+            "draws from a buffer of its own that no replay can restore. Use single layers with "
+            "nn.Dropout between them, or enter torch.backends.cudnn.flags(enabled=False)."
         )

@@ -50,6 +50,7 @@ class Pool:
         with self._lock:
             if self._idle_bytes + size > self._max_idle_bytes:
                 # Start afresh, or sizes that are no longer asked for would fill the pool for good.
+                # PyTorch's own cache keeps the dropped buffers pinned, and hands them out again.
                 self._idle, self._idle_bytes = {}, 0
             self._idle.setdefault((device, size), []).append(buffer)
             self._idle_bytes += size

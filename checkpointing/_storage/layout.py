@@ -48,7 +48,8 @@ class Layout(NamedTuple):
     def pack(self, tensor: Tensor, flat: Tensor) -> None:
         """Copy the tensor that this layout describes into `flat`."""
         if tensor.stride() == self.strides:
-            flat.copy_(self.flat(tensor))
+            # From pageable memory, even this copy has read its source when it returns.
+            flat.copy_(self.flat(tensor), non_blocking=tensor.is_cpu and not flat.is_cpu)
         else:
             # `copy_` refuses to write through an expanded dimension.
             shape = [size if stride else 1 for size, stride in zip(self.shape, self.strides)]

@@ -86,3 +86,12 @@ class Transfer:
     def block_host(self) -> None:
         # Until the event, a host target holds whatever was there before.
         self._done.synchronize()
+
+
+def copy_to_host(tensor: Tensor) -> tuple[Tensor, torch.Stream]:
+    """Starts a small copy on the compute stream. Synchronise that before reading the copy."""
+    if not serves(tensor.device):
+        return tensor.cpu(), current_stream(tensor.device)
+    # Into pageable memory, the copy would block the host.
+    copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+    return copy.copy_(tensor, non_blocking=True), current_stream(tensor.device)

@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -60,9 +60,12 @@ def is_reentrant_checkpoint(node_type: type) -> bool:
     return node_type.__name__ == "CheckpointFunctionBackward"
 
 
-def new_nodes(roots: Iterable[Edge], first: int, seen: set[Node]) -> tuple[list[Node], list[Edge]]:
+def new_nodes(
+    roots: Iterable[Edge], first: int, seen: set[Node], foreign: Container[Node] = ()
+) -> tuple[list[Node], list[Edge]]:
     """The nodes under `roots` that this thread made from number `first` on, and the edges out.
 
+    `foreign` are known to be from outside, whatever their numbers: threads count separately.
     Nodes in `seen` are not entered, and the others are added to it. It walks whole segments, which
     is why it is separate from `search` and calls no helper.
     """
@@ -71,7 +74,7 @@ def new_nodes(roots: Iterable[Edge], first: int, seen: set[Node]) -> tuple[list[
         for edge in edges:
             child = edge[0]
             if child not in seen:
-                if first <= child._sequence_nr() < last:
+                if first <= child._sequence_nr() < last and child not in foreign:
                     seen.add(child)
                     nodes.append(child)
                     pending.append(child.next_functions)

@@ -22,6 +22,7 @@ HOOK_TABLES = (
     *(f"_{name}" for name in _HOOK_OPTIONS),
     "_forward_pre_hooks_with_kwargs",
 )
+_FIRST_PRECISION = -8  # Where the precisions start among `kernel_flags`.
 
 
 def global_hook_tables() -> list[dict[int, Any]]:
@@ -65,6 +66,16 @@ def _flags() -> list[tuple[Callable[[], Any], Callable[[Any], object]]]:
 def kernel_flags() -> tuple[Any, ...]:
     """What `sdpa_kernel`, `cudnn.flags`, TF32, determinism and the default dtype are set to."""
     return tuple([get() for get, _ in _flags()])
+
+
+def rounding_of(flags: tuple[Any, ...], *, has_convolution: bool) -> torch.dtype | None:
+    """Half precision, which has as many digits as TF32, if those flags let CUDA's kernels use TF32.
+
+    cuDNN's convolutions do by default, and may choose another algorithm on autograd's thread.
+    """
+    matmul, convolution = flags[_FIRST_PRECISION : _FIRST_PRECISION + 2]
+    uses_tf32 = matmul == "tf32" or (has_convolution and convolution == "tf32")
+    return torch.float16 if uses_tf32 else None
 
 
 def set_kernel_flags(values: tuple[Any, ...]) -> None:

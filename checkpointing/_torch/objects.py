@@ -86,6 +86,15 @@ def has_attribute(module: nn.Module, names: set[str]) -> bool:
     return "_compiled_call_impl" in own
 
 
+def runs_on_cudnn(module: nn.Module) -> bool:
+    weight = next(module.parameters(), None)
+    return weight is not None and weight.is_cuda and torch.backends.cudnn.enabled
+
+
+def is_capturing_a_graph() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
 def is_uninitialised(module: nn.Module) -> bool:
     """Whether `module` is a lazy one that has not made its weights yet."""
     return "_initialize_hook" in vars(module) and module.has_uninitialized_params()  # type: ignore[operator]
@@ -119,7 +128,11 @@ def is_tensor_container(kind: type) -> bool:
 
 def version_witness(tensor: Tensor) -> Tensor:
     """A tensor that shares the version counter of `tensor`, but not its memory."""
-    witness = tensor.detach()
+    if tensor.is_inference():  # It has no counter.
+        return _nothing(tensor.device)
+    # Some backends accept new data only if it has the same conjugate and negative bits.
+    tensor = tensor.conj() if tensor.is_conj() else tensor
+    witness = (with_negative_bit(tensor) if tensor.is_neg() else tensor).detach()
     witness.data = _nothing(tensor.device)
     return witness
 
@@ -217,5 +230,7 @@ def native_call(op: Any) -> Callable[..., Any]:
 
 
 def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
-    """In as few launches as the device allows."""
-    torch._foreach_copy_(targets, sources)
+    """Copies in one launch for each type. With mixed types, PyTorch would copy one by one."""
+    for dtype in dict.fromkeys(target.dtype for target in targets):
+        pairs = [pair for pair in zip(targets, sources) if pair[0].dtype == dtype]
+        torch._foreach_copy_([target for target, _ in pairs], [source for _, source in pairs])

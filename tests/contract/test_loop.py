@@ -277,6 +277,7 @@ def test_body_updates_its_state_in_place():
     matches(scenario)
 
 
+@pytest.mark.host
 def test_sparse_gradient_stays_sparse():
     def scenario(loop):
         table = nn.Embedding(50, 4, sparse=True)

@@ -27,6 +27,7 @@ def test_every_tier(schedule, offload):
 
 
 @pytest.mark.parametrize("offload", ["cpu", "disk"])
+@pytest.mark.host
 def test_accelerator_that_copies_as_late_as_it_may(schedule, offload):
     with StandIn() as accelerator:
         matches(restless, offload=offload, **schedule)

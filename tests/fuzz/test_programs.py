@@ -157,13 +157,14 @@ def check_rematerialized(program):
         expected = seeded(lambda plain: observe(program, plain), True)
     except RuntimeError:
         return "the plain loop raises"
-    try:
-        actual = seeded(lambda plain: observe(program, plain, within=within), True)
-    except CheckpointError as refusal:
-        if (least := re.search(r"would do is (\d+)", str(refusal))) is None:
-            raise
-        options["memory_budget"] = 2 * int(least[1])
-        actual = seeded(lambda plain: observe(program, plain, within=within), True)
+    for _ in range(3):  # A program whose later steps are larger outgrows the first figure.
+        try:
+            actual = seeded(lambda plain: observe(program, plain, within=within), True)
+            break
+        except CheckpointError as refusal:
+            if (least := re.search(r"would do is (\d+)", str(refusal))) is None:
+                raise
+            options["memory_budget"] = 2 * int(least[1])
     _assert_close(actual, expected)
     return "same"
 

@@ -153,6 +153,7 @@ def test_a_saved_tensor_that_is_updated_in_place_raises_as_it_does_plainly():
         h.sum().backward()
 
 
+@pytest.mark.host
 def test_what_is_kept_is_reported_and_warned_of():
     matrix, h = torch.eye(256).to_sparse(), leaf(256, 256)
     with pytest.warns(UserWarning, match="saves little memory.*sparse"), rematerialize() as report:

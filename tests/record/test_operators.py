@@ -90,6 +90,7 @@ def inner(h):
 
 CALLS, REUSED = [], np.zeros(4)
 SHARED = torch.from_numpy(REUSED)
+ON_THE_HOST = ("pointer", "dirty", "reused array", "sparse")
 STEPS = {
     "pointer": lambda h: Accumulating.apply(h),
     "dirty": lambda h: Dirty.apply(h * 1),
@@ -130,7 +131,9 @@ STEPS = {
 @pytest.mark.parametrize(
     "options", [{"block_size": 1}, {"block_size": 7}, {"memory_budget": 9000}], ids=str
 )
-@pytest.mark.parametrize("name", STEPS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.host] * (name in ON_THE_HOST)) for name in STEPS]
+)
 def test_a_step_of_any_kind(name, options):
     def scenario(within):
         w, h = rotation(), leaf(4, 4)
@@ -190,6 +193,7 @@ def test_another_thread_is_left_alone():
     assert seen == [torch.Tensor] and report.operators == 0
 
 
+@pytest.mark.host
 def test_a_replay_does_not_touch_the_global_generator(monkeypatch):
     h = start = leaf(4)
     with rematerialize(block_size=3):

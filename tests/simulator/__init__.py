@@ -91,13 +91,18 @@ def _dropout(tensor, rate, train):
 
 
 def _gru_cell(inputs, hiddens, h, input_bias=None, hidden_bias=None):
-    inputs, hiddens = _biased(inputs, input_bias).chunk(3, 1), _biased(hiddens, hidden_bias).chunk(3, 1)
+    inputs, hiddens = (
+        _biased(inputs, input_bias).chunk(3, 1),
+        _biased(hiddens, hidden_bias).chunk(3, 1),
+    )
     reset, keep = (torch.sigmoid(inputs[gate] + hiddens[gate]) for gate in (0, 1))
     return torch.lerp(torch.tanh(inputs[2] + reset * hiddens[2]), h, keep), h.new_empty(0)
 
 
 def _lstm_cell(inputs, hiddens, c, input_bias=None, hidden_bias=None):
-    write, keep, new, read = (_biased(inputs, input_bias) + _biased(hiddens, hidden_bias)).chunk(4, 1)
+    write, keep, new, read = (_biased(inputs, input_bias) + _biased(hiddens, hidden_bias)).chunk(
+        4, 1
+    )
     c = keep.sigmoid() * c + write.sigmoid() * new.tanh()
     return read.sigmoid() * c.tanh(), c, c.new_empty(0)
 

@@ -11,6 +11,7 @@
 #include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/detail/PrivateUse1HooksInterface.h>
+#include <ATen/native/TensorFactories.h>
 #include <ATen/ops/_reshape_alias_native.h>
 #include <ATen/ops/as_strided_native.h>
 #include <ATen/ops/unfold_native.h>
@@ -285,6 +286,14 @@ Tensor empty_strided(at::IntArrayRef shape, at::IntArrayRef strides, Dtype dtype
   return at::detail::empty_strided_generic(shape, strides, &device_memory, kKeys, c10::dtype_or_default(dtype));
 }
 
+// A lazy zero has no memory, and must not be given any.
+Tensor lazy_zeros(at::IntArrayRef shape, Dtype dtype, std::optional<at::Layout>, std::optional<Device> device, std::optional<bool>) {
+  using Nothing = at::native::ZeroTensorAllocator;
+  static Nothing* allocators[] = {new Nothing({kSimulated, 0}), new Nothing({kSimulated, 1})};
+  auto keys = kKeys | c10::DispatchKeySet(c10::DispatchKey::ZeroTensor);
+  return at::detail::empty_generic(shape, allocators[index_of(*device)], keys, c10::dtype_or_default(dtype), {});
+}
+
 void grow_to_fit(const Tensor& tensor) {
   grow(tensor.storage(), at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize(), tensor.storage_offset()));
 }
@@ -456,6 +465,7 @@ TORCH_LIBRARY_IMPL(_, PrivateUse1, library) { library.fallback(on_host()); }
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("empty.memory_format", empty);
   library.impl("empty_strided", empty_strided);
+  library.impl("_efficientzerotensor", lazy_zeros);
   library.impl("resize_", resize);
   library.impl("set_.source_Storage", set_storage);
   library.impl("set_.source_Storage_storage_offset", set_window);

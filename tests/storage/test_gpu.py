@@ -1,4 +1,4 @@
-"""Races that only a real accelerator can run."""
+"""Races, on a real accelerator or on the simulator."""
 
 import contextlib
 
@@ -24,6 +24,8 @@ def gpu(gpu):
 
 def delay(device):
     """Keep the current stream busy while the host runs ahead."""
+    if device.type == "sim":  # The simulator finds a missing wait without a delay.
+        return
     matrix = torch.zeros(4096, 4096, device=device)
     for _ in range(4):
         matrix = matrix @ matrix

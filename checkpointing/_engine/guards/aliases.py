@@ -22,7 +22,6 @@ from ..._torch.graph import (
     edge_of,
     is_leaf_node,
     is_node_of,
-    node_number,
     search,
 )
 from ..._torch.objects import tensor_hooks
@@ -85,7 +84,9 @@ class AliasedGradients(Guard):
                 self._hooked_places.append(place)
             if (ref := aliases.get((node, tensor.output_nr))) is not None:
                 self._originals[place] = ref
-            elif tensor.requires_grad and (node is None or node_number(node) < segment.first_node):
+            elif tensor.requires_grad and (
+                node is None or is_node_of(node, Entry) or not segment.has_made(node)
+            ):
                 self._originals[place] = weakref.ref(tensor)
 
     def check(

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from ..._errors import CheckpointError
 from ..._objects import reachable
+from ..._replay import scope
 from ..._torch.graph import (
     Edge,
     Node,
@@ -76,6 +77,7 @@ class Captures(Guard):
             for tensor in nearby.values()
             if (node := tensor.grad_fn) is not None and node_number(node) >= self._first_node
         }
+        self.foreign.update(scope.current().foreign)
 
     def after_steps(self, segment: Segment, steps: Steps) -> None:
         nodes, state_exits, y_exits, _ = steps.graph
@@ -125,6 +127,10 @@ class Captures(Guard):
             *self.tensors.values(),
             *(t for t in leaves if t is not None and id(t) in self._nearby),
         ]
+
+    def outside_nodes(self) -> frozenset[Node]:
+        """The nodes that are not a replay's own, though its thread may use their numbers."""
+        return frozenset(self.foreign).union(n for n, _ in self.tensors if not is_leaf_node(n))
 
     def reachable_ids(self) -> set[int]:
         """Those of `lasting` that are known to be held by more than a graph."""
@@ -189,7 +195,7 @@ class Captures(Guard):
 
     def _is_hidden_state(self, edge: Edge) -> bool:
         """Whether an earlier segment of this loop computed it from the state or from the `xs`."""
-        nodes: list[Node] = new_nodes([edge], self._first_node, {None})[0]
+        nodes: list[Node] = new_nodes([edge], self._first_node, {None}, self.foreign)[0]
         histories = (self._history, self._history.of_xs or self._history)
         return any(is_node_of(node, Entry) and node.history in histories for node in nodes)
 

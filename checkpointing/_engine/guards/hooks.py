@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ..._torch.graph import edge_of, node_number
+from ..._torch.graph import edge_of
 from ..._torch.objects import tensor_hooks
 from ..._tree import relocated
 from ..segment import Segment
@@ -65,7 +65,7 @@ class HookMover(HookCollector):
             hooks = relocated(*self.taken, segment.state.structure.places())
             for index, tensor in enumerate(segment.state.tensors):
                 # A captured tensor in the state still has the hooks from the forward pass.
-                if tensor.grad_fn is not None and node_number(tensor.grad_fn) >= segment.opened_at:
+                if tensor.grad_fn is not None and segment.has_made(tensor.grad_fn):
                     for hook in hooks.get(index, ()):
                         tensor.register_hook(hook)
         super().exit(segment)

@@ -8,8 +8,9 @@ from collections.abc import Collection, Sequence
 
 from torch import Tensor
 
-from ..._torch.graph import Edge, edge_of
+from ..._torch.graph import Edge, edge_of, is_node_of
 from ..block import Block
+from ..boundary import Entry
 from ..segment import Segment
 from . import Guard
 
@@ -49,7 +50,7 @@ def _reached(
     while pending and len(found) < (most or len(targets)):
         if (edge := pending.pop()) in targets:
             found.add(edge)
-        elif edge[0] not in seen and segment.has_made(edge[0]):
+        elif edge[0] not in seen and segment.has_made(edge[0]) and not is_node_of(edge[0], Entry):
             seen.add(edge[0])
             pending += edge[0].next_functions[::-1]
     return found

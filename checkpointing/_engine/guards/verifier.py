@@ -1,5 +1,6 @@
 """Verification: takes reference values in the forward pass, and compares the replays with them."""
 
+import functools
 from collections.abc import Sequence
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from ..._replay.compare import Comparison, mismatch
 from ..._replay.fingerprint import Fingerprint, fingerprint, sketch_steps, view_of
+from ..._replay.readback import derived, read_back
 from ..._replay.reference import Reference, SurrogateTotals
 from ..._tree import Nest
 from ..loop import Loop
@@ -36,8 +38,9 @@ class ReferenceTaker(Guard):
     def exit(self, segment: Segment) -> None:
         self._surrogates.merge(self._latest_surrogates)
 
-    def reference(self, final: Nest, ys: Sequence[Tensor], dim: int) -> Reference:
-        sketches = [sketch_steps(y, dim) for y in ys]
+    def reference(self, final: Nest, ys: Sequence[Tensor], dim: int, span: int) -> Reference:
+        """There is room for the activations of `span` steps, and so for a copy of their `ys`."""
+        sketches = [sketch_steps(y, dim, span) for y in ys]
         tail = self._latest_start, self._latest_surrogates
         return Reference(fingerprint(final), sketches, self._surrogates, *tail)
 
@@ -55,12 +58,12 @@ class Verifier(Guard):
         loop: Loop,
         length: int,
         reference: Reference,
-        autocast_dtype: torch.dtype | None,
+        rounding: torch.dtype | None,
         *,
         has_tail: bool = False,
     ) -> None:
         self._loop, self._length, self._reference = loop, length, reference
-        self._comparison = Comparison(autocast_dtype)
+        self._comparison = Comparison(rounding)
         self._expected_end = reference.tail_start if has_tail else reference.final
         self._start: Fingerprint | None = None
         self._surrogates = SurrogateTotals()
@@ -95,8 +98,8 @@ class Verifier(Guard):
                 assert structure is not None
                 return structure.path("y", index)
 
-            expected = axis.window(sketches, steps.start, stop, dim=0)
-            actual = sketch_steps(y, axis.dim).to(expected.dtype)
+            window = functools.partial(axis.window, start=steps.start, stop=stop, dim=0)
+            expected, actual = derived(window, sketches), sketch_steps(y, axis.dim)
             self._comparison.sketches(expected, actual, y.dtype, steps.start, stop, name)
 
     def finish(self, *, surrogates: bool = True) -> None:
@@ -106,6 +109,14 @@ class Verifier(Guard):
                 raise mismatch(0, self._length, "number of surrogate losses")
             for key, sums in then.sums.items():
                 self._comparison.sketches(
-                    sums, now.sums[key], key[1], 0, self._length, lambda: "surrogate loss"
+                    read_back(sums),
+                    read_back(now.sums[key]),
+                    key[1],
+                    0,
+                    self._length,
+                    lambda: "surrogate loss",
                 )
-        self._comparison.finish()
+        if self._length == 1:  # A model may have hundreds of regions, and each wait stalls it.
+            self._comparison.finish_with_backward()
+        else:
+            self._comparison.finish()

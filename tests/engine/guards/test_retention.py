@@ -54,6 +54,7 @@ def test_the_last_result_in_an_attribute_is_no_cause_for_a_warning():
     assert cell.weight.grad is not None
 
 
+@pytest.mark.host
 def test_a_preallocated_output_in_the_state_is_named():
     def body(s):
         s["h"] = torch.sin(s["h"] + 1)
