@@ -39,10 +39,13 @@ class Checkpoints:
 
     In backward, the `cached` states that were last stored or loaded also stay on their device. One
     that is stored there is handed to the tier only when it leaves that cache.
+
+    With `trusts_versions`, a large tensor whose version is the same counts as unchanged. A write
+    through `.data` or by a foreign kernel raises no version, so that needs verification behind it.
     """
 
-    def __init__(self, tier: Tier, cached: int = 0) -> None:
-        self.tier = tier
+    def __init__(self, tier: Tier, cached: int = 0, *, trusts_versions: bool = True) -> None:
+        self.tier, self._trusts_versions = tier, trusts_versions
         self.tail: Recording | None = None
         self._at: dict[int, _Checkpoint] = {}
         self._cached, self._is_loading = cached, False
@@ -140,7 +143,7 @@ class Checkpoints:
             or known.version != version(tensor)
         ):
             return None
-        if tensor.nbytes > SMALL:
+        if tensor.nbytes > SMALL and self._trusts_versions:
             return known
         # Batch norm updates its statistics without raising their version.
         copy = None if known.tensor is None else known.tensor()

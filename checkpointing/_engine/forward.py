@@ -85,7 +85,9 @@ class ForwardPass:
         self.replay = Replay(loop, values)
         # With `checkpoints` a state is loaded many times. A budget has no room for more copies.
         cached = _CACHED_STATES if loop.settings.checkpoints else 0
-        self.checkpoints = Checkpoints(open_tier(loop.settings.offload), cached)
+        self.checkpoints = Checkpoints(
+            open_tier(loop.settings.offload), cached, trusts_versions=loop.settings.verify
+        )
         self.outputs = Outputs(loop.axis)
         self._planner = planner
         self._state: Nest | None = state._replace(tensors=tensors)
@@ -279,7 +281,7 @@ class ForwardPass:
             frozenset(self.captures.lasting),
             self._lasting_guards,
             self.captures.outside_nodes(),
-            self._survey.has_convolution,
+            self._survey.has_convolution or self.replay.state.calls_a_convolution,
             self._hooks.taken,
             self._log.has_surrogate,
         )

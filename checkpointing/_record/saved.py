@@ -5,7 +5,7 @@ import collections
 import functools
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -209,7 +209,7 @@ class SavedTensors:
         cuts = self.placement.choose_cuts(work, masses) if masses else ()
         checks = {saved.value: functools.partial(self._verify, saved) for saved in wanted}
         if self._comparison is not None:
-            self._comparison.rounding = self._comparison.rounding or _rounding(work)
+            self._comparison.rounding = _coarsest([self._comparison.rounding, *_roundings(work)])
         bases = work.run(self.usage, checks, cuts, self.placement.store)
         if self._comparison is not None:
             self._comparison.finish_with_backward()
@@ -267,15 +267,14 @@ class SavedTensors:
         )
 
 
-def _rounding(work: Recomputation) -> torch.dtype | None:
-    """The lowest precision among the operations, whose rounding reaches all later results."""
+def _roundings(work: Recomputation) -> Iterator[torch.dtype | None]:
+    """The low precisions among the operations, whose rounding reaches all later results."""
     for operation in work.operations:
         if operation.operator.is_flagged:
-            has_convolution = "conv" in operation.operator.name
-            dtypes = [view.dtype for *_, view in operation.inputs]
-            half = next(
-                (dtype for dtype in dtypes if dtype in (torch.float16, torch.bfloat16)), None
-            )
-            if dtype := half or rounding_of(operation.flags, has_convolution=has_convolution):
-                return dtype
-    return None
+            dtypes = {view.dtype for *_, view in operation.inputs}
+            yield from dtypes & {torch.float16, torch.bfloat16}
+            yield rounding_of(operation.flags, has_convolution="conv" in operation.operator.name)
+
+
+def _coarsest(dtypes: list[torch.dtype | None]) -> torch.dtype | None:
+    return max(filter(None, dtypes), key=lambda dtype: torch.finfo(dtype).eps, default=None)

@@ -27,6 +27,12 @@ class Conditions:
         self._saved_tensor_hooks = hooks if hooks and _is_users(hooks[0]) else None
         self._module_hooks = _global_hooks()
 
+    def finish(self) -> None:
+        """On some GPUs, the process's first attention call reorders the kernels before choosing."""
+        flags = list(self._flags)
+        flags[modes.ATTENTION_ORDER] = modes.kernel_flags()[modes.ATTENTION_ORDER]
+        self._flags = tuple(flags)
+
     @property
     def autocast_dtype(self) -> torch.dtype | None:
         """What autocast rounds to, if it is on."""

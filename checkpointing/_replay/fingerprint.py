@@ -16,7 +16,14 @@ from torch import Tensor
 from .._tensors import checksum, dense_part, finite
 from .._torch.objects import without_autocast
 from .._tree import Nest, Structure
-from .readback import Sketch, derived, is_on_accelerator, projection_weights, sketch_together
+from .readback import (
+    Sketch,
+    derived,
+    is_on_accelerator,
+    projection_weights,
+    sketch_dtype,
+    sketch_together,
+)
 
 _WIDTH = 2048
 _TINY = 1 << 11  # A state of this many bytes is always copied.
@@ -79,9 +86,11 @@ def sketch_steps(sequence: Tensor, dim: int, most_steps: int = sys.maxsize) -> S
             dim, 0
         )
         rows = rows.reshape(len(rows), -1)
-        sketches.append(
-            sketch_together(rows.unbind()) if is_on_accelerator(rows) else _sketch(rows)
-        )
+        if is_on_accelerator(rows):  # On CUDA, `cat` would convert each row in a kernel of its own.
+            rows = rows if rows.is_complex() else rows.to(sketch_dtype([rows]))
+            sketches.append(sketch_together(rows.unbind()))
+        else:
+            sketches.append(_sketch(rows))
     return sketches[0] if len(sketches) == 1 else derived(lambda *all: torch.cat(all), *sketches)
 
 

@@ -1,5 +1,6 @@
 """Saves and restores random generators, and tells cheaply whether one has been drawn from."""
 
+import contextlib
 import copy
 import ctypes
 import functools
@@ -7,7 +8,7 @@ import random
 import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -130,18 +131,30 @@ def device_generators(*, rewound: bool = False) -> list[GeneratorSaver]:
     return savers
 
 
+class _Thread(threading.local):
+    turn: Any = None
+
+
 _turns: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-_turns_lock = threading.Lock()
+_turns_lock, _thread = threading.Lock(), _Thread()
 
 
 def turn_at_the_generators() -> Any:
     """A lock for the running backward. Its threads, one for each device, share the generators."""
+    if _thread.turn is not None or backward_id() < 0:
+        return _thread.turn or threading.RLock()
     with _turns_lock:
-        return (
-            _turns.setdefault(backward_id(), threading.RLock())
-            if backward_id() >= 0
-            else threading.RLock()
-        )
+        return _turns.setdefault(backward_id(), threading.RLock())
+
+
+@contextlib.contextmanager
+def sharing_the_turn() -> Iterator[None]:
+    """A backward that this thread starts has an id of its own, but must take the same lock."""
+    outer, _thread.turn = _thread.turn, turn_at_the_generators()
+    try:
+        yield
+    finally:
+        _thread.turn = outer
 
 
 def _torch_saver(get: Callable[[], Tensor], put: Callable[[Tensor], object]) -> GeneratorSaver:

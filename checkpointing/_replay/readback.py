@@ -105,6 +105,8 @@ def _width(largest: int) -> int:
 
 
 def _as_real(tensor: Tensor) -> Tensor:
+    if tensor.is_floating_point() and tensor.element_size() == 1:  # `cat` cannot promote float8.
+        return tensor.float()
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 

@@ -16,7 +16,7 @@ from .._torch.patches import watching_module_calls
 from .._tree import is_stateful
 from .bindings import ModuleSaver
 from .conditions import Conditions
-from .generators import GeneratorSaver, device_generators, turn_at_the_generators
+from .generators import GeneratorSaver, device_generators, sharing_the_turn, turn_at_the_generators
 from .inventory import SPARE_BYTES, Inventory, contents_savers
 from .lazy_modules import InitialisationDraws
 from .savers import ContextSaver, ParametrizationSaver, Saver
@@ -25,6 +25,10 @@ from .tensor_saver import TensorSaver
 T = TypeVar("T")
 
 _MOST_EARLY = 64  # This many called modules are in every snapshot, whenever they are first called.
+_CONVOLUTIONS = (
+    *(nn.Conv1d, nn.Conv2d, nn.Conv3d),
+    *(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
+)
 
 
 class Snapshot(NamedTuple):
@@ -48,6 +52,7 @@ class ReplayState:
         self, roots: Iterable[Any], preserve: Iterable[Any] = (), spare_bytes: int = SPARE_BYTES
     ) -> None:
         self.conditions = Conditions()
+        self.calls_a_convolution = False  # A frozen one leaves no node in the graph.
         self.inventory = Inventory(spare_bytes)
         self.parametrizations, self._context = ParametrizationSaver(), ContextSaver()
         self._lazy = InitialisationDraws(self.inventory.generators)
@@ -92,6 +97,7 @@ class ReplayState:
         if known is None or known() is not module:
             _refuse_sharded(module)
             _refuse_hidden_dropout(module)
+            self.calls_a_convolution |= isinstance(module, _CONVOLUTIONS)
             if self._lazy.defer(module, self._meet):
                 return
             savers = self.inventory.scan((), module, late=not self._first_step)
@@ -139,6 +145,7 @@ class ReplayState:
     def finish(self, captured: Iterable[Tensor] = ()) -> None:
         """Ends the forward pass, and stops saving the tensors that it did not change."""
         self.settle()
+        self.conditions.finish()
         self._finished, self._touched = True, {}
         tensors = (*self.inventory.tensors.values(), *captured)
         leaves = {id(tensor): tensor for tensor in tensors if tensor.is_leaf}
@@ -223,14 +230,13 @@ class ReplayState:
         try:
             for leaf, _, then in flags:
                 leaf.requires_grad_(then)
-            yield
+            with sharing_the_turn():
+                yield
         except BaseException:
             self.restore()
-            for (
-                generator,
-                snapshot,
-            ) in generators:  # A hook or a surrogate loss may have drawn.
-                generator.load(snapshot)
+            with turn_at_the_generators():  # A hook or a surrogate loss may have drawn.
+                for generator, snapshot in generators:
+                    generator.load(snapshot)
             raise
         finally:
             self.restore()

@@ -22,7 +22,8 @@ HOOK_TABLES = (
     *(f"_{name}" for name in _HOOK_OPTIONS),
     "_forward_pre_hooks_with_kwargs",
 )
-_FIRST_PRECISION = -8  # Where the precisions start among `kernel_flags`.
+# These are places among `kernel_flags`.
+ATTENTION_ORDER, _FIRST_PRECISION = 5, -8
 
 
 def global_hook_tables() -> list[dict[int, Any]]:

@@ -272,3 +272,33 @@ def test_verification_of_an_inner_block_beside_a_nan(block_size, drift):
     with refusal if drift > 1e-9 else contextlib.nullcontext():
         h.sum().backward()
         assert w.grad.isfinite().all()
+
+
+def test_a_large_state_written_through_data_is_stored_anew_without_verification():
+    def scenario(loop):
+        w = leaf(4)
+
+        def body(state):
+            h, table = state
+            table.data.add_(1)
+            return torch.sin(h + w * table[:4].clone()), table
+
+        return grads(loop((leaf(4), torch.zeros(1 << 14)), body, 9)[0].sum(), w)
+
+    matches(scenario, block_size=2, verify=False)
+
+
+def test_a_replay_keeps_the_order_of_attention_kernels_that_the_first_call_chose():
+    first, seen = torch._C._get_sdp_priority_order(), []
+
+    def body(h):
+        if not seen:  # CUDA does this once in a process.
+            torch._C._set_sdp_priority_order(first[::-1])
+        seen.append(torch._C._get_sdp_priority_order())
+        return h.sin()
+
+    try:
+        checkpointing.gradient_checkpointing(leaf(4), body, 4, 2).sum().backward()
+    finally:
+        torch._C._set_sdp_priority_order(first)
+    assert seen == [first[::-1]] * 8
