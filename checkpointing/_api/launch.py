@@ -17,8 +17,8 @@ from .._engine.static import StaticBlock
 from .._memory.budget import Budget
 from .._replay.scope import untraceable
 from .._schedules import Binomial, Doubling, Online, Schedule, Uniform
-from .._tree import Nest, flatten
-from .options import count, default_block_size
+from .options import default_block_size
+from .sequences import Xs
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -39,50 +39,28 @@ def outside_dynamo(fn: Callable[P, R]) -> Callable[P, R]:
     return call
 
 
-def sequence_of(xs: Any, length: int | None, dim: int) -> tuple[Nest, int]:
-    """The leaves of `xs`, and the one length that they all have."""
-    nest = flatten(xs, share=False)
-    lengths = {} if length is None else {"length": count(length, "length")}
-    for path, leaf in nest.structure.leaves("xs"):
-        if leaf.kind == "tensor":
-            x = nest.tensors[leaf.detail]
-            if not -x.dim() <= dim < x.dim():
-                raise ValueError(f"{path} has shape {tuple(x.shape)}, which has no dim={dim}")
-            lengths[path] = int(x.shape[dim])  # It is a tensor under `torch.jit.trace`.
-        elif (
-            leaf.kind == "value" and leaf.detail is not None and not _makes_a_container(leaf.detail)
-        ):
-            raise TypeError(f"xs must hold only tensors and None, but {path} is {leaf.detail!r}")
-    if not lengths:
-        raise ValueError("length is needed where xs holds no tensor")
-    if len(set(lengths.values())) > 1:
-        listed = ", ".join(f"{path}: {size}" for path, size in lengths.items())
-        raise ValueError(f"xs must have one length along dim={dim}, but has {listed}")
-    return nest, next(iter(lengths.values()))
-
-
-def _makes_a_container(value: Any) -> bool:
-    """Whether `value` is how the `Recipe` of a container, such as a named tuple, makes it."""
-    return isinstance(value, type) and not value.__module__.startswith("numpy")
-
-
 def make_loop(
     body: Callable[..., Any],
     step_fn: Callable[[Any, Any], Any],
-    xs: Nest,
+    xs: Xs,
     axis: Axis,
     settings: Settings,
     condition: Callable[[Any], bool] | None = None,
+    *,
+    stack: bool = True,
 ) -> Loop:
     """`body` is the user's function, and `step_fn` is that function in the form of a scan step."""
-    block: Block
+    structure, items = xs.nest.structure, xs.items
+    if items is not None and items.is_lazy:
+        condition = lambda _: items.fetch()  # noqa: E731
+    block = Block(step_fn, structure, axis, items, stack=stack)
     if settings.compile:
         from .._compile.block import CompiledBlock
 
-        block = CompiledBlock(step_fn, xs.structure, axis, body, settings, bool(condition))
-    else:
-        block = (StaticBlock if settings.static else Block)(step_fn, xs.structure, axis)
-    return Loop(body, block, xs.tensors, settings, condition)
+        block = CompiledBlock(step_fn, structure, axis, body, settings, bool(condition))
+    elif settings.static and stack:
+        block = StaticBlock(step_fn, structure, axis, items)
+    return Loop(body, block, xs.nest.tensors, settings, condition)
 
 
 @outside_dynamo
@@ -93,7 +71,7 @@ def launch(
     """Runs `loop` by the schedule that its settings ask for. Returns the carry and the `ys`."""
     settings = loop.settings
     if loop.axis.length == 0:
-        return init, None
+        return init, loop.block.stacker.build([])
     planner: Planner | None
     if settings.block_size == 0:
         planner = None
@@ -122,7 +100,7 @@ def repeating(
     return make_loop(
         body_fn,
         lambda state, _: (body_fn(state), None),
-        flatten(None),
+        Xs(),
         Axis(length),
         settings,
         condition,

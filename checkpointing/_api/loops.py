@@ -5,10 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
 
+from torch import Tensor
+
 from .._engine.axis import Axis
-from .launch import launch, make_loop, outside_dynamo, repeating, sequence_of
+from .._errors import CheckpointError, add_note
+from .launch import launch, make_loop, outside_dynamo, repeating
 from .options import CommonOptions, Options, count, integer, require_callable, settings_of
 from .region import Checkpointed
+from .sequences import sequence_of
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -16,6 +20,11 @@ if TYPE_CHECKING:
 State = TypeVar("State")
 P = ParamSpec("P")
 R = TypeVar("R")
+
+_TAKEN_FOR_A_NEST = (
+    "scan took xs, a list or tuple of tensors, for a nest, so each step got one slice of every "
+    "tensor. To go over the tensors themselves, pass iter(xs)."
+)
 
 
 @outside_dynamo
@@ -58,6 +67,7 @@ def scan(
     length: int | None = None,
     dim: int = 0,
     reverse: bool = False,
+    stack: bool = True,
     **options: Unpack[Options],
 ) -> tuple[State, Any]:
     """Runs `carry, y = step_fn(carry, x)` over `xs`. Returns the last carry and the stacked `y`s.
@@ -65,10 +75,13 @@ def scan(
     Args:
         step_fn: One step. `y` is a nest of tensors, numbers and None, alike at every step.
         init: The first carry: any nesting of tensors and Python values.
-        xs: A nest of tensors, sliced along `dim`; or None, with `length`.
-        length: The number of steps. With none, the result is `(init, None)`.
+        xs: A nest of tensors, sliced along `dim`; any other iterable, such as a `range`, a
+            `ModuleList` or a generator; or None, with `length`.
+        length: The number of steps, or for an iterator the most. With no steps, the result is
+            `(init, None)`.
         dim: Where the steps lie, in `xs` and in the stacked `y`s.
         reverse: Goes from the last slice to the first. The `y`s keep the order of `xs`.
+        stack: False returns the `y`s as a list, so that they may differ from step to step.
 
     Keyword Args:
         block_size: Steps between stored states. By default about the root of the length.
@@ -87,9 +100,17 @@ def scan(
     require_callable(step_fn, "step_fn")
     settings = settings_of(options)
     dim = integer(dim, "dim")
-    inputs, length = sequence_of(xs, length, dim)
-    axis = Axis(length, dim, bool(reverse))
-    return launch(make_loop(step_fn, step_fn, inputs, axis, settings), init)
+    if not isinstance(stack, bool):
+        raise TypeError(f"stack must be True or False, not {stack!r}")
+    inputs = sequence_of(xs, length, dim, reverse=bool(reverse))
+    axis = Axis(inputs.length, dim, bool(reverse))
+    try:
+        return launch(make_loop(step_fn, step_fn, inputs, axis, settings, stack=stack), init)
+    except Exception as error:
+        is_flat = type(xs) in (list, tuple) and all(isinstance(x, Tensor) for x in xs)
+        if is_flat and not isinstance(error, CheckpointError):
+            add_note(error, _TAKEN_FOR_A_NEST)
+        raise
 
 
 @outside_dynamo

@@ -15,8 +15,8 @@ from .._memory.report import Profile
 from .._sizes import parse_bytes
 from .._torch.objects import active_transform
 from .._tree import Nest, flatten
-from .launch import sequence_of
 from .options import count, integer, require_callable, settings_of
+from .sequences import sequence_of
 
 
 def profile(
@@ -38,7 +38,7 @@ def profile(
         step_fn: A step of `scan`. Without `xs`, a function that can be called with one argument is
             taken for the `body_fn` of `gradient_checkpointing` or `while_loop`.
         init: The first state.
-        xs: As for `scan`. Only the first slices are used, in turn if there are few.
+        xs: A nest of tensors. Only the first slices are used, in turn if there are few.
         dim: Where the steps lie in `xs`.
         offload: As the loop will be given it. It decides what a stored state costs.
         preserve: As the loop will be given it.
@@ -87,7 +87,12 @@ def plan(profile: Profile, length: int, memory_budget: int | float | str) -> Pla
 def _inputs(xs: Any, dim: int) -> Nest:
     if xs is None:
         return flatten(None)
-    nest, length = sequence_of(xs, None, dim)
+    nest, length, items = sequence_of(xs, None, dim)
+    if items is not None:
+        raise TypeError(
+            "profile takes xs as a nest of tensors only. For an iterable, give it a body that "
+            "calls the step with one typical item."
+        )
     if length == 0:
         raise ValueError(f"xs must hold at least one step along dim={dim}")
     return nest

@@ -15,8 +15,7 @@ from .._engine.node import LoopNode
 from .._errors import CheckpointError
 from .._tree import Nest, Part, flatten
 from .launch import launch, make_loop, outside_dynamo
-
-_NO_XS = flatten(None)
+from .sequences import Xs
 
 
 class Checkpointed:
@@ -65,7 +64,7 @@ def run_region(
         write_backs.extend(_write_backs(pending.pop(), arguments, before, copies))
         return result, None
 
-    loop = make_loop(fn, step, _NO_XS, Axis(1), settings)
+    loop = make_loop(fn, step, Xs(), Axis(1), settings)
     try:
         result = launch(loop, pending[0], node=node)[0]
         for write_back in write_backs:

@@ -19,6 +19,10 @@ class Axis:
         first = (self.length or 0) - stop if self.reverse else start
         return sequence.narrow(self.dim if dim is None else dim, first, stop - start)
 
+    def with_steps(self, window: Tensor) -> Tensor:
+        """The window with its steps along `dim`, as it has them already."""
+        return window
+
     def split(self, window: Tensor) -> Sequence[Tensor]:
         """The slices of a window, in the order in which the steps take them."""
         slices = window.unbind(self.dim)

@@ -78,6 +78,8 @@ class BackwardPass:
                         self._reverse()
                         self._targets.unexpected.check_gone()
                         advance_bar(stop - start)
+                        if not self._needs_steps_before(start):
+                            break
         for guard in self._record_guards:
             guard.finish()
         return self._wanted.arrange(self._state_grads, self._x_grads, self._targets.totals())
@@ -87,6 +89,17 @@ class BackwardPass:
     ) -> Sequence[Tensor | None]:
         """Runs autograd on one recording. The profiler overrides this to time it."""
         return segment.reverse(roots, targets)
+
+    def _needs_steps_before(self, step: int) -> bool:
+        """False if no gradient reaches them, as when the loop detaches its state after a burn-in.
+
+        A cotangent of zeros counts, since it makes a gradient zero and not None.
+        """
+        result = self._result
+        # Surrogate losses are verified by their total over all the steps.
+        if self._state_grads or step == 0 or (result.has_surrogate and result.reference):
+            return True
+        return any(result.outputs.ys[leaf] < step for leaf in self._y_grads)
 
     def _prefetching(self, actions: Iterator[Action]) -> Iterator[Action]:
         """Yields the actions, and starts to fetch a stored state shortly before it is loaded."""
@@ -145,7 +158,8 @@ class BackwardPass:
     def _extend(self, segment: Segment, call: BlockCall, stop: int) -> Steps:
         start, self._position = self._position, stop
         xs = self._result.loop.x_windows(start, stop)
-        ys = segment.extend(functools.partial(self._result.replay.run, call), xs, stop)
+        first_leaf = self._result.loop.block.stacker.first_leaf(start)
+        ys = segment.extend(functools.partial(self._result.replay.run, call), xs, stop, first_leaf)
         return Steps(start, self._log.take(), ys)
 
     def _report(self, segment: Segment, steps: Steps, guards: list[Guard]) -> None:
@@ -192,7 +206,7 @@ class BackwardPass:
             total.add(grad)
 
     def _roots(self, recording: Recording) -> Roots:
-        axis = self._result.loop.axis
+        axis = self._result.loop.block.stacker.axis
         grads = relocated(self._state_grads, self._places, recording.places)
         # Autograd calls the hooks of a lone root even if nothing under it is wanted.
         roots = [

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from .._tree import Structure
 from .axis import Axis
+from .items import Items
+from .listing import Lister
 from .stacking import Stacker
 from .survey import Surveyor
 
@@ -24,15 +26,22 @@ _STATE_BYTES_PER_CALL, _MOST_STEPS_PER_CALL = 1 << 22, 64
 class Block:
     """Maps `(carry, windows of xs)` to `(carry, windows of ys)` over any range of steps.
 
-    This class calls the step function as the plain loop does. `StaticBlock` and `CompiledBlock`
+    This class calls the step function as the plain loop does, on slices of `xs` or on `items`.
+    `StaticBlock` and `CompiledBlock`
     start in the same way, and switch to a faster one once the steps have become static.
     """
 
     def __init__(
-        self, step_fn: Callable[[Any, Any], Any], x_structure: Structure, axis: Axis
+        self,
+        step_fn: Callable[[Any, Any], Any],
+        x_structure: Structure,
+        axis: Axis,
+        items: Items | None = None,
+        *,
+        stack: bool = True,
     ) -> None:
-        self.step_fn, self.x_structure, self.axis = step_fn, x_structure, axis
-        self.stacker = Stacker(axis)
+        self.step_fn, self.x_structure, self.axis, self.items = step_fn, x_structure, axis, items
+        self.stacker = Stacker(axis) if stack else Lister(axis)
         self.surveyor: Surveyor | None = None  # While one is set, it is shown each eager step.
 
     @property
@@ -64,7 +73,7 @@ class Block:
         self, carry: Any, xs: Sequence[Tensor], start: int, stop: int
     ) -> tuple[Any, list[Tensor]]:
         """Calls the step function once for each step. The result is differentiable to any order."""
-        step_fn, stacker, slices = self.step_fn, self.stacker, self._slices(xs, stop - start)
+        step_fn, stacker, slices = self.step_fn, self.stacker, self._slices(xs, start, stop)
         surveyor = self.surveyor if torch.is_grad_enabled() else None
         ys: list[Tensor] = []
         stacker.begin()
@@ -95,9 +104,13 @@ class Block:
     def finish(self) -> None:
         """Ends the forward pass. Every later call is a replay."""
         self.stacker.finish()
+        if self.items is not None:
+            self.items.finish()
 
-    def _slices(self, xs: Sequence[Tensor], count: int) -> Iterable[Any]:
+    def _slices(self, xs: Sequence[Tensor], start: int, stop: int) -> Iterable[Any]:
+        if self.items is not None:
+            return self.items.between(start, stop)
         if self.x_structure.parts[0].kind == "tensor":
             return self.axis.split(xs[0])
-        rows = zip(*map(self.axis.split, xs)) if xs else itertools.repeat((), count)
+        rows = zip(*map(self.axis.split, xs)) if xs else itertools.repeat((), stop - start)
         return map(self.x_structure.build, rows)

@@ -88,7 +88,7 @@ class ForwardPass:
         self.checkpoints = Checkpoints(
             open_tier(loop.settings.offload), cached, trusts_versions=loop.settings.verify
         )
-        self.outputs = Outputs(loop.axis)
+        self.outputs = Outputs(loop.block.stacker, loop.known_length)
         self._planner = planner
         self._state: Nest | None = state._replace(tensors=tensors)
         self._segment: Segment | None = None
@@ -102,6 +102,9 @@ class ForwardPass:
         # A proxy must not end up in a container that outlives the enclosing replay.
         self.containers = InitialContainers([] if has_proxies else containers, state, loop.block)
         self.captures = Captures(loop.body, nearby, self._history)
+        if (items := loop.block.items) is not None:
+            items.keep()
+            self.captures.expect(items.tensors.values())
         self._aliases = AliasedGradients(tensors, loop.xs, self.captures, nearby, self._history)
         self._hooks = HookCollector()
         self._reach = InitialReach(tensors, loop.block)
@@ -114,7 +117,11 @@ class ForwardPass:
                 ReferenceTaker(),
                 GraphTaker(self.captures, static=static),
             )
-        self._lasting_guards = (self.captures, SharedMemory(replaying=False), UnchangedXs(loop.xs))
+        self._lasting_guards = (
+            self.captures,
+            SharedMemory(replaying=False),
+            UnchangedXs(loop.xs, items),
+        )
         self._guards: list[Guard] = [self._lineage, self.containers, self._aliases, self.initial]
         self._guards += [*self._lasting_guards, self._hooks, self._reach]
         self._guards += filter(None, [self._reference, self._graphs])
@@ -198,16 +205,32 @@ class ForwardPass:
         return block.steps_per_call(self._position, nbytes(segment.state.tensors), room)
 
     def _extend(self, segment: Segment, call: BlockCall, stop: int) -> None:
-        start = segment.stop
-        if (condition := self.loop.condition) is None:
-            ys = segment.extend(call, self.loop.x_windows(start, stop), stop)
-            self.outputs.write(ys, start, stop)
+        if self.loop.condition is None:
+            self._call(segment, call, stop)
         else:
             draws = self.replay.condition_draws
-            while segment.stop < stop and draws.evaluate(lambda: condition(segment.carry)):
-                segment.extend(call, [], segment.stop + 1)
+            while segment.stop < stop and draws.evaluate(lambda: self._goes_on(segment)):
+                self._call(segment, call, segment.stop + 1)
                 draws.after_step(segment.stop - 1)
         self._ended = segment.stop < stop or stop == self.loop.axis.length
+
+    def _call(self, segment: Segment, call: BlockCall, stop: int) -> None:
+        start, loop = segment.stop, self.loop
+        first_leaf = loop.block.stacker.first_leaf(start)
+        ys = segment.extend(call, loop.x_windows(start, stop), stop, first_leaf)
+        self.outputs.write(ys, start, stop)
+
+    def _goes_on(self, segment: Segment) -> bool:
+        assert self.loop.condition is not None
+        if (items := self.loop.block.items) is None:
+            return self.loop.condition(segment.carry)
+        # What the iterable computes is no part of the segment's graph, nor are its casts.
+        known = len(items.tensors)
+        torch.clear_autocast_cache()
+        has_item = self.loop.condition(segment.carry)
+        torch.clear_autocast_cache()
+        self.captures.expect(items.latest_tensors(known))
+        return has_item
 
     def _report(self, segment: Segment, steps: Steps, built_graph: bool) -> None:
         for guard in self._guards:
@@ -250,6 +273,7 @@ class ForwardPass:
             guard.finish()
         self._planner.finish()
         loop.block.finish()
+        self.outputs.finish()
         self.replay.state.finish(self.captures.tensors.values())
         if self._position > 1:  # A replay of the later steps takes these from the cache.
             self.captures.add_cached(self.replay.state.parametrizations.tensors.values())
@@ -257,7 +281,7 @@ class ForwardPass:
         reference = None
         if self._reference is not None:
             reference = self._reference.reference(
-                state, self.outputs.ys, loop.axis.dim, self._planner.schedule.span
+                state, self.outputs.ys, loop.block.stacker.axis, self._planner.schedule.span
             )
         self._tell_enclosing_loop(reference)
         xs = {index: x for index, x in enumerate(loop.xs) if x.requires_grad}
@@ -273,7 +297,11 @@ class ForwardPass:
             NodeInputs(
                 handles, xs, self.captures.tensors, [self.initial.origins[i] for i in handles]
             ),
-            NodeOutputs(computed, sorted(self.outputs.differentiable), state.structure.places()),
+            NodeOutputs(
+                computed,
+                dict(sorted(self.outputs.differentiable.items())),
+                state.structure.places(),
+            ),
             self.checkpoints,
             self.replay,
             reference,

@@ -55,17 +55,18 @@ def differentiable_backward(
             "4*sqrt(T) states and the graph of sqrt(T) steps.",
             stacklevel=2,
         )
-    chain = _Chain(result)
+    chain, stacker = _Chain(result), loop.block.stacker
     state_grads = relocated(cotangents.state, result.outputs.places, chain.places)
     x_grads: dict[int, list[Tensor | None]] = {index: [] for index in wanted.xs}
     sums = {edge: Sum() for edge in wanted.captured}
     for link, inputs in reversed(chain.links):
         grads = [state_grads.get(index) for index in range(link.state_outputs)]
+        first_leaf = stacker.first_leaf(link.start)
         grads += [
-            loop.axis.window(cotangents.ys[index], link.start, link.stop)
+            stacker.axis.window(cotangents.ys[index], link.start, link.stop)
             if index in cotangents.ys
             else None
-            for index in range(link.y_outputs)
+            for index in range(first_leaf, first_leaf + link.y_outputs)
         ]
         count = len(inputs) - len(loop.xs) - len(captured)
         needed = [link.start > 0 or index in wanted.state for index in range(count)]

@@ -38,6 +38,7 @@ class Replay:
         """`values` are the leaves of the initial state that are not tensors."""
         budget = loop.settings.memory_budget
         spare = SPARE_BYTES if budget is None else min(SPARE_BYTES, budget // 16)
+        self._stacker = loop.block.stacker
         self.outer_scope = scope.current()  # That of an enclosing loop, if there is one.
         self.state = ReplayState([loop.body, *values], loop.settings.preserve, spare)
         self.condition_draws = ConditionDraws(self.state.inventory.generators)
@@ -73,7 +74,7 @@ class Replay:
     def run(
         self, call: BlockCall, carry: Any, xs: Sequence[Tensor], start: int, stop: int
     ) -> tuple[Any, list[Tensor]]:
-        """Makes that call of a block, and repeats what `cond_fn` drew between its steps."""
+        """Makes that call of a block, and repeats what `cond_fn` or an iterable drew in between."""
         try:
             return self.state.in_context(self._run, call, carry, xs, start, stop)
         except Exception as error:
@@ -86,12 +87,15 @@ class Replay:
     ) -> tuple[Any, list[Tensor]]:
         draws = self.condition_draws
         first, last = (bisect.bisect_left(draws.steps, step) for step in (start, stop))
+        pieces = []
         for step in draws.steps[first:last]:
             if step > start:
-                carry, _ = call(carry, xs, start, step)  # Such a loop has neither xs nor ys.
+                carry, ys = call(carry, xs, start, step)  # Such a loop has no windows of `xs`.
+                pieces.append(ys)
                 start = step
             draws.restore(step)
-        return call(carry, xs, start, stop)
+        carry, ys = call(carry, xs, start, stop)
+        return carry, self._stacker.unite([*pieces, ys]) if pieces else ys
 
 
 @contextlib.contextmanager

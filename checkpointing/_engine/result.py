@@ -46,7 +46,7 @@ class NodeOutputs:
     """The outputs of the loop's node, in this order."""
 
     state: list[int]  # Indices of the final state's tensors.
-    ys: list[int]  # Indices of the leaves of `ys`.
+    ys: dict[int, int]  # Indices of the leaves of `ys`. See `Outputs.differentiable`.
     places: list[int]  # `Structure.places` of the final state.
 
 

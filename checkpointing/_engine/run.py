@@ -9,7 +9,6 @@ from torch import Tensor
 
 from .._errors import CheckpointError
 from .._torch.objects import active_transform, is_capturing_a_graph
-from .batch_shapes import stacked
 from .forward import ForwardPass, Planner
 from .loop import Loop
 from .node import LoopNode
@@ -43,10 +42,7 @@ def run(
         )
     else:
         carry, ys = _checkpointed(loop, init, planner, node)
-    structure = loop.block.stacker.structure
-    if structure is None:
-        return carry, None
-    return carry, stacked(structure, loop.axis.dim, loop.axis.length or 0).build(ys)
+    return carry, loop.block.stacker.build(ys)
 
 
 def _checkpointed(
@@ -75,9 +71,10 @@ def _plain(loop: Loop, carry: Any) -> tuple[Any, list[Tensor]]:
             for step in itertools.islice(itertools.count(), axis.length):
                 if not loop.condition(carry):
                     break
-                carry, _ = call(carry, [], step, step + 1)
+                carry, ys = call(carry, [], step, step + 1)
+                pieces += [ys] if ys else []
                 advance_bar(1)
-            return carry, []
+            return carry, loop.block.stacker.unite(pieces)
         assert axis.length is not None
         starts = range(0, axis.length, _STEPS_PER_PLAIN_CALL)
 
@@ -91,4 +88,4 @@ def _plain(loop: Loop, carry: Any) -> tuple[Any, list[Tensor]]:
             carry, ys = call(carry, [x[number] for x in windows], start, start + size)
             pieces += [ys] if ys else []
             advance_bar(size)
-    return carry, [axis.unite(leaf) for leaf in zip(*pieces)]
+    return carry, loop.block.stacker.unite(pieces)

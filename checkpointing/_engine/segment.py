@@ -80,8 +80,11 @@ class Segment:
             self._state = flatten(self.carry)
         return self._state
 
-    def extend(self, call: BlockCall, xs: list[Tensor], stop: int) -> list[Tensor]:
-        """Runs the steps up to `stop` on those windows of `xs`. Returns the windows of `ys`."""
+    def extend(self, call: BlockCall, xs: list[Tensor], stop: int, first_leaf: int) -> list[Tensor]:
+        """Runs the steps up to `stop` on those windows of `xs`.
+
+        Returns the windows of `ys`, whose leaves are numbered from `first_leaf`.
+        """
         history = self._history and self._history.of_xs
         for index, x, edge in self._enter(xs, _requiring_grad(xs), history):
             xs[index] = x
@@ -91,7 +94,7 @@ class Segment:
             self.carry, ys = call(self.carry, xs, self.stop, stop)
         finally:
             self.boundary.phase = Phase.CLOSED
-        for index, y in enumerate(ys):
+        for index, y in enumerate(ys, first_leaf):
             if y.requires_grad:
                 self.y_windows.append(Window(index, self.stop, stop, gradient_edge(y)))
         self.stop = stop

@@ -2,6 +2,7 @@
 
 import itertools
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,11 +14,12 @@ from .._tensors import is_plain
 from .._torch.objects import active_transform, is_view, version, version_witness
 from .._tree import Structure, flatten, tensors_in
 from .axis import Axis
-from .batch_shapes import check_stackable
+from .batch_shapes import check_stackable, stacked
 
 # The two commonest structures of `y`. They are recognised by identity, without flattening.
 _TENSOR, _NOTHING = flatten(torch.empty(0, device="cpu")).structure, flatten(None).structure
 _NEGLIGIBLE = 1 << 12  # A `y` may keep alive this many bytes more than twice its own.
+_LIST = "Pass stack=False to get them as a list."
 
 
 # A leaf of a `y` that was collected, and that a later step could still update in place: a tensor
@@ -34,11 +36,13 @@ class Stacker:
     stacked earlier here, so such an update is refused.
     """
 
+    stacks = True
+
     def __init__(self, axis: Axis) -> None:
         self.structure: Structure | None = None  # That of `y`, once a step has run.
         self.watching = True  # Whether to look for in-place updates.
         self.latest: list[Tensor] = []  # The last step's leaves, detached, while it is watching.
-        self._axis = axis
+        self.axis = axis
         self._slots: list[tuple[torch.Size, torch.device]] = []  # One for each leaf of `y`.
         self._watched: list[_Watched] = []
         # The leaves of the latest call, and earlier ones that outlived theirs, as a weight does.
@@ -47,6 +51,14 @@ class Stacker:
         self._has_storages = False
         # A detached slice is no view, so each call looks at the memory of its first step's leaves.
         self._may_be_slices = self._saw_slice = False
+
+    def first_leaf(self, start: int) -> int:
+        """The number of the first leaf that a call from that step returns."""
+        return 0
+
+    def path(self, leaf: int) -> str:
+        assert self.structure is not None
+        return self.structure.path("y", leaf)
 
     def begin(self) -> None:
         """A call of the block begins."""
@@ -83,7 +95,9 @@ class Stacker:
         if self.structure is None:
             self._learn(leaves, structure, step)
         elif (path := first_difference(self.structure, structure, "y")) is not None:
-            raise ValueError(f"the ys cannot be stacked: {path} of step {step} is unlike step 0's")
+            raise ValueError(
+                f"the ys cannot be stacked: {path} of step {step} is unlike step 0's. {_LIST}"
+            )
         return leaves
 
     def stack(self, ys: list[Tensor], carry: Any, start: int) -> list[Tensor]:
@@ -97,10 +111,21 @@ class Stacker:
             self.latest = [y.detach() for y in ys[-width:]]
         self._check_slots(ys[:width], start * width)
         try:
-            return [self._axis.join(ys[index::width]) for index in range(width)]
+            return [self.axis.join(ys[index::width]) for index in range(width)]
         except RuntimeError:
             self._check_slots(ys, start * width)
             raise
+
+    def unite(self, pieces: Sequence[Sequence[Tensor]]) -> list[Tensor]:
+        """The leaves for all the steps, from what consecutive calls have returned."""
+        return [self.axis.unite(leaf) for leaf in zip(*pieces)]
+
+    def build(self, ys: Sequence[Tensor]) -> Any:
+        """What `scan` returns for those leaves."""
+        if self.structure is None:
+            return None
+        length = ys[0].shape[self.axis.dim] if ys else self.axis.length or 0
+        return stacked(self.structure, self.axis.dim, length).build(ys)
 
     def finish(self) -> None:
         """Stops watching: a replay updates in place only what the forward pass did."""
@@ -116,13 +141,13 @@ class Stacker:
             if leaf.kind == "value" and isinstance(leaf.detail, (str, bytes)):
                 raise TypeError(f"the ys cannot be stacked: {path} of step {step} is not a tensor")
         for index, tensor in enumerate(leaves):
-            if not -tensor.dim() - 1 <= self._axis.dim <= tensor.dim():
+            if not -tensor.dim() - 1 <= self.axis.dim <= tensor.dim():
                 raise ValueError(
-                    f"the ys cannot be stacked along dim={self._axis.dim}: "
+                    f"the ys cannot be stacked along dim={self.axis.dim}: "
                     f"{structure.path('y', index)} of step {step} has shape {tuple(tensor.shape)}"
                 )
         self._slots = [(tensor.shape, tensor.device) for tensor in leaves]
-        check_stackable(structure, leaves, self._axis.dim)
+        check_stackable(structure, leaves, self.axis.dim)
         if len(structure.parts) == 1 and (leaves or structure.values()[0] is None):
             structure = _TENSOR if leaves else _NOTHING
         self.structure = structure
@@ -149,7 +174,8 @@ class Stacker:
             if y.shape != shape or y.device != device:
                 raise ValueError(
                     f"the ys cannot be stacked: {self._name(number)} has shape "
-                    f"{tuple(y.shape)} on {y.device}, and step 0's has {tuple(shape)} on {device}"
+                    f"{tuple(y.shape)} on {y.device}, and step 0's has {tuple(shape)} on "
+                    f"{device}. {_LIST}"
                 )
 
     def _check_watched(self) -> None:
@@ -164,9 +190,8 @@ class Stacker:
         )
 
     def _name(self, number: int) -> str:
-        assert self.structure is not None
         step, index = divmod(number, len(self._slots))
-        return f"{self.structure.path('y', index)} of step {step}"
+        return f"{self.path(index)} of step {step}"
 
 
 def _number_as_tensor(value: Any) -> Any:

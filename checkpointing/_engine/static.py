@@ -15,6 +15,7 @@ from .._torch.patches import watching_gradients, watching_module_calls
 from .._tree import Structure, flatten
 from .axis import Axis
 from .block import Block
+from .items import Items
 
 # The first steps differ from the rest, while `requires_grad` spreads through the state.
 FIRST_STEPS = 3
@@ -38,9 +39,13 @@ class StaticBlock(Block):
     """
 
     def __init__(
-        self, step_fn: Callable[[Any, Any], Any], x_structure: Structure, axis: Axis
+        self,
+        step_fn: Callable[[Any, Any], Any],
+        x_structure: Structure,
+        axis: Axis,
+        items: Items | None,
     ) -> None:
-        super().__init__(step_fn, x_structure, axis)
+        super().__init__(step_fn, x_structure, axis, items)
         self._observing = True
         self._static_from: int | None = None
         # Whether the tensor at each place of the state requires grad.
@@ -87,7 +92,7 @@ class StaticBlock(Block):
         windows = [self.axis.divide(x, [stop - 1 - start, 1]) for x in xs]
         carry, early = self._advance_without_grad(carry, [x[0] for x in windows], start, stop - 1)
         carry, last = self.record(_without_leaves(carry), [x[1] for x in windows], stop - 1, stop)
-        return carry, [self.axis.unite(leaf) for leaf in zip(early, last)]
+        return carry, self.stacker.unite([early, last])
 
     def finish(self) -> None:
         super().finish()

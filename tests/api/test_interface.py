@@ -13,7 +13,7 @@ from checkpointing._api.options import Options, Settings
 SIGNATURES = {
     "gradient_checkpointing": "(state, body_fn, total_iterations, block_size=16, "
     "checkpoint_last_iter=True, **options)",
-    "scan": "(step_fn, init, xs=None, *, length=None, dim=0, reverse=False, **options)",
+    "scan": "(step_fn, init, xs=None, *, length=None, dim=0, reverse=False, stack=True, **options)",
     "while_loop": "(cond_fn, body_fn, state, *, max_steps=None, **options)",
     "checkpoint": "(fn=None, **options)",
     "surrogate_loss": "(loss_fn, state, *, weight=1.0)",

@@ -112,7 +112,7 @@ BAD_INPUT = [
     ("length", lambda: _scan(torch.ones(3), length=4)),
     ("dim", lambda: _scan(torch.ones(3), dim=1)),
     ("dim", lambda: _scan(torch.ones(3), dim=0.5)),
-    (r"xs\[0\]", lambda: _scan([1, 2])),
+    (r"xs\[1\]", lambda: _scan([torch.ones(2), 2])),
     (r"y\['a'\] of step 5", lambda: _ys(lambda step: {"a": torch.ones(1 + (step == 5))})),
     ("y of step 4", lambda: _ys(lambda step: None if step == 4 else torch.ones(1))),
     ("y of step 0", lambda: _ys(lambda step: "text")),

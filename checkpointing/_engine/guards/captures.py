@@ -79,6 +79,14 @@ class Captures(Guard):
         }
         self.foreign.update(scope.current().foreign)
 
+    def expect(self, tensors: Iterable[Tensor]) -> None:
+        """Steps will be handed these. A generator may have computed them while the loop ran."""
+        for tensor in tensors:
+            if (node := tensor.grad_fn) is not None:
+                self._non_leaves.setdefault(node_number(node), []).append(weakref.ref(tensor))
+                if node_number(node) >= self._first_node:
+                    self.foreign.add(node)
+
     def after_steps(self, segment: Segment, steps: Steps) -> None:
         nodes, state_exits, y_exits, _ = steps.graph
         feeding = dict.fromkeys(state_exits)

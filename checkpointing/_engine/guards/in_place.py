@@ -8,6 +8,7 @@ from torch import Tensor
 from ..._errors import CheckpointError
 from ..._tensors import overlap, sharing_storage
 from ..._torch.objects import version
+from ..items import Items
 from ..segment import Segment
 from . import Guard, Steps
 
@@ -52,10 +53,12 @@ class SharedMemory(Guard):
 class UnchangedXs(Guard):
     """The `xs` are not copied, so they must still hold what the forward pass read."""
 
-    def __init__(self, xs: Sequence[Tensor]) -> None:
-        self._xs, self._versions = xs, list(map(version, xs))
+    def __init__(self, xs: Sequence[Tensor], items: Items | None) -> None:
+        self._xs, self._versions, self._items = xs, list(map(version, xs)), items
 
     def before_backward(self) -> None:
+        if self._items is not None:
+            self._items.check_unchanged()
         if list(map(version, self._xs)) != self._versions:
             raise CheckpointError(
                 "xs was updated in place, by the body or after the loop, so its steps cannot be "

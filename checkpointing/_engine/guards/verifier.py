@@ -11,6 +11,7 @@ from ..._replay.fingerprint import Fingerprint, fingerprint, sketch_steps, view_
 from ..._replay.readback import derived, read_back
 from ..._replay.reference import Reference, SurrogateTotals
 from ..._tree import Nest
+from ..axis import Axis
 from ..loop import Loop
 from ..segment import Segment
 from . import Guard, Steps
@@ -38,9 +39,9 @@ class ReferenceTaker(Guard):
     def exit(self, segment: Segment) -> None:
         self._surrogates.merge(self._latest_surrogates)
 
-    def reference(self, final: Nest, ys: Sequence[Tensor], dim: int, span: int) -> Reference:
+    def reference(self, final: Nest, ys: Sequence[Tensor], axis: Axis, span: int) -> Reference:
         """There is room for the activations of `span` steps, and so for a copy of their `ys`."""
-        sketches = [sketch_steps(y, dim, span) for y in ys]
+        sketches = [sketch_steps(axis.with_steps(y), axis.dim, span) for y in ys]
         tail = self._latest_start, self._latest_surrogates
         return Reference(fingerprint(final), sketches, self._surrogates, *tail)
 
@@ -91,15 +92,13 @@ class Verifier(Guard):
 
     def check_outputs(self, steps: Steps, stop: int) -> None:
         self._surrogates.add(steps.surrogate_losses)
-        axis, structure = self._loop.axis, self._loop.block.stacker.structure
-        for index, (y, sketches) in enumerate(zip(steps.ys, self._reference.ys)):
-
-            def name(index: int = index) -> str:
-                assert structure is not None
-                return structure.path("y", index)
-
+        stacker = self._loop.block.stacker
+        axis = stacker.axis
+        for index, y in enumerate(steps.ys, stacker.first_leaf(steps.start)):
             window = functools.partial(axis.window, start=steps.start, stop=stop, dim=0)
-            expected, actual = derived(window, sketches), sketch_steps(y, axis.dim)
+            expected = derived(window, self._reference.ys[index])
+            actual = sketch_steps(axis.with_steps(y), axis.dim)
+            name = functools.partial(stacker.path, index)
             self._comparison.sketches(expected, actual, y.dtype, steps.start, stop, name)
 
     def finish(self, *, surrogates: bool = True) -> None:
