@@ -9,10 +9,12 @@ import torch
 
 from .._engine.axis import Axis
 from .._engine.block import Block
-from .._engine.forward import Planner
+from .._engine.forward import ForwardPass, Planner
+from .._engine.guards import Steps
 from .._engine.loop import Loop, Settings
 from .._engine.node import LoopNode
 from .._engine.run import run
+from .._engine.segment import Segment
 from .._engine.static import StaticBlock
 from .._memory.budget import Budget
 from .._replay.scope import untraceable
@@ -57,14 +59,14 @@ def make_loop(
     if settings.compile:
         from .._compile.block import CompiledBlock
 
-        block = CompiledBlock(step_fn, structure, axis, body, settings, bool(condition))
+        block = CompiledBlock(block, body, settings, bool(condition))
     elif settings.static and stack:
         block = StaticBlock(step_fn, structure, axis, items)
     return Loop(body, block, xs.nest.tensors, settings, condition)
 
 
 @outside_dynamo
-@untraceable("runs a checkpointed loop or region")
+@untraceable("runs a checkpointed loop or region", runs_a_body=True)
 def launch(
     loop: Loop, init: Any, *, keep_last: bool = False, node: type[LoopNode] = LoopNode
 ) -> tuple[Any, Any]:
@@ -77,9 +79,25 @@ def launch(
         planner = None
     elif settings.memory_budget is not None:
         planner = Budget(settings.memory_budget, loop.known_length)
+    elif (
+        settings.compile and loop.known_length and not (settings.block_size or settings.checkpoints)
+    ):
+        planner = _SizedByTheBlock(loop.known_length)
     else:
         planner = Planner(_schedule(settings, loop.known_length, keep_last))
     return run(loop, init, planner, node)
+
+
+class _SizedByTheBlock(Planner):
+    """Uniform blocks, whose size may change once the steps are compiled."""
+
+    def __init__(self, length: int) -> None:
+        self._length, self._default = length, default_block_size(length)
+        super().__init__(Uniform(length, self._default))
+
+    def measure(self, forward: ForwardPass, segment: Segment, steps: Steps) -> None:
+        if (size := forward.loop.block.block_size(self._default)) != self.schedule.span:
+            self.schedule = Uniform(self._length, size)
 
 
 def _schedule(settings: Settings, length: int | None, keep_last: bool) -> Schedule:

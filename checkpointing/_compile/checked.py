@@ -2,15 +2,15 @@
 
 import operator
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from .cuda_graphs import Kernel
-from .graphs import conform
-from .tracer import TensorSpec
+from .opaque import only_once
+from .specs import TensorSpec, conform
 
 _TRIALS, _MARGIN = 8, 4
 
@@ -19,27 +19,52 @@ def warn_unfused(reason: str) -> None:
     warnings.warn(f"compile=True: a part of this loop runs unfused, as {reason}.", stacklevel=2)
 
 
+def unfused(graph: fx.GraphModule) -> Kernel:
+    """Runs `graph` by PyTorch's own operators, and gives its results a kernel's layouts."""
+    specs = _output_specs(graph)
+    return lambda *inputs: list(map(conform, graph.forward(*inputs), specs))
+
+
+def _output_specs(graph: fx.GraphModule) -> list[TensorSpec]:
+    outputs: Any = graph.graph.output_node().args[0]
+    return [TensorSpec.of(node.meta["val"]) for node in outputs]
+
+
 class CheckedKernel:
-    """Calls `kernel` if it agrees with `graph` at the first call, and otherwise calls `graph`."""
+    """Calls `kernel` if it agrees with `graph` at the first call, and otherwise calls `graph`.
+
+    The layouts must agree too, since one kernel's results go unchecked into the next.
+    """
 
     def __init__(self, kernel: Kernel, graph: fx.GraphModule) -> None:
         self._kernel, self._graph = kernel, graph
-        self._sound: bool | None = None
+        self._chosen: Kernel | None = None
 
     def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
-        if self._sound is None:
-            self._sound = self._agrees(inputs)
-            if not self._sound:
-                warn_unfused("Inductor's kernel gave other results than PyTorch's operators")
-        if self._sound:
-            return self._kernel(*inputs)
-        outputs: Any = self._graph.graph.output_node().args[0]
-        pairs = zip(self._graph.forward(*inputs), outputs)
-        return [conform(tensor, TensorSpec.of(node.meta["val"])) for tensor, node in pairs]
+        if self._chosen is not None:
+            return self._chosen(*inputs)
+        with only_once() as rewind:
+            expected = self._graph.forward(*inputs)
+            rewind()
+            results = self._kernel(*inputs)
+            specs = _output_specs(self._graph)
+            if all(map(TensorSpec.describes, specs, results)) and self._agrees(
+                inputs, results, expected, rewind
+            ):
+                self._chosen = self._kernel
+                return results
+        warn_unfused("Inductor's kernel gave other results than PyTorch's operators")
+        self._chosen = unfused(self._graph)
+        return list(map(conform, expected, specs))
 
-    def _agrees(self, inputs: Sequence[Tensor]) -> bool:
-        expected = self._graph.forward(*inputs)
-        errors = _distances(self._kernel(*inputs), expected)
+    def _agrees(
+        self,
+        inputs: Sequence[Tensor],
+        results: Sequence[Tensor],
+        expected: Sequence[Tensor],
+        rewind: Callable[[], None],
+    ) -> bool:
+        errors = _distances(results, expected)
         values = [node.meta.get("val") for node in self._graph.graph.nodes]
         eps = max((torch.finfo(t.dtype).eps for t in values if _rounds(t)), default=0)
         allowed = [eps**0.5 * _largest(tensor) for tensor in expected]
@@ -50,6 +75,7 @@ class CheckedKernel:
             # A result that cancels or sits on a threshold is sensitive to rounding. Allow it as
             # much error as a tiny perturbation of the inputs causes.
             perturbed = [_perturb(tensor, eps**0.75, generator) for tensor in inputs]
+            rewind()
             moves = _distances(self._graph.forward(*perturbed), expected)
             allowed = [max(most, _MARGIN * move) for most, move in zip(allowed, moves)]
         return all(map(operator.le, errors, allowed))

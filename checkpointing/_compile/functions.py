@@ -1,5 +1,9 @@
 """Keeps a custom Function's backward, which may be any Python code, faithful in a kernel."""
 
+import collections
+import dis
+import functools
+import inspect
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -7,13 +11,16 @@ import torch
 from torch import Tensor, nn
 
 from .._errors import CheckpointError
-from .._objects import reachable
+from .._objects import Found, is_library, parts, reachable
 from .._torch.graph import Edge, Node, function_of, search
 from .._torch.objects import module_tables, version
-from .graph_break import GraphBreak
-from .purity import Codes, Contents, check_unchanged, globals_of, held_by
+from .contents import Held, changes, held_by
+from .graph_break import GraphBreak, Remedy
+from .purity import Codes, assigned_outside, globals_of
 
 Gradients = Sequence[Tensor | None]
+
+_FILLING = frozenset({"append", "appendleft", "extend", "insert", "setdefault", "update", "pop"})
 
 
 class FunctionMask:
@@ -56,33 +63,50 @@ def backward_roots(nodes: Collection[Node]) -> list[Any]:
     return [*(function_of(node).backward for node in nodes), *kept]
 
 
+def refuse_side_effects(nodes: Collection[Node]) -> None:
+    """Tracing runs a backward one extra time, so one that visibly has an effect is not traced."""
+    for function in {inspect.unwrap(function_of(node).backward) for node in nodes}:
+        if not inspect.isfunction(function) or is_library(function.__module__):
+            continue
+        code = function.__code__
+        stores = {step.opname for step in dis.get_instructions(code)}
+        outer = [found.item for found in reachable([function], open_up=_variables)]
+        fills = any(isinstance(item, (list, dict, set, collections.deque)) for item in outer) and (
+            "STORE_SUBSCR" in stores or not _FILLING.isdisjoint(code.co_names)
+        )
+        if fills or "STORE_ATTR" in stores or "print" in code.co_names or assigned_outside(code):
+            place = f"{code.co_filename}:{code.co_firstlineno}"
+            raise GraphBreak(
+                "calls a Function whose backward has a side effect", Remedy.OUTSIDE, place
+            )
+
+
+def _variables(item: Any) -> list[Any]:
+    return [] if isinstance(item, nn.Module) else parts(item)
+
+
 class BackwardValues:
     """What Functions read in backward. A kernel has the values from when the loop ran."""
 
     def __init__(self, roots: list[Any], codes: Codes) -> None:
-        self._roots, self._codes = roots, codes
-        self._names = {name for code in codes for name in code.co_names}
-        self._then = self._read()
+        named_parts = functools.partial(_named_parts, {n for code in codes for n in code.co_names})
+        self._then = [named := Held.of(Found(None), lambda: globals_of(codes))]
+        for found in reachable([*roots, *named.then], open_up=named_parts):
+            self._then.append(Held.of(found, functools.partial(named_parts, found.item)))
 
     def check(self) -> None:
-        try:
-            check_unchanged(self._then, self._read())
-        except GraphBreak:
+        if changes(self._then):
             raise CheckpointError(
                 "a value that a custom Function's backward can read has changed since the compiled "
                 "loop ran. Change it after backward, or use compile=False."
-            ) from None
+            )
 
-    def _read(self) -> Contents:
-        named = globals_of(self._codes)
-        items = reachable([*self._roots, *named], open_up=self._parts)
-        return [(None, named), *((item, self._parts(item)) for item, _ in items)]
 
-    def _parts(self, item: Any) -> list[Any]:
-        """Of a module's attributes, only those that the code names."""
-        if isinstance(item, Tensor):
-            return [version(item)]
-        if isinstance(item, nn.Module) and "getattr" not in self._names:
-            tables = vars(item), *module_tables(item)
-            return [v for table in tables for name, v in table.items() if name in self._names]
-        return held_by(item)
+def _named_parts(names: set[str], item: Any) -> list[Any]:
+    """Of a module's attributes, only those that the code names."""
+    if isinstance(item, Tensor):
+        return [version(item)]
+    if isinstance(item, nn.Module) and "getattr" not in names:
+        tables = vars(item), *module_tables(item)
+        return [value for table in tables for name, value in table.items() if name in names]
+    return held_by(item)

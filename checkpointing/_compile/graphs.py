@@ -3,19 +3,21 @@
 import functools
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, fx
 
 from .._torch.compiler import batch_norm_that_declares_its_updates, functional_graph
+from . import opaque
 from .halves import Halves
 from .program import Input, Program
 from .rules import RULES
-from .tracer import BATCH_NORMS, Ref, TensorSpec, aten, map_nested
+from .specs import Ref, aten, conform, map_nested
 
 Env = dict[fx.Node, Any]
 
+_BATCH_NORMS = (aten.native_batch_norm, aten.cudnn_batch_norm, aten.miopen_batch_norm)
 _UNSIGNED = (aten.index_select, aten.index_add, aten.index_add_, aten.index_copy, aten.index_copy_)
 
 
@@ -33,20 +35,6 @@ def _never_given(program: Program) -> list[Input]:
     return [output.cotangent for entry, output in pairs if output.cotangent and not entry.grad]
 
 
-def stacked(spec: TensorSpec, count: int) -> TensorSpec:
-    numel = max(1, torch.Size(spec.shape).numel())
-    return spec._replace(shape=(count, *spec.shape), stride=(numel, *spec.stride))
-
-
-def conform(tensor: Tensor, spec: TensorSpec) -> Tensor:
-    """`tensor` with the strides that a kernel was compiled for."""
-    if tensor.stride() == spec.stride:
-        return tensor
-    order = sorted(range(len(spec.shape)), key=lambda dim: -spec.stride[dim])
-    back = sorted(range(len(order)), key=order.__getitem__)
-    return tensor.permute(order).contiguous().permute(back)
-
-
 def batchable(graph: fx.GraphModule) -> Callable[..., Sequence[Tensor]]:
     """`graph`, unfused, for inputs under `vmap`, whose strides are not those of the trace."""
     return lambda *inputs: _Reshaping(graph).run(*inputs)
@@ -56,6 +44,8 @@ class _Reshaping(fx.Interpreter):
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         if target in (aten.alias.default, aten.detach.default):
             return args[0]
+        if target is opaque.OPERATOR:
+            return opaque.call_batched(*args)
         views = aten.view.default, aten._unsafe_view.default
         return (torch.reshape if target in views else target)(*args, **kwargs)
 
@@ -95,7 +85,7 @@ class Step:
 
         for op, args, kwargs, refs in self.program.calls:
             result = _call(op, map_nested(look_up, args), map_nested(look_up, kwargs))
-            env.update(zip(refs, result if isinstance(result, (tuple, list)) else [result]))
+            env.update(zip(refs, opaque.as_list(result)))
         return [env[ref] for ref in (*self._values, *(entry.grad for entry in self._sources))]
 
     def forward(self, given: dict[Ref, Tensor]) -> tuple[Env, list[Tensor]]:
@@ -119,10 +109,12 @@ class Step:
 def _call(op: Any, args: Any, kwargs: Any) -> Any:
     family = getattr(op, "overloadpacket", None)
     # Batch norm's usual operators do not declare that they update the running statistics.
-    if family in BATCH_NORMS and args[3] is not None and args[5]:
+    if family in _BATCH_NORMS and args[3] is not None and args[5]:
         results = batch_norm_that_declares_its_updates(*args)
         # The last result stands for cuDNN's reserve buffer, which this operator does not use.
         return (*results, args[0].new_empty(0, dtype=torch.uint8))
+    if op is aten._is_all_true.default:
+        return args[0].all()
     # These refuse a negative index, which their kernels would count from the end.
     if family in _UNSIGNED and args[0].dim():
         tensor, dim, index, *rest = args
@@ -141,11 +133,11 @@ class Unrolled:
         self._step, self.count = step, count
         program = step.program
         self.primals = [entry.spec for entry in program.carried]
-        self.primals += [stacked(entry.spec, count) for entry in program.xs]
+        self.primals += [entry.spec.stacked(count) for entry in program.xs]
         self.primals += [entry.spec for entry in (*program.shared, *program.noise * count)]
         self.cotangent_inputs = [o.cotangent.spec for o in program.following if o.cotangent]
         self.cotangent_inputs += [
-            stacked(o.cotangent.spec, count) for o in program.ys if o.cotangent
+            o.cotangent.spec.stacked(count) for o in program.ys if o.cotangent
         ]
         self.cotangent_inputs += [entry.spec for entry in program.masks * count]
         self.cotangent_inputs += [entry.spec for entry in _never_given(program)]
@@ -189,6 +181,22 @@ class Unrolled:
         return outputs + [_total(step.grads[e.ref], envs) for e in differentiable(program.shared)]
 
 
+def _one_scatter(node: fx.Node, envs: list[Env]) -> Tensor | None:
+    """Each step's gradient of `table[t]` is as large as the table. One tensor can take them all."""
+    zeros, indices, values, *accumulate = cast(Any, node.args)
+    dims = [dim for dim, index in enumerate(indices) if index is not None]
+    is_zeros = zeros.target is aten.full.default and zeros.args[1] == 0
+    if not (is_zeros and accumulate == [True] and len(dims) == 1):
+        return None
+    index, like = indices[dims[0]], envs[0]
+    shape = list(like[zeros].shape)
+    shape[dims[0]] = like[index].numel()
+    if like[index].dim() != 1 or list(like[values].shape) != shape:
+        return None
+    joined = [None] * dims[0] + [torch.cat([env[index] for env in envs])]
+    return aten.index_put(like[zeros], joined, torch.cat([e[values] for e in envs], dims[0]), True)
+
+
 def _total(node: fx.Node, envs: list[Env]) -> Tensor:
     """The sum of `node` over the steps. A sum of matrix products becomes one longer product."""
     first = envs[0][node]
@@ -203,5 +211,7 @@ def _total(node: fx.Node, envs: list[Env]) -> Tensor:
         left, right = ([env[operand] for env in envs] for operand in (operands[0], operands[-1]))
         if left[0].numel() + right[0].numel() <= 2 * first.numel():  # Otherwise copying costs more.
             return torch.cat([matrix.t() for matrix in left]).t() @ torch.cat(right)
+    if node.target is aten.index_put.default and (merged := _one_scatter(node, envs)) is not None:
+        return merged
     wide = torch.promote_types(first.dtype, torch.float32)
     return functools.reduce(operator.add, (env[node].to(wide) for env in envs)).to(first.dtype)

@@ -6,7 +6,7 @@ from typing import Any
 from torch import fx
 
 from .._torch.compiler import worth_saving
-from .tracer import aten
+from .specs import aten
 
 
 class Halves:

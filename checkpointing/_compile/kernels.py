@@ -11,16 +11,14 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import fx
 
-from .._replay.generators import default_generators
-from .._replay.savers import fork
 from .._torch.compiler import inductor_kernel
-from .checked import CheckedKernel, warn_unfused
+from .checked import CheckedKernel, unfused, warn_unfused
 from .cuda_graphs import Kernel, replayed
-from .graph_break import GraphBreak, describe
+from .graph_break import GraphBreak, Remedy, describe
 from .graphs import Step, Unrolled, batchable, differentiable
 from .program import Program
 from .rules import options_for, refine
-from .tracer import Ref, TensorSpec
+from .specs import Ref, TensorSpec
 
 T = TypeVar("T")
 Flags = tuple[bool, ...]
@@ -29,6 +27,7 @@ _UNROLLS = (8, 4, 2)
 _MOST_NODES = 1200  # This limits a chunk's graphs, as compile time grows faster than their size.
 _MOST_PROGRAMS, _MOST_PATTERNS = 32, 16
 _MOST_VARIANTS = 8  # This limits the programs that differ only in their Python numbers.
+_TENSOR_BYTES = 450  # A saved tensor takes this much host memory beside its elements.
 
 _lock = threading.RLock()
 _cache: collections.OrderedDict[Any, "Kernels"] = collections.OrderedDict()
@@ -41,7 +40,7 @@ def _compiler(process: int) -> concurrent.futures.ThreadPoolExecutor:
 
 
 def _on_compiler_thread(work: Callable[[], T]) -> T:
-    """Keeps the compiler apart from the caller's modes, autocast and random generators."""
+    """Keeps the compiler apart from the caller's modes, autocast and profile hook."""
     threads = torch.get_num_threads()
 
     def run() -> T:
@@ -51,7 +50,7 @@ def _on_compiler_thread(work: Callable[[], T]) -> T:
         with torch.no_grad():
             return work()
 
-    with _lock, fork(default_generators()):
+    with _lock:
         return _compiler(os.getpid()).submit(run).result()
 
 
@@ -65,32 +64,44 @@ class Backward(NamedTuple):
 
 
 class Chunk:
-    """The kernels for a number of steps."""
+    """The kernels for a number of steps. Unless it is `fused`, they are plain graphs."""
 
-    def __init__(self, step: Step, count: int, cuda_graphs: bool) -> None:
-        self._program, self._count, self._cuda_graphs = step.program, count, cuda_graphs
-        self.graphs = Unrolled(step, count)
-        self.sources = self.graphs.halves.sources
-        self.forward = self._compile(self.graphs.halves.forward)
+    def __init__(self, program: Program, graphs: Unrolled, fused: bool, cuda_graphs: bool) -> None:
+        self._program, self._graphs = program, graphs
+        self._fused, self._cuda_graphs = fused, cuda_graphs
+        self.count, self.sources = graphs.count, graphs.halves.sources
+        self.nbytes = graphs.halves.nbytes + _TENSOR_BYTES * (1 + len(self.sources))
+        self.forward = self._compile(graphs.halves.forward)
+        self._backward: dict[tuple[Flags, Flags], Backward] = {}
 
     def _compile(self, graph: fx.GraphModule) -> Kernel:
-        kernel = inductor_kernel(refine(graph), options_for(graph, unrolled=self._count > 1))
+        if not self._fused:
+            return unfused(graph)
+        refined = refine(graph)
+        kernel = inductor_kernel(refined, options_for(refined, unrolled=self.count > 1))
         return CheckedKernel(replayed(kernel) if self._cuda_graphs else kernel, graph)
 
     def backward(self, present: Flags, wanted: Flags) -> Backward:
         """For the outputs that have a cotangent, and the inputs whose gradient has a use."""
+        if (known := self._backward.get((present, wanted))) is None:
+            if len(self._backward) >= _MOST_PATTERNS:
+                self._backward.clear()
+            known = _on_compiler_thread(lambda: self._make_backward(present, wanted))
+        return self._backward.setdefault((present, wanted), known)
+
+    def _make_backward(self, present: Flags, wanted: Flags) -> Backward:
         program, carried = self._program, len(self._program.carried)
-        reached, masks = _reach(program, present, self._count)
+        reached, masks = _reach(program, present, self.count)
         inputs = [*program.carried, *program.xs, *program.shared]
         grads = [i for i, e in enumerate(inputs) if e.grad and e.ref in reached and wanted[i]]
         outputs = [i for i, o in enumerate((*program.following, *program.ys)) if o.cotangent]
         given = [place for place, index in enumerate(outputs) if present[index]]
-        graph = self.graphs.halves.backward(
+        graph = self._graphs.halves.backward(
             given,
             [place for place, flag in enumerate(masks, len(outputs)) if flag],
             [differentiable(inputs).index(inputs[index]) for index in grads],
         )
-        kernel: Kernel = graph.forward
+        kernel = unfused(graph)
         # A pattern in which cotangents still spread through the state occurs once in a loop, so
         # it is not worth compiling.
         if grads and sum(index < carried for index in grads) <= sum(present[:carried]):
@@ -98,7 +109,7 @@ class Chunk:
                 kernel = self._compile(graph)
             except Exception as error:
                 warn_unfused(f"Inductor failed on its backward ({describe(error)})")
-        cotangent_inputs = [(outputs[at], self.graphs.cotangent_inputs[at]) for at in given]
+        cotangent_inputs = [(outputs[at], self._graphs.cotangent_inputs[at]) for at in given]
         return Backward(kernel, batchable(graph), cotangent_inputs, grads)
 
 
@@ -118,58 +129,50 @@ def _reach(program: Program, present: Flags, count: int) -> tuple[set[Ref], list
 
 
 class Kernels:
-    """The compiled chunks of one program.
-
-    A chunk of one step is always among them, so that a loop of another length compiles nothing.
-    """
+    """The chunks of one program. They are made on the compiler's thread."""
 
     def __init__(self, program: Program, cuda_graphs: bool) -> None:
-        self.program, self._step, self._cuda_graphs = program, Step(program), cuda_graphs
-        self.chunks = {1: Chunk(self._step, 1, cuda_graphs)}
-        self._backward: dict[tuple[Flags, Flags], dict[int, Backward]] = {}
+        self._step, self._cuda_graphs = Step(program), cuda_graphs
+        self._graphs = {1: Unrolled(self._step, 1)}
+        self._chunks: dict[tuple[int, bool], Chunk] = {}
 
-    def unroll(self, room: int) -> int:
-        """Prepares the longest chunk whose activations fit in `room` bytes."""
-        nodes, size = self._step.size, self.chunks[1].graphs.halves.nbytes
+    def chunks(self, room: int, multiple: int) -> tuple[Chunk, Chunk]:
+        """The chunk of one step, and the longest whose activations fit in `room` bytes."""
+        nodes, size = self._step.size, self._graphs[1].halves.nbytes
         count = next((n for n in _UNROLLS if n * nodes <= _MOST_NODES and n * size <= room), 1)
-        if count not in self.chunks:
-            self.chunks[count] = _on_compiler_thread(
-                lambda: Chunk(self._step, count, self._cuda_graphs)
+        return self._chunk(1, count == 1 or multiple % count != 0), self._chunk(count, True)
+
+    def _chunk(self, count: int, fused: bool) -> Chunk:
+        def make() -> Chunk:
+            if count not in self._graphs:
+                self._graphs[count] = Unrolled(self._step, count)
+            return Chunk(self._step.program, self._graphs[count], fused, self._cuda_graphs)
+
+        if (count, fused) not in self._chunks:
+            self._chunks[count, fused] = self._chunks.get((count, True)) or _on_compiler_thread(
+                make
             )
-        return count
-
-    def backward(self, count: int, present: Flags, wanted: Flags) -> Backward:
-        known = self._backward.get((present, wanted), {})
-        if count not in known:
-            with _lock:
-                if len(self._backward) >= _MOST_PATTERNS:
-                    self._backward.clear()
-                known = self._backward.setdefault((present, wanted), {})
-                for size in self.chunks.keys() - known.keys():
-                    known[size] = _on_compiler_thread(
-                        functools.partial(self.chunks[size].backward, present, wanted)
-                    )
-        return known[count]
+        return self._chunks[count, fused]
 
 
-def kernels_for(program: Program, room: int, cuda_graphs: bool) -> tuple[Kernels, int]:
-    """The kernels of `program`, and how many steps to run in one call."""
+def kernels_for(
+    program: Program, room: int, multiple: int, cuda_graphs: bool
+) -> tuple[Chunk, Chunk]:
+    """See `Kernels.chunks`. The schedule stops only at multiples of `multiple`, and at the end."""
     inputs = (*program.carried, *program.xs, *program.shared)
     outline = tuple(call.op for call in program.calls), tuple(entry.spec for entry in inputs)
     key = (outline, repr(program), cuda_graphs, torch.get_num_threads(), torch.get_default_dtype())
     with _lock:
         if key not in _cache and sum(other[0] == outline for other in _cache) >= _MOST_VARIANTS:
-            raise GraphBreak(
-                f"has been compiled for {_MOST_VARIANTS} values of a Python number already; "
-                "make that number a tensor"
-            )
+            reason = f"has been compiled for {_MOST_VARIANTS} values of a Python number already"
+            raise GraphBreak(reason, Remedy.TENSOR)
         try:
             kernels = _cache.get(key) or _on_compiler_thread(lambda: Kernels(program, cuda_graphs))
-            count = kernels.unroll(room)
+            chunks = kernels.chunks(room, multiple)
         except Exception as error:
             raise GraphBreak(f"could not be compiled ({describe(error)})") from error
         _cache[key] = kernels
         _cache.move_to_end(key)
         if len(_cache) > _MOST_PROGRAMS:
             _cache.popitem(last=False)
-    return kernels, count
+    return chunks

@@ -1,6 +1,6 @@
 """Calls the kernels for a range of steps, as one autograd node."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,9 +10,10 @@ from torch.autograd import Function
 from .._tensors import resolved
 from .._torch.graph import is_wanted, take_saved
 from .._torch.objects import is_batched, without_autocast
-from .functions import BackwardValues
-from .graphs import conform
-from .kernels import Kernels
+from . import opaque
+from .kernels import Chunk
+from .program import Binding, Program
+from .specs import conform
 
 
 class KernelCalls(NamedTuple):
@@ -21,27 +22,26 @@ class KernelCalls(NamedTuple):
     Its inputs are the carried tensors, the xs with the steps first, and the shared tensors.
     """
 
-    kernels: Kernels
-    sizes: list[int]  # The number of steps in each chunk.
-    draws: list[Callable[[], Tensor]]  # These draw the random numbers of one step.
-    backward_values: BackwardValues
+    program: Program
+    chunks: list[Chunk]
+    binding: Binding
 
     def forward(self, inputs: Sequence[Tensor], saved: list[Tensor] | None = None) -> list[Tensor]:
         """Returns the carried tensors and the ys. Appends to `saved` what backward needs."""
-        program = self.kernels.program
+        program, sizes = self.program, [chunk.count for chunk in self.chunks]
         first, last = len(program.carried), len(program.carried) + len(program.xs)
         carried, shared, ys = inputs[:first], inputs[last:], []
-        windows = [x.split_with_sizes(self.sizes) for x in inputs[first:last]]
-        for number, size in enumerate(self.sizes):
-            chunk = self.kernels.chunks[size]
-            noise = [draw() for draw in self.draws * size]
-            given = (*carried, *[x[number] for x in windows], *shared, *noise)
-            results = chunk.forward(*given)
-            if saved is not None:
-                saved += map((*given, *results).__getitem__, chunk.sources)
-            carried = results[:first]
-            ys.append(results[first : first + len(program.ys)])
-            del given, results
+        windows = [x.split_with_sizes(sizes) for x in inputs[first:last]]
+        draws = [draw.make for draw in self.binding.draws]
+        with opaque.calling(self.binding.opaques):
+            for chunk, *xs in zip(self.chunks, *windows):
+                given = (*carried, *xs, *shared, *[draw() for draw in draws * chunk.count])
+                results = chunk.forward(*given)
+                if saved is not None:
+                    saved += map((*given, *results).__getitem__, chunk.sources)
+                carried = results[:first]
+                ys.append(results[first : first + len(program.ys)])
+                del given, results
         # The compiler returns one tensor for results that are equal.
         owners = set({t.untyped_storage(): index for index, t in enumerate(carried)}.values())
         carried = [t if index in owners else t.clone() for index, t in enumerate(carried)]
@@ -53,7 +53,7 @@ class KernelNode(Function):
 
     @staticmethod
     def forward(ctx: Any, calls: KernelCalls, *inputs: Tensor) -> tuple[Tensor, ...]:
-        ctx.calls, program = calls, calls.kernels.program
+        ctx.calls, program = calls, calls.program
         ctx.set_materialize_grads(False)
         saved: list[Tensor] = []
         outputs = [result.detach() for result in calls.forward(inputs, saved)]
@@ -64,23 +64,22 @@ class KernelNode(Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        (kernels, sizes, _, backward_values), saved = ctx.calls, take_saved(ctx)
-        backward_values.check()
+        (program, chunks, binding), saved = ctx.calls, take_saved(ctx)
+        sizes = [chunk.count for chunk in chunks]
+        binding.backward_values.check()
         batched = any(grad is not None and is_batched(grad) for grad in grads)
         if not batched:
             grads = tuple([None if grad is None else resolved(grad.to_dense()) for grad in grads])
-        program = kernels.program
         first, last = len(program.carried), len(program.carried) + len(program.xs)
         wanted = (True,) * first + tuple(is_wanted(node) for node, _ in ctx.next_functions[first:])
         carried, stop = list(grads[:first]), sum(sizes)
         ys = [None if y is None else y.split_with_sizes(sizes) for y in grads[first:]]
         totals: dict[int, Tensor] = {}  # Keyed by the index of the input.
-        with without_autocast():
-            for number, size in reversed(list(enumerate(sizes))):
-                chunk = kernels.chunks[size]
+        with without_autocast(), opaque.calling(binding.opaques):
+            for number, (chunk, size) in reversed(list(enumerate(zip(chunks, sizes)))):
                 cotangents = carried + [None if y is None else y[number] for y in ys]
                 present = tuple([cotangent is not None for cotangent in cotangents])
-                fused, unfused, cotangent_inputs, indices = kernels.backward(size, present, wanted)
+                fused, unfused, cotangent_inputs, indices = chunk.backward(present, wanted)
                 kernel = unfused if batched else fused
                 given = [conform(cotangents[index], spec) for index, spec in cotangent_inputs]
                 kept = len(saved) - len(chunk.sources)

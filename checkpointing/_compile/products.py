@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, fx
 
 from .._torch.compiler import onednn_linear
-from .tracer import aten
+from .specs import aten
 
 _TINY = 1 << 14  # Below this many multiplications, a call into BLAS costs more than it saves.
 _LARGE = 1 << 22  # From this many multiplications on, a call into oneDNN pays.

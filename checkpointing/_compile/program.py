@@ -1,6 +1,7 @@
 """Traces one static step and its vector-Jacobian product into a program that holds no tensor."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,8 +11,9 @@ from torch import Tensor
 
 from .._engine.block import Block
 from .._replay.add_loss import AddLoss
+from .._replay.generators import GeneratorSaver
 from .._replay.proxies import ProxyMode, detached_proxy
-from .._tensors import resolved
+from .._tensors import SMALL, is_plain, resolved
 from .._torch.graph import (
     Edge,
     Node,
@@ -24,11 +26,24 @@ from .._torch.graph import (
     saved_tensors,
 )
 from .._torch.objects import alias
-from .._tree import Nest, flatten
-from .functions import BackwardValues, FunctionMask, backward_roots, receivers
-from .graph_break import GraphBreak, describe
-from .purity import PythonWatch, check_unchanged, contents_under
-from .tracer import Call, Draw, Ref, TensorSpec, Tracer
+from .._torch.patches import redirecting_math
+from .._tree import Nest, Structure, flatten
+from .contents import Held, changes, contents_under
+from .counters import Counters, changed_numbers, with_numbers
+from .draws import Draw
+from .functions import (
+    BackwardValues,
+    FunctionMask,
+    backward_roots,
+    receivers,
+    refuse_side_effects,
+)
+from .graph_break import GraphBreak, Remedy, describe
+from .opaque import Opaque
+from .purity import PythonWatch, replaced_tensors
+from .specs import Call, Ref, TensorSpec
+from .symbols import traced_math
+from .tracer import MISSES_A_WRITE, Tracer
 
 _WRITES_AN_INPUT = "updates in place its x, or a captured tensor that requires grad"
 
@@ -78,7 +93,12 @@ class Binding(NamedTuple):
     buffers: list[tuple[Tensor, bool]]  # Each says whether its update raises its version.
     captured: list[Tensor]
     draws: list[Draw]
+    opaques: list[Opaque]
+    generators: list[GeneratorSaver]
+    passed: Tensor | None  # This is one of the buffers. See `Tracer.passed`.
+    counters: Counters
     backward_values: BackwardValues
+    left_results: list[GraphBreak]  # These describe the attributes in which a step leaves results.
 
 
 class Scout:
@@ -90,7 +110,8 @@ class Scout:
 
     def __init__(self, block: Block, state: Nest, xs: Sequence[Tensor], step: int) -> None:
         self._block, self._state, self._xs, self._step = block, state, xs, step
-        self._tracer = Tracer(forked=False)
+        self._tracer = Tracer()
+        self.breaks = self._tracer.breaks
         self._exits: set[Edge] = set()
 
     def run(self, step: Callable[[], tuple[Any, list[Tensor]]]) -> tuple[Any, list[Tensor]]:
@@ -100,40 +121,71 @@ class Scout:
         self._exits = _exits([*flatten(carry).tensors, *ys], first_node)
         return carry, ys
 
-    def trace(self, watch: PythonWatch) -> tuple[Program, Binding]:
-        """Raises a `GraphBreak` if the step cannot be compiled."""
-        if self._tracer.graph_break is not None:
-            raise self._tracer.graph_break
+    def trace(self, watch: PythonWatch, counters: list[int]) -> tuple[Program, Binding]:
+        """Raises a `GraphBreak` if it cannot be compiled. `counters` are places in the state."""
         outside = self._tracer.outside
         state = {tensor.untyped_storage() for tensor in self._state.tensors}
         written = (outside[ref] for ref in self._tracer.written)
         if any(t.requires_grad and t.untyped_storage() not in state for t in written):
-            raise GraphBreak(_WRITES_AN_INPUT)
+            raise GraphBreak(_WRITES_AN_INPUT, Remedy.OUT_OF_PLACE)
+        if (counters or self._block.items) and watch.names_builtin("type"):
+            raise GraphBreak("may ask for the type of a counter", Remedy.TABLE)
         try:
-            return self._trace([t for t in outside.values() if t.requires_grad], watch)
+            return self._trace([t for t in outside.values() if t.requires_grad], watch, counters)
         except GraphBreak:
             raise
         except Exception as error:
             raise GraphBreak(f"could not be traced ({describe(error)})") from error
 
-    def _trace(self, originals: list[Tensor], watch: PythonWatch) -> tuple[Program, Binding]:
+    def _trace(
+        self, originals: list[Tensor], watch: PythonWatch, places: list[int]
+    ) -> tuple[Program, Binding]:
         proxies = {id(tensor): detached_proxy(tensor) for tensor in originals}
-        known = None
-        while known != watch.code_count:  # Trace again after meeting a custom Function's backward.
-            known, before = watch.code_count, watch.snapshot()
-            step = _ForkedStep(self._block, self._state, self._xs, self._step, proxies)
-            with step.tracer.tracing():
-                # An edge that both graphs have leads to a captured tensor that got no proxy.
-                if not self._exits.isdisjoint(step.forward()):
-                    raise GraphBreak("hands a captured tensor to a Function that hides it")
-                if step.tracer.graph_break is None:
-                    step.backward(watch)
-            if step.tracer.graph_break is not None:
-                raise step.tracer.graph_break
-            if watch.graph_break is not None:
-                raise GraphBreak(f"{watch.graph_break} in backward")
-        check_unchanged(before, watch.snapshot())
-        return step.result(self._state, {id(proxies[id(t)]): t for t in originals})
+        by_proxy = {id(proxies[id(tensor)]): tensor for tensor in originals}
+        structure, known = self._state.structure, None
+        # Trace again after meeting a custom Function's backward, or another number that changes.
+        while known != (watch.code_count, places):
+            known, before = (watch.code_count, places), watch.snapshot()
+            counters = Counters(structure, places, self._block.items, self._step)
+            step = _ForkedStep(self._block, self._state, self._xs, counters, self._tracer, proxies)
+            try:
+                with step.tracer.tracing(), _tracing_math(counters):
+                    exits, result = step.forward(self._step)
+                    with step.tracer.paused():
+                        left = self._check_left_results(step, watch, before)
+                    # An edge that both graphs have leads to a captured tensor that got no proxy.
+                    if not self._exits.isdisjoint(exits):
+                        raise GraphBreak("hands a captured tensor to a Function that hides it")
+                    if not step.tracer.breaks:
+                        step.backward(watch)
+            finally:
+                breaks, results = watch.compare(before)
+                for change in results:
+                    change.undo()
+            for graph_break in (*step.tracer.breaks, *watch.breaks, *breaks):
+                raise graph_break
+            places = sorted({*places, *changed_numbers(structure, result)})
+        if with_numbers(result, places, itertools.repeat(0)) != with_numbers(
+            structure, places, itertools.repeat(0)
+        ):
+            raise GraphBreak("returns another state when it is called again")
+        counters.learn(result)
+        return step.result(self._state, by_proxy, left)
+
+    def _check_left_results(
+        self, step: "_ForkedStep", watch: PythonWatch, before: list[Held]
+    ) -> list[GraphBreak]:
+        """A step may leave results in attributes, as long as the next does not read them."""
+        results = watch.compare(before)[1]
+        left = list(map(watch.as_break, results))
+        old = {t.untyped_storage() for t in replaced_tensors(results, 0) if is_plain(t)}
+        if any(tensor.untyped_storage() in old for tensor in step.captured().values()):
+            raise left[0]
+        return left
+
+
+def _tracing_math(counters: Counters) -> contextlib.AbstractContextManager[None]:
+    return redirecting_math(traced_math) if counters else contextlib.nullcontext()
 
 
 def _exits(results: Sequence[Tensor], first_node: int) -> set[Edge]:
@@ -145,9 +197,15 @@ class _ForkedStep:
     """One extra step, forward and backward, on detached inputs."""
 
     def __init__(
-        self, block: Block, state: Nest, xs: Sequence[Tensor], step: int, proxies: dict[int, Tensor]
+        self,
+        block: Block,
+        state: Nest,
+        xs: Sequence[Tensor],
+        counters: Counters,
+        scout: Tracer,
+        proxies: dict[int, Tensor],
     ) -> None:
-        self._block, self._structure, self._step = block, state.structure, step
+        self._block, self._counters = block, counters
         self._proxies = ProxyMode(proxies)
         self._count = len(state.tensors)
         given = [*state.tensors, *(block.axis.split(x)[0] for x in xs)]
@@ -155,7 +213,7 @@ class _ForkedStep:
         # and where random numbers land.
         self._leaves = [resolved(t.detach()).requires_grad_(t.requires_grad) for t in given]
         self._inputs = list(map(alias, self._leaves))
-        self.tracer = Tracer(forked=True)
+        self.tracer = Tracer(scout)
         self._refs = [self.tracer.ref(tensor) for tensor in self._inputs]
         self._made: list[Tensor] = []  # The cotangents and masks.
         self._grads: dict[Ref, Ref] = {}
@@ -164,23 +222,28 @@ class _ForkedStep:
         self._outputs: list[Output] = []
 
     def captured(self) -> dict[Ref, Tensor]:
-        ours = {*self._refs, *map(self.tracer.ref, self._made)}
+        made = (*self._made, *self._counters.formulas.feeds.values())
+        ours = {*self._refs, *map(self.tracer.ref, made)}
         return {ref: tensor for ref, tensor in self.tracer.outside.items() if ref not in ours}
 
-    def forward(self) -> set[Edge]:
-        """Returns the edges that leave the step's graph."""
-        block, first_node = self._block, next_node_number()
+    def forward(self, step: int) -> tuple[set[Edge], Structure]:
+        """Returns the edges that leave the step's graph, and the structure of the next state."""
+        block, counters, first_node = self._block, self._counters, next_node_number()
         with self._proxies.active():
-            carry = self._structure.build(self._inputs[: self._count])
-            carry, y = block.step_fn(carry, block.x_structure.build(self._inputs[self._count :]))
-            ys = block.stacker.leaves(y, self._step)
-        self._results: list[Tensor] = self._proxies.swap([*flatten(carry).tensors, *ys])
+            carry = counters.structure.build(self._inputs[: self._count])
+            x = block.x_structure.build(self._inputs[self._count :])
+            carry, y = block.step_fn(carry, x if counters.item is None else counters.item)
+            ys = block.stacker.leaves(y, step)
+        state = flatten(carry)
+        self._results: list[Tensor] = self._proxies.swap([*state.tensors, *ys])
         self._outputs = [Output(self.tracer.ref(tensor)) for tensor in self._results]
-        return _exits(self._results, first_node)
+        if self.tracer.gathered.misses_a_write:
+            self.tracer.breaks.append(GraphBreak(MISSES_A_WRITE, Remedy.CLONE))
+        return _exits(self._results, first_node), state.structure
 
     def backward(self, watch: PythonWatch) -> None:
         tracer = self.tracer
-        draws, written = len(tracer.draws), len(tracer.written)
+        tracer.in_backward, written = True, len(tracer.written)
         targets = {ref: leaf for ref, leaf in zip(self._refs, self._leaves) if leaf.requires_grad}
         targets.update(
             {ref: t for ref, t in self.captured().items() if t.requires_grad and t.is_leaf}
@@ -200,11 +263,13 @@ class _ForkedStep:
         if several and watch.mentions("set_materialize_grads"):
             raise GraphBreak("calls a Function of several results that does not materialise grads")
         python = backward_roots(self._functions)
-        before = contents_under(python)
+        refuse_side_effects(self._functions)
+        before = list(contents_under(python))
         # Only Python Functions run the user's code in backward, and watching is slow.
         with watch.calls() if self._functions else contextlib.nullcontext():
             grads = backpropagate(roots, cotangents, list(targets.values()))
-        check_unchanged(before, contents_under(python))
+        for change in changes(before):
+            raise watch.as_break(change)
         self._backward_values = BackwardValues(python, watch.latest if python else {})
         for index, cotangent, nodes in zip(indices, inputs, graphs):
             leaves = (
@@ -219,8 +284,8 @@ class _ForkedStep:
         self._grads = {
             ref: tracer.ref(grad) for ref, grad in zip(targets, grads) if grad is not None
         }
-        if (len(tracer.draws), len(tracer.written)) != (draws, written):
-            raise GraphBreak("draws random numbers or updates a tensor in backward")
+        if len(tracer.written) != written:
+            raise GraphBreak("updates a tensor or checks its values in backward")
 
     def _check_saved(self, nodes: set[Node]) -> None:
         """Refuses a saved tensor that is overwritten: a kernel would keep each step's value."""
@@ -230,7 +295,10 @@ class _ForkedStep:
         for node in nodes if written else ():
             saved = () if "BatchNorm" in node.name() else saved_tensors(node)
             if any(tensor.untyped_storage() in written for tensor in saved):
-                raise GraphBreak("updates in place a captured tensor that its backward reads")
+                raise GraphBreak(
+                    "updates in place a captured tensor that its backward reads",
+                    Remedy.OUT_OF_PLACE,
+                )
 
     def _add_masks(self, roots: list[Tensor], graphs: list[list[Node]]) -> dict[Node, Tensor]:
         """Gives a mask to each node that may add a gradient of its own. See `FunctionMask`."""
@@ -250,16 +318,21 @@ class _ForkedStep:
         self._made.append(tensor)
         return Input(self.tracer.ref(tensor), TensorSpec.of(tensor))
 
-    def result(self, state: Nest, originals: dict[int, Tensor]) -> tuple[Program, Binding]:
+    def result(
+        self, state: Nest, originals: dict[int, Tensor], left_results: list[GraphBreak]
+    ) -> tuple[Program, Binding]:
         tracer, count, outputs = self.tracer, self._count, self._outputs
 
         def entry(ref: Ref) -> Input:
-            spec = TensorSpec.dense if ref in self._refs else TensorSpec.of
-            return Input(ref, spec(tracer.outside[ref]), self._grads.get(ref))
+            # The runner makes copies of all but the large constants, and copies may be dense.
+            tensor = tracer.outside[ref]
+            is_copied = ref in self._refs or ref in tracer.written or tensor.nbytes <= SMALL
+            spec = TensorSpec.dense(tensor) if is_copied else TensorSpec.of(tensor)
+            return Input(ref, spec, self._grads.get(ref))
 
         captured = {ref: originals.get(id(t), t) for ref, t in self.captured().items()}
         if any(tensor.is_neg() or tensor.is_conj() for tensor in captured.values()):
-            raise GraphBreak("captures a lazily conjugated tensor (use resolve_conj on its source)")
+            raise GraphBreak("captures a lazily conjugated tensor", Remedy.CLONE)
         buffers = [ref for ref in captured if ref in tracer.written]
         constants = [ref for ref in captured if ref not in tracer.written]
         stays = [i for i in range(count) if outputs[i].ref == self._refs[i]]
@@ -268,10 +341,11 @@ class _ForkedStep:
         self._check_writes(state, captured, stays)
         # The cotangent of a loop-invariant tensor bypasses the kernels, so it is always zero here.
         unused = [outputs[i].cotangent for i in invariant]
+        feeds = list(map(tracer.ref, self._counters.formulas.feeds.values()))
         program = Program(
             tracer.calls,
             carried=[entry(ref) for ref in (*(self._refs[i] for i in carried), *buffers)],
-            xs=[entry(ref) for ref in self._refs[count:]],
+            xs=[entry(ref) for ref in (*self._refs[count:], *feeds)],
             shared=[entry(ref) for ref in (*(self._refs[i] for i in invariant), *constants)],
             noise=[Input(draw.ref, draw.spec) for draw in tracer.draws],
             masks=[*self._masks.values(), *(given for given in unused if given is not None)],
@@ -285,7 +359,12 @@ class _ForkedStep:
             [(captured[ref], tracer.written[ref]) for ref in buffers],
             [captured[ref] for ref in constants],
             tracer.draws,
+            tracer.opaques,
+            tracer.generators,
+            tracer.passed,
+            self._counters,
             self._backward_values,
+            left_results,
         )
 
     def _check_writes(self, state: Nest, captured: dict[Ref, Tensor], stays: list[int]) -> None:
@@ -295,6 +374,9 @@ class _ForkedStep:
         kept = {self._refs[index] for index in stays}
         for ref in self.tracer.written:
             if ref not in real or (ref in captured and captured[ref].requires_grad):
-                raise GraphBreak(_WRITES_AN_INPUT)
+                raise GraphBreak(_WRITES_AN_INPUT, Remedy.OUT_OF_PLACE)
             if storages.count(real[ref].untyped_storage()) > 1 or ref in returned - kept:
-                raise GraphBreak("updates in place a tensor that it also holds under another name")
+                raise GraphBreak(
+                    "updates in place a tensor that it also holds under another name",
+                    Remedy.OUT_OF_PLACE,
+                )

@@ -6,24 +6,26 @@ import dis
 import functools
 import gc
 import inspect
-import operator
+import re
 import sys
+import traceback
 import types
-import zlib
+import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 import torch.fx.traceback
-from torch import Tensor, nn
+from torch import Tensor
 
-from .._objects import is_library, named_globals, parts, reachable
+from .._objects import Found, is_library, named_globals
+from .._replay.code import mentions_of
 from .._replay.generators import generator_saver, host_generators
 from .._replay.scope import UNTRACEABLE
-from .._torch.compiler import is_compiled_frame
+from .._torch.compiler import is_compiled_frame, is_operator_frame
 from .._torch.objects import global_module_hooks
-from .._tree import SCALARS
-from .graph_break import GraphBreak
+from .contents import Change, Held, changes, contents_under, tensors_of
+from .graph_break import GraphBreak, Remedy
 
 _HARMLESS_MODULES = frozenset(
     {"builtins", "math", "cmath", "itertools", "collections", "operator", "re", "sys", "torch"}
@@ -38,11 +40,14 @@ _TORCH_CALLS = {
     inspect.unwrap(torch.fx.traceback.format_stack).__code__: "runs in anomaly mode",
     torch.autograd.backward.__code__: "calls backward()",
 }
+_DRAWS = "draws Python or NumPy random numbers"
 _MOST_OBJECTS = 100_000
 _OUR_PACKAGE = __name__.partition(".")[0]
 
 Codes = dict[types.CodeType, dict[str, Any]]  # The user's code objects, each with its globals.
-Contents = list[tuple[Any, list[Any]]]  # Objects, each with what it holds.
+
+# The code that has run under our profile hook in a step without a graph break.
+_cleared: weakref.WeakSet[types.CodeType] = weakref.WeakSet()
 
 
 class PythonWatch:
@@ -55,28 +60,39 @@ class PythonWatch:
     def __init__(self, roots: Iterable[Any]) -> None:
         self._roots = list(roots)
         self._codes: Codes = {}
-        self.latest: Codes = {}  # The code that ran during the latest `calls`.
         self._generators = host_generators()
-        self.graph_break: str | None = None
-        # The first step may do things that later steps do not, such as filling a cache.
-        self.break_is_certain = False
+        # These describe the latest `calls`.
+        self.latest: Codes = {}
+        self.breaks: list[GraphBreak] = []
+        self.is_blinded = False  # Whether it met code that can be neither watched nor traced.
 
     @contextlib.contextmanager
     def calls(self) -> Iterator[None]:
-        """Notes the code that runs, and the first call that stands in the way of a trace."""
-        self.graph_break, self.latest = None, {}
-        outer, collects = sys.getprofile(), gc.isenabled()
-        # Held here, since CPython 3.11 may go on to call it after it has removed itself.
+        """Notes the code that runs, and the calls that stand in the way of a trace."""
+        self.breaks, self.latest = [], {}
+        profiler, collects = sys.getprofile(), gc.isenabled()
+        # A native profiler's hook cannot be put back from Python, so it is left in place. A trace
+        # hook sees the same frames. It misses native calls, which must have been cleared before.
+        is_native = not (
+            profiler is None or callable(profiler) or type(profiler) is cProfile.Profile
+        )
+        install: Any = sys.settrace if is_native else sys.setprofile
+        outer: Any = sys.gettrace() if is_native else profiler
+        # Held here, since CPython 3.11 may go on to call it after it has been removed.
         on_event = self._on_event
         gc.disable()  # A collection runs finalisers, which would be taken for the body's code.
-        sys.setprofile(on_event)
+        install(on_event)
         try:
             yield
         finally:
-            sys.setprofile(None)
+            install(None)
             if collects:
                 gc.enable()
-            outer.enable() if isinstance(outer, cProfile.Profile) else sys.setprofile(outer)
+            outer.enable() if type(outer) is cProfile.Profile else install(outer)
+        if is_native and not all(code in _cleared for code in self.latest):
+            self.breaks.append(GraphBreak("is first met under a profiler", Remedy.WARM_UP))
+        elif not self.breaks:
+            _cleared.update(self.latest)
 
     @property
     def code_count(self) -> int:
@@ -86,52 +102,103 @@ class PythonWatch:
         """Whether the user's code that has run has any of those names in it."""
         return any(name in code.co_names for code in self._codes for name in names)
 
+    def names_builtin(self, name: str) -> bool:
+        return any(name in mentions_of(code).globals for code in self._codes)
+
     def _on_event(self, frame: types.FrameType, event: str, argument: Any) -> None:
+        if self.is_blinded or event not in ("call", "c_call"):
+            return
         module = frame.f_globals.get("__name__") or ""
         if event == "call":
             graph_break = self._python_call(frame, module)
-            self.break_is_certain |= graph_break is not None
-        elif event == "c_call":
-            graph_break = _native_call(argument, module)
-        else:
-            return
-        self.graph_break = graph_break if self.break_is_certain else self.graph_break or graph_break
-        if self.break_is_certain:
-            sys.setprofile(None)
+        elif (graph_break := _native_call(argument, module)) and _is_in_an_operator(frame):
+            return  # A custom operator runs in every step, and may do what it likes with tensors.
+        if graph_break is not None:
+            self.breaks.append(graph_break if graph_break.place else graph_break.located())
 
-    def _python_call(self, frame: types.FrameType, module: str) -> str | None:
+    def _python_call(self, frame: types.FrameType, module: str) -> GraphBreak | None:
         code = frame.f_code
-        if is_compiled_frame(frame):
-            return "calls torch.compile'd code"
+        if is_compiled_frame(frame) or code in UNTRACEABLE:
+            reason, hides_code = UNTRACEABLE.get(code, ("calls torch.compile'd code", True))
+            self.is_blinded = hides_code
+            return GraphBreak(reason, Remedy.INLINE if hides_code else Remedy.OUTSIDE)
         if is_library(module):
-            return _TORCH_CALLS.get(code) or UNTRACEABLE.get(code)
-        if code.co_name == "<module>":  # This is an import, which happens only once.
+            return GraphBreak(_TORCH_CALLS[code], Remedy.OUTSIDE) if code in _TORCH_CALLS else None
+        if code.co_name == "<module>" or code in self.latest:  # An import happens only once.
             return None
         self._codes[code] = self.latest[code] = frame.f_globals
-        name = _assigned_outside(code)
-        return None if name is None else f"assigns to the outer variable {name!r}"
+        if (name := assigned_outside(code)) is None:
+            return None
+        reason = f"assigns to the outer variable {name!r}"
+        return GraphBreak(reason, Remedy.CARRY, _line_with(name, [code]))
 
-    def _all_roots(self) -> list[Any]:
-        """The body, global hooks, and the globals that the code which has run names."""
+    def _all_roots(self, codes: Codes) -> list[Any]:
+        """The body, global hooks, and the globals and modules that the code which has run names."""
         hooks = [hook for hook in global_module_hooks() if not is_library(hook.__module__)]
-        return [*self._roots, *hooks, *globals_of(self._codes)]
+        imported = [sys.modules.get(name) for code in codes for name in _imports(code)]
+        return [*self._roots, *hooks, *globals_of(codes), *imported]
 
-    def snapshot(self) -> Contents:
+    def snapshot(self) -> list[Held]:
         """Every object within reach, with what it holds."""
-        roots = self._all_roots()
-        found: Contents = [(None, roots)]
-        found.append((_RANDOM, [hash(saver.mark()) for saver in self._generators]))
-        advances = self.mentions("next", "__next__", "send")
-        for item, _ in reachable(roots, open_up=_contents):
-            if len(found) > _MOST_OBJECTS:
+        codes = dict(self._codes)
+        roots = Held.of(Found(None), lambda: self._all_roots(codes))
+        marks = Held.of(Found(_DRAWS), lambda: [hash(saver.mark()) for saver in self._generators])
+        snapshot, advances = [roots, marks], self.mentions("next", "__next__", "send")
+        for held in contents_under(roots.then, codes):
+            if len(snapshot) > _MOST_OBJECTS:
                 raise GraphBreak("can reach too many Python objects to check that none changes")
-            if advances and hasattr(type(item), "__next__"):
-                raise GraphBreak(f"may advance an iterator ({type(item).__name__})")
-            found.append((item, held_by(item)))
-        return found
+            if advances and hasattr(kind := type(held.found.item), "__next__"):
+                reason = f"may advance an iterator ({kind.__name__})"
+                raise GraphBreak(reason, Remedy.CARRY, _line_with("next", codes))
+            snapshot.append(held)
+        return snapshot
+
+    def compare(self, snapshot: list[Held]) -> tuple[list[GraphBreak], list[Change]]:
+        """What a step has changed: the graph breaks, and the places where it has left results."""
+        breaks, results = [], []
+        for change in changes(snapshot):
+            if change.only_replaces_results:
+                results.append(change)
+            else:
+                breaks.append(self.as_break(change))
+        old, new = (set(map(id, replaced_tensors(results, side))) for side in (0, 1))
+        if old & new:  # It moves tensors from one place to another, so their order is a state.
+            return breaks + list(map(self.as_break, results)), []
+        return breaks, results
+
+    def unseen_closures(self, snapshot: list[Held]) -> list[GraphBreak]:
+        """The functions that have run, but whose variables are not in the snapshot."""
+        items = (held.found.item for held in snapshot)
+        seen = {item.__code__ for item in items if type(item) is types.FunctionType}
+        # A function that a step defines can only have what the code around it has.
+        seen.update(
+            inner for code in self.latest for inner in code.co_consts if inspect.iscode(inner)
+        )
+        return [
+            GraphBreak(
+                f"calls {code.co_name}, whose closure cannot be checked for changes",
+                place=f"{code.co_filename}:{code.co_firstlineno}",
+            )
+            for code in self.latest
+            if code not in seen and set(code.co_freevars) - {"__class__"}
+        ]
+
+    def as_break(self, change: Change) -> GraphBreak:
+        found = change.found
+        if found.item is _DRAWS or generator_saver(found.item) is not None:
+            return GraphBreak(_DRAWS, Remedy.DRAW, _line_with("random", self._codes))
+        is_variable = found.item is None or type(found.item) is types.CellType
+        kind, path = "variable" if is_variable else type(found.item).__name__, found.path or ""
+        names = [*change.names()[:1], *re.findall(r"[A-Za-z_]\w*", path)[::-1]]
+        place = next(filter(None, (_line_with(name, self._codes) for name in names)), None)
+        what = ", ".join(filter(None, [path, *change.names()[:3]]))
+        reason = f"changes a Python {kind} outside itself{f' ({what})' if what else ''}"
+        return GraphBreak(reason, Remedy.CARRY, place)
 
 
-_RANDOM = object()
+def replaced_tensors(results: Iterable[Change], side: int) -> list[Tensor]:
+    """The tensors that those places held before the step (side 0), or hold after it (side 1)."""
+    return [t for change in results for pair in change.pairs or () for t in tensors_of(pair[side])]
 
 
 def globals_of(codes: Codes) -> list[Any]:
@@ -139,58 +206,26 @@ def globals_of(codes: Codes) -> list[Any]:
     return [value for pair in codes.items() for _, value in named_globals(*pair)]
 
 
-def contents_under(roots: Iterable[Any]) -> Contents:
-    return [(item, held_by(item)) for item, _ in reachable(roots, open_up=_contents)]
-
-
-def held_by(item: Any) -> list[Any]:
-    return [*_contents(item), *_hidden_contents(item)]
-
-
-def check_unchanged(before: Contents, after: Contents) -> None:
-    for (item, then), (_, now) in zip(before, after):
-        if len(then) != len(now) or not all(map(_same, then, now)):
-            if item is _RANDOM or generator_saver(item) is not None:
-                raise GraphBreak("draws Python or NumPy random numbers")
-            kind = (
-                "variable" if item is None or type(item) is types.CellType else type(item).__name__
-            )
-            raise GraphBreak(f"changes a Python {kind} outside itself")
-
-
-def _same(one: Any, other: Any) -> bool:
-    return one is other or (type(one) in SCALARS and type(one) is type(other) and one == other)
-
-
-def _contents(item: Any) -> list[Any]:
-    if isinstance(item, type):
-        attributes = () if is_library(item.__module__) else vars(item).items()
-        return [v for k, v in attributes if not k.startswith("_abc") and not hasattr(v, "__get__")]
-    if isinstance(item, nn.Module):  # This includes its hooks, whose tables are mostly empty.
-        return [type(item), *(v for v in vars(item).values() if not isinstance(v, dict) or v)]
-    if isinstance(item, Tensor):
-        return list(vars(item).values())
-    # An instance dict is made on first use, which changes what the instance refers to.
-    if type(item).__dictoffset__ and not isinstance(item, types.ModuleType):
-        getattr(item, "__dict__", None)
-    return parts(item)
-
-
-def _hidden_contents(item: Any) -> list[Any]:
-    """A digest of the contents that can change while all references stay the same."""
-    if isinstance(item, (Tensor, torch.Generator, type)):
-        return []
-    if hasattr(type(item), "__next__"):
-        return [operator.length_hint(item)]
-    if isinstance(item, bytearray) or hasattr(type(item), "tobytes"):
-        return [zlib.crc32(item if isinstance(item, bytearray) else item.tobytes())]
-    if type(item).__module__.startswith(("random", "numpy.random")):
-        return [hash(saver.mark())] if (saver := generator_saver(item)) is not None else []
-    return []
+def _line_with(name: str, codes: Iterable[types.CodeType]) -> str | None:
+    """A line that assigns to that name, or else one that mentions it."""
+    found = []
+    for code in codes:
+        lines = {at: line for start, end, line in code.co_lines() for at in range(start, end)}
+        for step in dis.get_instructions(code):
+            if isinstance(step.argval, str) and step.argval == name and lines.get(step.offset):
+                is_read = not step.opname.startswith("STORE")
+                found.append((is_read, f"{code.co_filename}:{lines[step.offset]}"))
+    return min(found, key=lambda pair: pair[0])[1] if found else None
 
 
 @functools.lru_cache(1024)
-def _assigned_outside(code: types.CodeType) -> str | None:
+def _imports(code: types.CodeType) -> list[str]:
+    names = [step.argval for step in dis.get_instructions(code) if step.opname == "IMPORT_NAME"]
+    return [*names, *(name.partition(".")[0] for name in names)]
+
+
+@functools.lru_cache(1024)
+def assigned_outside(code: types.CodeType) -> str | None:
     for step in dis.get_instructions(code):
         outer = step.opname == "STORE_DEREF" and step.argval in code.co_freevars
         if outer or step.opname == "STORE_GLOBAL":
@@ -198,17 +233,21 @@ def _assigned_outside(code: types.CodeType) -> str | None:
     return None
 
 
-def _native_call(function: Any, caller: str) -> str | None:
+def _is_in_an_operator(frame: types.FrameType) -> bool:
+    return any(is_operator_frame(caller) for caller, _ in traceback.walk_stack(frame))
+
+
+def _native_call(function: Any, caller: str) -> GraphBreak | None:
     name, owner = function.__name__, getattr(function, "__self__", None)
     package = caller.partition(".")[0]
     if package == _OUR_PACKAGE:
         return None
     if isinstance(owner, torch.Generator) and ("set_" in name or name in ("seed", "manual_seed")):
-        return f"sets a generator with {name}()"
+        return GraphBreak(f"sets a generator with {name}()", Remedy.DRAW)
     if name in _READS and isinstance(owner, Tensor | types.ModuleType):
-        return f"reads a tensor's values with {name}()"
+        return GraphBreak(f"reads a tensor's values with {name}()", Remedy.WHERE)
     if name in _GRAPH_CALLS:
-        return f"calls {name}()"
+        return GraphBreak(f"calls {name}()", Remedy.OUTSIDE)
     if package == "torch":
         return None
     module = function.__module__
@@ -216,7 +255,7 @@ def _native_call(function: Any, caller: str) -> str | None:
         bases = (owner if isinstance(owner, type) else type(owner)).__mro__
         module = next((base.__module__ for base in bases if name in vars(base)), "torch")
     if module == "_random":
-        return "draws Python or NumPy random numbers"
+        return GraphBreak(_DRAWS, Remedy.DRAW)
     if name in _EFFECTS or name == "data_ptr" or module.partition(".")[0] not in _HARMLESS_MODULES:
-        return f"calls {module}.{name}()".replace("builtins.", "")
+        return GraphBreak(f"calls {module}.{name}()".replace("builtins.", ""), Remedy.OUTSIDE)
     return None

@@ -1,5 +1,6 @@
 """Options and rewrites for the cases in which Inductor's own choices are slow for small steps."""
 
+import copy
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,7 +10,7 @@ from torch import Tensor, fx
 
 from .._torch.compiler import is_lowered
 from .products import mkl_is_generic, reroute, tiny_product
-from .tracer import aten
+from .specs import aten
 
 _HALO = 16  # With this many elements of padding, short rolls share one aligned copy.
 _TANH_SERIES = (21844 / 6081075, -1382 / 155925, 62 / 2835, -17 / 315, 2 / 15, -1 / 3)
@@ -72,6 +73,7 @@ def tanh(x: Tensor) -> Tensor:
 
 def refine(module: fx.GraphModule) -> fx.GraphModule:
     """Rewrites that come after the cut into forward and backward, which they would mislead."""
+    module = fx.GraphModule(module, copy.deepcopy(module.graph))
     for node in module.graph.nodes:
         value = node.meta.get("val")
         if not (isinstance(value, Tensor) and value.is_cpu and value.dtype == torch.float32):

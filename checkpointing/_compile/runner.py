@@ -1,6 +1,7 @@
 """Runs a loop's static steps through the kernels of their program."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,53 +9,99 @@ from torch import Tensor
 from .._engine.axis import Axis
 from .._engine.loop import Settings
 from .._errors import CheckpointError
+from .._replay.generators import default_generators
 from .._storage import duplicate
 from .._tensors import SMALL, resolved
 from .._torch.objects import without_autocast
 from .._tree import Nest
-from .graphs import conform, stacked
 from .kernels import kernels_for
 from .node import KernelCalls, KernelNode
 from .program import Binding, Program
+from .specs import TensorSpec, conform
 
 # A chunk with more bytes of activations than this gains nothing from further unrolling.
 _MOST_BYTES = 8 << 20
+_BLOCK_BYTES = 5 << 19  # By default a block grows until its activations take this much.
+_FEW_STEPS = 32
+
+
+class FailedCheck(Exception):
+    """One of the steps would have raised. Nothing has been changed, so they can be run eagerly."""
 
 
 class Runner:
-    """Feeds one loop's tensors to the kernels of its program, and puts the results in place."""
+    """Feeds one loop's tensors to the kernels of its program, and puts the results in place.
 
-    def __init__(self, program: Program, binding: Binding, axis: Axis, settings: Settings) -> None:
+    Chunks start at multiples of their length, so a step runs through the same kernel in both
+    passes. The steps that are left over run one by one. If the schedule leaves only those at the
+    two ends of the loop, they are not worth a second pair of kernels, and run unfused.
+    """
+
+    def __init__(
+        self, program: Program, binding: Binding, axis: Axis, settings: Settings, length: int | None
+    ) -> None:
         self._program, self._binding, self._axis = program, binding, axis
         room = _MOST_BYTES
         if settings.memory_budget is not None:
             room = min(room, settings.memory_budget // 16)
         elif settings.checkpoints is not None:  # That option promises about one step's activations.
             room //= 32
-        self._kernels, self._unroll = kernels_for(
-            self._program, room, settings.compile == "cuda-graphs"
+        is_uniform = (length or 0) > _FEW_STEPS and not (
+            settings.memory_budget or settings.checkpoints
         )
+        # A CUDA graph would not repeat the Python of an opaque call.
+        cuda_graphs = settings.compile == "cuda-graphs" and not binding.opaques
+        multiple = (settings.block_size or 0) if is_uniform else 1
+        self._single, self._unrolled = kernels_for(program, room, multiple, cuda_graphs)
+
+    def block_size(self, default: int) -> int:
+        """Where steps are small, a block's bookkeeping costs more than its memory."""
+        chunk = self._unrolled
+        return chunk.count * max(-(-default // chunk.count), _BLOCK_BYTES // chunk.nbytes)
 
     def run(
-        self, state: Nest, xs: Sequence[Tensor], count: int, *, record: bool
-    ) -> tuple[list[Tensor], list[Tensor]]:
-        """Runs `count` steps. Returns the state's tensors and the windows of `ys`."""
-        binding, tensors = self._binding, list(state.tensors)
-        whole, rest = divmod(count, self._unroll)
-        sizes = [1] * rest + [self._unroll] * whole
-        calls = KernelCalls(
-            self._kernels, sizes, [draw.make for draw in binding.draws], binding.backward_values
-        )
+        self,
+        state: Nest,
+        xs: Sequence[Tensor],
+        start: int,
+        stop: int,
+        *,
+        record: bool,
+        checks: bool,
+    ) -> tuple[Any, list[Tensor]]:
+        """Runs those steps. Returns the carry and the windows of `ys`."""
+        binding, tensors, size = self._binding, list(state.tensors), self._unrolled.count
+        head = min(-start % size, stop - start)
+        whole, tail = divmod(stop - start - head, size)
+        chunks = [self._single] * head + [self._unrolled] * whole + [self._single] * tail
+        calls = KernelCalls(self._program, chunks, binding)
+        checks = checks and binding.passed is not None
+        savers = [*default_generators(), *binding.generators] if checks else []
+        generators = [(saver, saver.save()) for saver in savers]
         with torch.set_grad_enabled(record), without_autocast():
-            inputs = self._inputs(tensors, xs, count, record)
+            structure, feeds = binding.counters.run(state.structure, start, stop)
+            xs = [self._in_order(resolved(x).movedim(self._axis.dim, 0)) for x in xs]
+            inputs = self._inputs(tensors, [*xs, *feeds], stop - start, record)
             results = KernelNode.apply(calls, *inputs) if record else calls.forward(inputs)
             ys = results[len(self._program.carried) :]
             stacks = [self._in_order(y).movedim(0, self._axis.dim) for y in ys]
+        buffers = list(zip(binding.buffers, results[len(binding.carried) :]))
+        if checks and not all(
+            values for (buffer, _), values in buffers if buffer is binding.passed
+        ):
+            for saver, saved in generators:
+                saver.load(saved)
+            raise FailedCheck
         for index, tensor in zip(binding.carried, results):
-            tensors[index] = tensors[index].copy_(tensor) if index in binding.in_place else tensor
-        for (buffer, counted), values in zip(binding.buffers, results[len(binding.carried) :]):
+            old = tensors[index]
+            new = old.copy_(tensor) if index in binding.in_place else tensor
+            keeps = record or new is old
+            tensors[index] = new if keeps else new.detach().requires_grad_(old.requires_grad)
+        for (buffer, counted), values in buffers:
             (buffer if counted else buffer.data).copy_(values)
-        return tensors, stacks
+        if binding.counters.places:  # A counter may lie in one of the caller's own containers.
+            return structure.build(tensors, {}, state.originals), stacks
+        return state.with_tensors(tensors), stacks
 
     def _inputs(
         self, state: list[Tensor], xs: Sequence[Tensor], count: int, record: bool
@@ -63,23 +110,27 @@ class Runner:
         # What is updated in place at the end goes in as a copy, which backward may still need.
         tensors = [state[i].clone() if i in binding.in_place else state[i] for i in binding.carried]
         tensors += [buffer.clone() for buffer, _ in binding.buffers]
-        inputs = [conform(resolved(t), entry.spec) for t, entry in zip(tensors, program.carried)]
-        for x, entry in zip(xs, program.xs):
-            steps_first = self._in_order(resolved(x).movedim(self._axis.dim, 0))
-            inputs.append(conform(steps_first, stacked(entry.spec, count)))
+        inputs = [_fit(resolved(t), entry.spec) for t, entry in zip(tensors, program.carried)]
+        inputs += [_fit(x, entry.spec.stacked(count)) for x, entry in zip(xs, program.xs)]
         invariant = [state[index] for index in binding.invariant]
         for tensor, entry in zip((*invariant, *binding.captured), program.shared):
-            if (tensor.shape, tensor.dtype) != (entry.spec.shape, entry.spec.dtype):
-                raise CheckpointError(  # A kernel would read out of bounds.
-                    f"a captured tensor of shape {entry.spec.shape} has been given another shape "
-                    "or type since the loop ran. Call backward before that."
-                )
             given = resolved(tensor if entry.grad else tensor.detach())
             # A kernel's backward may read a tensor that eager steps would not save, and that the
             # user is therefore free to update.
             copied = record and not given.requires_grad and given.nbytes <= SMALL
-            inputs.append(conform(duplicate(given) if copied else given, entry.spec))
+            inputs.append(_fit(duplicate(given) if copied else given, entry.spec))
         return inputs
 
     def _in_order(self, steps_first: Tensor) -> Tensor:
         return steps_first.flip(0) if self._axis.reverse else steps_first
+
+
+def _fit(tensor: Tensor, spec: TensorSpec) -> Tensor:
+    """`tensor` in the layout that the kernels were built for. They would read any other wrongly."""
+    fitted = conform(tensor, spec) if tensor.shape == spec.shape else tensor
+    if not spec.describes(fitted):
+        raise CheckpointError(
+            f"a tensor of shape {spec.shape} that the compiled body uses has been given another "
+            "shape, layout or type since the loop ran. Call backward before that."
+        )
+    return fitted

@@ -1,9 +1,13 @@
-"""Lists the operators that a step calls, and notes the first graph break without stopping it."""
+"""Lists the operators that a step calls, and notes its graph breaks without stopping it."""
 
+import collections
 import contextlib
+import dis
 import functools
+import itertools
+import types
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,102 +15,69 @@ from torch import Tensor
 
 from .._record.operators import Operator, describe
 from .._replay import scope
-from .._replay.generators import default_generators, generator_saver
-from .._replay.savers import Saver, fork
+from .._replay.generators import GeneratorSaver, default_generators, generator_saver
+from .._replay.savers import fork
 from .._replay.tensor_saver import TensorSaver
+from .._storage import duplicate
+from .._storage.layout import Layout
 from .._tensors import is_plain, may_repeat_elements, strides_of
 from .._torch.dispatch import DispatchMode
-from .._torch.modes import without_saved_tensor_hooks
+from .._torch.modes import without_modes, without_saved_tensor_hooks
 from .._torch.objects import version
 from .blind_spots import BlindSpots
-from .graph_break import GraphBreak
-
-aten = torch.ops.aten
+from .draws import Draw, can_draw_ahead, drawn_ahead
+from .graph_break import GraphBreak, Remedy, users_frames
+from .indexing import Gathered
+from .opaque import Opaque, as_list, as_text, traced_call
+from .specs import Call, Ref, TensorSpec, aten, map_nested
 
 _LARGEST_LITERAL = 4096  # This counts elements.
 _UNTRACEABLE_TENSOR = "uses a sparse, nested, quantised or subclassed tensor"
-# The results of these operators depend on grad mode.
 _FUSED_RNNS = ("mkldnn_rnn_layer", "_cudnn_rnn", "miopen_rnn")
-BATCH_NORMS = (aten.native_batch_norm, aten.cudnn_batch_norm, aten.miopen_batch_norm)
+_EXCEPT_CLAUSE = frozenset({"CHECK_EXC_MATCH", "JUMP_IF_NOT_EXC_MATCH"})
+MISSES_A_WRITE = "updates in place a tensor that it has indexed by a counter, or the part it took"
 
 
-class Ref(NamedTuple):
-    """A tensor of a trace."""
-
-    number: int
-
-
-class TensorSpec(NamedTuple):
-    """All that a kernel assumes about a tensor."""
-
-    shape: tuple[int, ...]
-    stride: tuple[int, ...]
-    dtype: torch.dtype
-    device: torch.device
-
-    @classmethod
-    def of(cls, tensor: Tensor) -> "TensorSpec":
-        return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device)
-
-    @classmethod
-    def dense(cls, tensor: Tensor) -> "TensorSpec":
-        """The spec of a dense copy. Dimensions of size one always get the same strides."""
-        shape, stride, size = tuple(tensor.shape), [0] * tensor.dim(), 1
-        order = list(range(tensor.dim()))
-        if not tensor.is_contiguous():
-            order.sort(key=torch.empty_like(tensor).stride().__getitem__, reverse=True)
-        for dim in reversed(order):
-            stride[dim], size = size, size * max(1, shape[dim])
-        return cls(shape, tuple(stride), tensor.dtype, tensor.device)
-
-    def empty(self) -> Tensor:
-        return torch.empty_strided(self.shape, self.stride, dtype=self.dtype, device=self.device)
-
-
-class Call(NamedTuple):
-    """One operator of a trace, with a `Ref` in place of each tensor."""
+class _Outcome(NamedTuple):
+    """What a draw or an opaque call gave in a real step."""
 
     op: Any
-    args: Any
-    kwargs: dict[str, Any]
-    results: list[Ref | None]
-
-
-class Draw(NamedTuple):
-    """Random numbers that depend on no tensor's values, and so can be drawn ahead."""
-
-    ref: Ref
-    spec: TensorSpec
-    make: Callable[[], Tensor]
-
-
-def map_nested(fn: Callable[[Any], Any], item: Any) -> Any:
-    if type(item) in (tuple, list):
-        return type(item)([map_nested(fn, part) for part in item])
-    if type(item) is dict:
-        return {key: map_nested(fn, part) for key, part in item.items()}
-    return fn(item)
+    layouts: list[Layout]  # Those of the tensors that it was given.
+    result: Any  # This has `Ref(i)` where the operator returned the i-th of those.
+    written: dict[int, Tensor]
 
 
 class Tracer(DispatchMode):
-    """Traces one step. The step runs to its end, and `graph_break` is then set if it had one.
+    """Traces one step. The step runs to its end, and `breaks` then has its graph breaks.
 
-    A `forked` step is an extra call of the body, so its effects on tensors and generators are
-    undone. Otherwise it is one of the loop's real steps.
+    Without a `scout`, it is one of the loop's real steps. With one, it is a *forked* step: an extra
+    call of the body. Its writes to tensors are undone, and its draws and opaque calls only repeat
+    the scout's results, so no generator is touched.
     """
 
-    def __init__(self, *, forked: bool) -> None:
+    def __init__(self, scout: "Tracer | None" = None) -> None:
         super().__init__()
         self.calls: list[Call] = []
         self.draws: list[Draw] = []
+        self.opaques: list[Opaque] = []
+        self.generators: list[GeneratorSaver] = []  # Those that operators are given.
         self.outside: dict[Ref, Tensor] = {}  # The tensors that the step did not make.
         # Those that it updates in place, each with whether that raises its version.
         self.written: dict[Ref, bool] = {}
-        self.graph_break: GraphBreak | None = None
-        self._forked = forked
+        self.breaks: list[GraphBreak] = []
+        self.gathered = Gathered()
+        self.in_backward, self.is_forked = False, scout is not None
+        self.passed: Tensor | None = None  # The step clears this flag if one of its checks fails.
+        # Once one call must stay in its place, no numbers can be drawn ahead of it.
+        self._is_ordered: bool = scout is not None and scout._is_ordered
+        self._outcomes: collections.deque[_Outcome] = collections.deque(
+            scout._outcomes if scout else ()
+        )
+        self._token: Tensor | None = None
         self._refs: dict[int, tuple[weakref.ref[Tensor], Ref]] = {}
         self._made: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._outside_storages: set[torch.UntypedStorage] = set()
+        self._callers: set[types.FrameType] = set()
         self._count = 0
         self._on_exit = contextlib.ExitStack()
 
@@ -115,71 +86,150 @@ class Tracer(DispatchMode):
         # A cast that autocast has cached would look like a captured tensor.
         torch.clear_autocast_cache()
         with self._on_exit as stack:
-            if self._forked:
+            self._callers = set(users_frames())
+            stack.callback(self._callers.clear)
+            if self.is_forked:
                 stack.enter_context(scope.entered(scope.Scope(proxies=scope.current().proxies)))
                 # An enclosing `torch.utils.checkpoint` would count the tensors that are saved.
                 stack.enter_context(without_saved_tensor_hooks())
                 stack.callback(torch.clear_autocast_cache)
-                stack.enter_context(fork(default_generators()))
-            with self, BlindSpots(self._note, forked=self._forked):
+            with self, BlindSpots(self):
                 yield
 
+    def note(self, graph_break: GraphBreak) -> None:
+        self.breaks.append(graph_break.located())
+
     def ref(self, tensor: Tensor) -> Ref:
+        if self.gathered.is_stale(tensor):
+            self.note(GraphBreak(MISSES_A_WRITE, Remedy.CLONE))
         held, ref = self._refs.get(id(tensor), (None, None))
         if held is not None and ref is not None and held() is tensor:
             return ref
         ref = self._name(tensor)
         if not _is_traceable(tensor):
-            self._note(GraphBreak(_UNTRACEABLE_TENSOR))
+            self.note(GraphBreak(_UNTRACEABLE_TENSOR))
         elif tensor.untyped_storage() in self._made:
-            self._note(GraphBreak("makes a tensor in a way that cannot be followed"))
+            self.note(GraphBreak("makes a tensor in a way that cannot be followed"))
         else:
             self.outside[ref] = tensor
             self._outside_storages.add(tensor.untyped_storage())
         return ref
 
+    def require(self, condition: Tensor) -> None:
+        """Eager code raises unless all of `condition` is true. A kernel notes that in `passed`."""
+        inside = itertools.takewhile(lambda frame: frame not in self._callers, users_frames())
+        if any(_has_an_except_clause(frame.f_code) for frame in inside):
+            self.note(GraphBreak("may catch the error of a check on values", Remedy.WHERE))
+        condition = torch.func.debug_unwrap(condition)
+        if self.passed is None:
+            with without_modes():
+                self.passed = torch.ones((), dtype=torch.bool, device=condition.device)
+        self.calls.append(Call(_require, (self._written(self.passed), self.ref(condition)), {}, []))
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        kwargs, operator = kwargs or {}, describe(op)
         if op is aten.lift_fresh.default:
             return self._literal(args[0])
-        operator = describe(op)
-        if (reason := _why_not_static(op, args)) is not None:
-            self._note(GraphBreak(reason))
-        refs = map_nested(lambda a: self.ref(a) if isinstance(a, Tensor) else a, (args, kwargs))
-        if "as_strided" in op.name() and self.graph_break is None:
+        if op.namespace == "profiler":
+            return op(*args, **kwargs)
+        if (graph_break := _why_not_static(operator, args)) is not None:
+            self.note(graph_break)
+        tensors: list[Tensor] = []
+        arguments = map_nested(functools.partial(_numbered, tensors), (args, kwargs))
+        refs = list(map(self.ref, tensors))
+        if "as_strided" in operator.name and not self.breaks:
             self._pin_strides(args[0])
-        self._note_effects(operator, args, kwargs)
+        written = list(operator.written_tensors(args, kwargs))
+        for tensor in written:
+            self._note_write(tensor)
+        draws = operator.draws(args, kwargs)
+        is_opaque = op.namespace not in ("aten", "prims") or operator.name.startswith(_FUSED_RNNS)
         try:
-            result = op(*args, **kwargs)
+            if draws or is_opaque:
+                indices = [i for i, t in enumerate(tensors) if any(t is w for w in written)]
+                result, layouts = self._run_once(operator, args, kwargs, tensors, indices)
+            else:
+                result = op(*args, **kwargs)
         except Exception:
-            self._note(GraphBreak(f"catches an error from {op.overloadpacket.__name__}"))
+            self.note(GraphBreak(f"catches an error from {operator.name}", Remedy.WHERE))
             raise
-        results = list(result) if isinstance(result, (tuple, list)) else [result]
+        results = as_list(result)
         # Flash and cuDNN attention also return their sequence lengths, which are only shapes.
         takes_values = any(item is not None and not isinstance(item, Tensor) for item in results)
-        if takes_values and "attention" not in operator.name:
-            name = op.overloadpacket.__name__
-            self._note(GraphBreak(f"takes a Python value from a tensor ({name})"))
-        made = [self._result(t, args) if isinstance(t, Tensor) else None for t in results]
-        call = Call(op, refs[0], refs[1], made)
-        if operator.draws(args, kwargs) and self.graph_break is None:
-            self._draw_ahead(call, args, kwargs, results[-1])
+        if takes_values and "attention" not in operator.name and graph_break is None:
+            self.note(GraphBreak(f"takes a Python value from {operator.name}", Remedy.WHERE))
+        made = [self._result(t, tensors) if isinstance(t, Tensor) else None for t in results]
+        if self.breaks:
+            return result
+        by_ref = map_nested(lambda a: refs[a.number] if type(a) is Ref else a, arguments)
+        call = Call(op, by_ref[0], by_ref[1], made)
+        if operator.name == "_linalg_check_errors":
+            self._check_solver(refs[0], args[0])
+        elif is_opaque or (draws and (self._is_ordered or not can_draw_ahead(op, tensors, kwargs))):
+            new = [place for place, ref in enumerate(made) if ref is not None and ref not in refs]
+            specs = [TensorSpec.dense(t) for t in (*(results[i] for i in new), *written)]
+            opaque = Opaque(op, arguments, layouts, indices, new, specs, torch.is_grad_enabled())
+            self._add_opaque(opaque, refs, [made[place] for place in new])
+        elif draws:
+            like = [TensorSpec(tuple(t.shape), t.strides, t.dtype, t.device) for t in layouts]
+            draw, call = drawn_ahead(call, self._name(), like, results[-1])
+            self.draws.append(draw)
+            self.calls.append(call)
         else:
             self.calls.append(call)
         return result
 
-    def _note(self, graph_break: GraphBreak) -> None:
-        self.graph_break = self.graph_break or graph_break.located()
+    def _run_once(
+        self, operator: Operator, args: Any, kwargs: Any, tensors: list[Tensor], written: list[int]
+    ) -> tuple[Any, list[Layout]]:
+        """Runs a draw or an opaque call, unless the scout has. Also returns its inputs' layouts."""
+        op, saver = operator.op, generator_saver(operator.argument("generator", args, kwargs))
+        self.generators += filter(None, [saver])
+        if self.breaks and not self.is_forked:
+            return op(*args, **kwargs), []
+        layouts = list(map(Layout.of, tensors))
+        if not self.is_forked:
+            result = op(*args, **kwargs)
+            places = {id(tensor): Ref(index) for index, tensor in enumerate(tensors)}
+            kept = map_nested(lambda item: places.get(id(item)) or _copy(item), result)
+            values = {index: duplicate(tensors[index]) for index in written}
+            self._outcomes.append(_Outcome(op, layouts, kept, values))
+            return result, layouts
+        outcome = self._outcomes.popleft() if self._outcomes and not self.in_backward else None
+        shapes = [layout.shape for layout in layouts]
+        if outcome and outcome.op is op and [one.shape for one in outcome.layouts] == shapes:
+            for index, tensor in outcome.written.items():
+                tensors[index].copy_(tensor)
+            restore = lambda item: tensors[item.number] if type(item) is Ref else _copy(item)  # noqa: E731
+            return map_nested(restore, outcome.result), outcome.layouts
+        if not self.in_backward:
+            self.note(GraphBreak("calls other operators when it is called again"))
+        elif operator.draws(args, kwargs):
+            self.note(GraphBreak("draws random numbers in backward"))
+        with fork([*default_generators(), *self.generators] if self.breaks else []):
+            return op(*args, **kwargs), layouts
 
-    def _note_effects(self, operator: Operator, args: Any, kwargs: Any) -> None:
-        """Notes the tensors that `operator` is about to write to, and its generator."""
-        for tensor in operator.written_tensors(args, kwargs):
-            self._note_write(tensor)
-        if self._forked:
-            self._restore_on_exit(generator_saver(operator.argument("generator", args, kwargs)))
+    def _add_opaque(self, opaque: Opaque, inputs: list[Ref], results: list[Ref | None]) -> None:
+        self._is_ordered, token = True, None
+        if not self.in_backward:
+            if self._token is None:
+                self._token = torch.zeros((), dtype=torch.bool, device="cpu")
+            token = self._written(self._token)
+        args = (len(self.opaques), as_text(opaque.specs), opaque.written, token, inputs)
+        self.calls.append(Call(traced_call, args, {}, results))
+        self.opaques.append(opaque)
 
-    def _restore_on_exit(self, saver: Saver | None) -> None:
-        self._on_exit.enter_context(fork([] if saver is None else [saver]))
+    def _check_solver(self, ref: Ref, info: Tensor) -> None:
+        # Derivatives call a solver that checks only under a dispatch mode, so eager checks nothing.
+        if not self.in_backward:
+            succeeded = info == 0
+            self.calls.append(Call(aten.eq.Scalar, (ref, 0), {}, [self._result(succeeded, ())]))
+            self.require(succeeded)
+
+    def _written(self, tensor: Tensor) -> Ref:
+        """For a tensor of our own, which the kernels carry from step to step like a buffer."""
+        self.written[ref := self.ref(tensor)] = False
+        return ref
 
     def _name(self, tensor: Tensor | None = None) -> Ref:
         self._count += 1
@@ -192,7 +242,7 @@ class Tracer(DispatchMode):
         if any(tensor is argument for argument in args):
             return self.ref(tensor)
         if not _is_traceable(tensor):
-            self._note(GraphBreak(_UNTRACEABLE_TENSOR))
+            self.note(GraphBreak(_UNTRACEABLE_TENSOR))
         elif (storage := tensor.untyped_storage()) not in self._outside_storages:
             self._made.add(storage)
         return self._name(tensor)
@@ -201,8 +251,8 @@ class Tracer(DispatchMode):
         """For `torch.tensor(...)` in the body, the values become part of the trace."""
         ref = self._result(tensor, ())
         if tensor.numel() > _LARGEST_LITERAL:
-            self._note(GraphBreak("makes a large tensor from Python or NumPy data"))
-        elif self.graph_break is None:
+            self.note(GraphBreak("makes a large tensor from Python or NumPy data", Remedy.OUTSIDE))
+        elif not self.breaks:
             arguments = (tensor.tolist(), tensor.shape, tensor.dtype, tensor.device)
             self.calls.append(Call(literal, arguments, {}, [ref]))
         return tensor
@@ -211,47 +261,28 @@ class Tracer(DispatchMode):
         """A kernel may give its inputs other strides, and the compiler may lose a view's offset."""
         storage = tensor.untyped_storage()
         if storage not in self._made or storage.nbytes() != tensor.nbytes:
-            self._note(GraphBreak("calls as_strided on a view or on a tensor that it did not make"))
+            reason = "calls as_strided on a view or on a tensor that it did not make"
+            self.note(GraphBreak(reason, Remedy.CLONE))
         self.calls.append(Call(require_strides, (self.ref(tensor), strides_of(tensor)), {}, []))
 
     def _note_write(self, tensor: Tensor) -> None:
-        if not _is_traceable(tensor) or tensor.untyped_storage() in self._made:
+        if not _is_traceable(tensor):
+            return
+        self.gathered.note_write(tensor)
+        if tensor.untyped_storage() in self._made:
             return
         for ref, other in self.outside.items():
             if other.untyped_storage() is tensor.untyped_storage() and ref not in self.written:
                 self.written[ref] = False
                 if may_repeat_elements(other):
-                    self._note(GraphBreak("updates in place a tensor whose elements share memory"))
-                elif self._forked:
-                    self._restore_on_exit(TensorSaver(other).keep_copy(silent=True))
+                    reason = "updates in place a tensor whose elements share memory"
+                    self.note(GraphBreak(reason, Remedy.CLONE))
+                elif self.is_forked:
+                    self._on_exit.enter_context(fork([TensorSaver(other).keep_copy(silent=True)]))
                     self._on_exit.callback(self._note_version, ref, version(other))
 
     def _note_version(self, ref: Ref, before: int) -> None:
         self.written[ref] = version(self.outside[ref]) != before
-
-    def _draw_ahead(self, call: Call, args: Any, kwargs: Any, numbers: Tensor) -> None:
-        op, tensors = call.op, [a for a in (*args, *kwargs.values()) if isinstance(a, Tensor)]
-        name = op.overloadpacket.__name__
-        by_shape = name.endswith(("_", "_like")) or op in (
-            aten.bernoulli.p,
-            aten.native_dropout.default,
-        )
-        if len(tensors) > by_shape or "out" in kwargs:
-            self._note(
-                GraphBreak(f"draws random numbers that depend on a tensor's values ({name})")
-            )
-            return
-        like = [TensorSpec.of(tensor) for tensor in tensors]
-        make = functools.partial(_draw, op, like, args[len(like) :], kwargs)
-        self.draws.append(
-            Draw(noise := self._name(), TensorSpec.of(torch.empty_like(numbers)), make)
-        )
-        if op is aten.native_dropout.default:
-            self.calls.append(Call(dropout, (call.args[0], noise, args[1]), {}, call.results))
-        elif name.endswith("_"):
-            self.calls.append(Call(aten.copy_.default, (call.args[0], noise), {}, call.results))
-        else:
-            self.calls.append(Call(aten.clone.default, (noise,), {}, call.results))
 
 
 def literal(values: Any, shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -265,13 +296,24 @@ def require_strides(tensor: Tensor, strides: list[int]) -> None:
         raise GraphBreak("calls as_strided on a tensor that has other strides in a kernel")
 
 
-def dropout(tensor: Tensor, mask: Tensor, rate: float) -> tuple[Tensor, Tensor]:
-    return tensor * mask * (0.0 if rate == 1 else 1 / (1 - rate)), mask
+def _require(passed: Tensor, condition: Tensor) -> None:
+    passed.logical_and_(condition.all().to(passed.device))
 
 
-def _draw(op: Any, like: list[TensorSpec], args: Any, kwargs: Any) -> Tensor:
-    result = op(*(spec.empty() for spec in like), *args, **kwargs)
-    return result[-1] if isinstance(result, tuple) else result
+def _numbered(tensors: list[Tensor], item: Any) -> Any:
+    if not isinstance(item, Tensor):
+        return item
+    tensors.append(item)
+    return Ref(len(tensors) - 1)
+
+
+def _copy(item: Any) -> Any:
+    return duplicate(item) if isinstance(item, Tensor) else item
+
+
+@functools.lru_cache(1024)
+def _has_an_except_clause(code: types.CodeType) -> bool:
+    return any(step.opname in _EXCEPT_CLAUSE for step in dis.get_instructions(code))
 
 
 @functools.cache
@@ -283,22 +325,20 @@ def _is_traceable(tensor: Tensor) -> bool:
     return is_plain(tensor) and not tensor.is_quantized
 
 
-def _why_not_static(op: Any, args: Sequence[Any]) -> str | None:
-    name = op.overloadpacket.__name__
-    if op.namespace not in ("aten", "prims"):
-        return f"calls the custom operator {op.name()}"
-    if name in _FUSED_RNNS:
-        return "calls a fused recurrent layer (nn.LSTMCell and nn.GRUCell do compile)"
-    if name == "_linalg_check_errors":
-        return "calls a solver that checks its result (linalg.solve_ex does not)"
+def _why_not_static(operator: Operator, args: Sequence[Any]) -> GraphBreak | None:
+    op, name = operator.op, operator.name
+    if "c10d" in op.namespace or (op.namespace not in ("aten", "prims") and op.is_view):
+        return GraphBreak(f"calls {op.name()}", Remedy.OUTSIDE)
     if name == "is_same_size":
-        return "uses forward mode (jvp, jacfwd, hessian), or calls is_same_size"
+        return GraphBreak("uses forward mode (jvp, jacfwd, hessian), or calls is_same_size")
     if "data_dependent_output" in _tags(op):
-        return "reads a tensor's value (.item(), an if on a tensor, an index)"
+        return GraphBreak(
+            f"reads a tensor's value ({name.replace('_local_scalar_dense', 'item')})", Remedy.WHERE
+        )
     if op is aten.index.Tensor:
         dynamic = any(i is not None and i.dtype in (torch.bool, torch.uint8) for i in args[1])
     else:
         dynamic = "dynamic_output_shape" in _tags(op)
     if dynamic:
-        return f"makes a tensor whose shape depends on values ({name})"
+        return GraphBreak(f"makes a tensor whose shape depends on values ({name})", Remedy.MASK)
     return None

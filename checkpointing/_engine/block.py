@@ -52,6 +52,14 @@ class Block:
         """
         return False
 
+    def needs_graph(self, step: int) -> bool:
+        """Whether the forward pass must inspect the graph of that step."""
+        return not self.static
+
+    def block_size(self, default: int) -> int:
+        """The steps between stored states that suit this block, if the caller has not said."""
+        return default
+
     def steps_per_call(self, start: int, state_bytes: int, room: int) -> int:
         """How many steps from `start` to run in one call, if the graphs of `room` steps fit."""
         fitting = _STATE_BYTES_PER_CALL // max(1, state_bytes)

@@ -179,9 +179,9 @@ class ForwardPass:
     def _step_towards(self, stop: int, *, record: bool) -> int:
         """Makes one call of the block. Returns the number of steps that it ran."""
         block, start = self.loop.block, self._position
-        builds_graph = record or not block.static
+        builds_graph = record or block.needs_graph(start)
         segment = self._segment
-        if segment is None or bool(segment.recorded) != record:
+        if segment is None or bool(segment.recorded) != record or (builds_graph and not record):
             del segment
             segment = self._open(range(start, stop) if record else range(0))
         stop = min(stop, start + self._steps_per_call(segment), self.loop.axis.length or stop)

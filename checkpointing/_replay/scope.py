@@ -11,15 +11,16 @@ from torch import Tensor
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-# The code of our own functions that a compiled body must not call, with the reason to give.
-UNTRACEABLE: dict[types.CodeType, str] = {}
+# The code of our own functions that a compiled body must not call, with the reason to give and
+# whether the function runs more of the user's code.
+UNTRACEABLE: dict[types.CodeType, tuple[str, bool]] = {}
 
 
-def untraceable(reason: str) -> Callable[[F], F]:
+def untraceable(reason: str, *, runs_a_body: bool = False) -> Callable[[F], F]:
     """Marks a function as a graph break for `compile=True`. `reason` completes "the body ..."."""
 
     def mark(function: F) -> F:
-        UNTRACEABLE[function.__code__] = reason
+        UNTRACEABLE[function.__code__] = reason, runs_a_body
         return function
 
     return mark

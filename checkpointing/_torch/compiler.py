@@ -17,6 +17,12 @@ def is_compiled_frame(frame: types.FrameType) -> bool:
     return frame.f_code.co_name == "compile_wrapper" or module.startswith("torch._inductor")
 
 
+def is_operator_frame(frame: types.FrameType) -> bool:
+    """Whether that frame calls an operator through `torch.ops`, as a custom one is called."""
+    kinds = torch._ops.OpOverload, torch._ops.OpOverloadPacket
+    return any(frame.f_code is kind.__call__.__code__ for kind in kinds)
+
+
 def is_called_by_compiled_code() -> bool:
     """Whether one of the nearest Python callers is a graph from `torch.compile`, or its wrapper."""
     frame: Any = sys._getframe(1) if "torch._dynamo" in sys.modules else None

@@ -5,6 +5,7 @@ A patch is installed only while it is needed, and it passes other threads' calls
 
 import contextlib
 import functools
+import math
 import re
 import threading
 import warnings
@@ -160,6 +161,36 @@ def watching_gradients(callback: GradientWatcher) -> contextlib.AbstractContextM
     same calls, but it would slow every operation.
     """
     return _gradients.listening(callback)
+
+
+_MATH = (
+    *("sqrt", "exp", "expm1", "log", "log1p", "log2", "log10", "pow", "fabs", "floor", "ceil"),
+    *("sin", "cos", "tan", "tanh", "atan", "atan2", "erf"),
+)
+
+
+def _call_math(function: Callable[..., Any], *args: Any) -> Any:
+    callbacks = _math.thread.callbacks
+    return callbacks[-1](function, args) if callbacks else function(*args)
+
+
+def _install_math(undo: contextlib.ExitStack) -> None:
+    for name in _MATH:
+        function = getattr(math, name)
+        _replace(undo, math, name, function, functools.partial(_call_math, function))
+
+
+_math = _Patch(_install_math)
+
+
+def redirecting_math(
+    callback: Callable[[Callable[..., Any], Sequence[Any]], Any],
+) -> contextlib.AbstractContextManager[None]:
+    """Hands this thread's calls of `math.sqrt` and the like to `callback`, with their arguments.
+
+    They would otherwise turn a traced counter into a plain float.
+    """
+    return _math.listening(callback)
 
 
 def _install_hook_allowance(undo: contextlib.ExitStack) -> None:

@@ -5,7 +5,7 @@ import torch
 
 from checkpointing._compile import kernels
 from checkpointing._compile.checked import CheckedKernel
-from checkpointing._compile.tracer import TensorSpec
+from checkpointing._compile.specs import TensorSpec
 from checkpointing._torch.compiler import functional_graph
 from tests.oracle import scan_matches
 

@@ -12,7 +12,6 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.distributions import Normal
 
 import checkpointing
 from checkpointing._compile import kernels
@@ -81,9 +80,6 @@ GRAPH_BREAKS = {
     "mask": (lambda: lambda h: h + h[h > 0].sum(), "shape depends on values"),
     "python random": (lambda: lambda h: h + random.random(), "random numbers"),
     "numpy random": (lambda: lambda h: h + np.random.rand(), "random numbers"),
-    "sampling": (lambda: lambda h: h + torch.bernoulli(h.sigmoid()), "random numbers that depend"),
-    "distribution": (lambda: lambda h: Normal(h, 1.0, True).rsample(), "validate_args=False"),
-    "solver": (lambda: lambda h: torch.linalg.solve(torch.eye(4), h), "solve_ex"),
     "attribute": (Counting, "changes a Python"),
     "global": (Logging, "changes a Python list"),
     "nonlocal": (counted, "outer variable 'count'"),
@@ -125,7 +121,7 @@ def test_graph_break_is_named_once(name, compiled_graphs):
 @pytest.mark.parametrize(
     ("body", "reason"),
     [
-        (lambda s: (s[0] + 1, s[1].sin()), "Python value or the structure at state[0]"),
+        (lambda s: (f"{s[0]}.", s[1].sin()), "Python value or the structure at state[0]"),
         (lambda s: (s[0], torch.cat([s[1], s[1][:1].sin()])), "shape"),
     ],
 )
@@ -231,7 +227,7 @@ def test_warning_points_at_the_line():
         return h + h.sum().item()
 
     (message,) = warnings_of(functools.partial(through, lambda: body, 12), compile=True)
-    assert message.endswith(f"at {__file__}:{body.__code__.co_firstlineno + 1}.")
+    assert f"at {__file__}:{body.__code__.co_firstlineno + 1}. " in message
 
 
 @pytest.mark.eager

@@ -1,0 +1,83 @@
+"""What a trace is made of: operators, and references to tensors with their layouts."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+aten = torch.ops.aten
+
+
+class Ref(NamedTuple):
+    """A tensor of a trace."""
+
+    number: int
+
+
+class TensorSpec(NamedTuple):
+    """All that a kernel assumes about a tensor."""
+
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "TensorSpec":
+        return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device)
+
+    @classmethod
+    def dense(cls, tensor: Tensor) -> "TensorSpec":
+        """The spec of a dense copy. Dimensions of size one always get the same strides."""
+        shape, stride, size = tuple(tensor.shape), [0] * tensor.dim(), 1
+        order = list(range(tensor.dim()))
+        if not tensor.is_contiguous():
+            order.sort(key=torch.empty_like(tensor).stride().__getitem__, reverse=True)
+        for dim in reversed(order):
+            stride[dim], size = size, size * max(1, shape[dim])
+        return cls(shape, tuple(stride), tensor.dtype, tensor.device)
+
+    def empty(self) -> Tensor:
+        return torch.empty_strided(self.shape, self.stride, dtype=self.dtype, device=self.device)
+
+    def stacked(self, count: int) -> "TensorSpec":
+        numel = max(1, torch.Size(self.shape).numel())
+        return self._replace(shape=(count, *self.shape), stride=(numel, *self.stride))
+
+    def describes(self, tensor: Tensor) -> bool:
+        """Whether a kernel that assumes this spec reads the right elements of `tensor`."""
+        if (tensor.shape, tensor.dtype, tensor.device) != (self.shape, self.dtype, self.device):
+            return False
+        strides = tensor.stride()
+        return (
+            strides == self.stride
+            or 0 in self.shape
+            or all(size == 1 or a == b for size, a, b in zip(self.shape, strides, self.stride))
+        )
+
+
+class Call(NamedTuple):
+    """One operator of a trace, with a `Ref` in place of each tensor."""
+
+    op: Any
+    args: Any
+    kwargs: dict[str, Any]
+    results: list[Ref | None]
+
+
+def conform(tensor: Tensor, spec: TensorSpec) -> Tensor:
+    """`tensor` with the strides of `spec`, if that is dense."""
+    if tensor.stride() == spec.stride:
+        return tensor
+    order = sorted(range(len(spec.shape)), key=lambda dim: -spec.stride[dim])
+    back = sorted(range(len(order)), key=order.__getitem__)
+    return tensor.permute(order).contiguous().permute(back)
+
+
+def map_nested(fn: Callable[[Any], Any], item: Any) -> Any:
+    if type(item) in (tuple, list):
+        return type(item)([map_nested(fn, part) for part in item])
+    if type(item) is dict:
+        return {key: map_nested(fn, part) for key, part in item.items()}
+    return fn(item)
