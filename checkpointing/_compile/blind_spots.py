@@ -56,7 +56,7 @@ class BlindSpots(TorchFunctionMode):
     def _check(self, condition: Tensor) -> bool:
         with self._tracer.paused():
             value = bool(condition)
-        self._tracer.require(condition.bool() == value)
+        self._tracer.require(condition.bool() if value else condition.logical_not())
         return value
 
     def _index(self, func: Any, tensor: Tensor, key: Any, *value: Any) -> Any:

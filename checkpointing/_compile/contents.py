@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from .._objects import Found, is_library, parts, reachable
 from .._replay.generators import generator_saver
+from .._torch.compiler import is_operator
 from .._torch.objects import raw_fields
 from .._tree import SCALARS
 from .symbols import Symbol
@@ -108,8 +109,10 @@ def _contents(item: Any, codes: Collection[types.CodeType], names: Collection[st
     if issubclass(kind, types.ModuleType):
         table = {} if is_library(item.__name__) else vars(item)
         return [table[name] for name in names if name in table]
-    if kind is Symbol:
+    if kind is Symbol or is_operator(item):
         return []
+    if kind is types.FunctionType and is_library(item.__globals__.get("__name__")):
+        return [*(item.__closure__ or ()), vars(item).get("__wrapped__")]  # The rest are caches.
     # An instance dict is made on first use, which changes what the instance refers to.
     if kind.__dictoffset__:
         getattr(item, "__dict__", None)

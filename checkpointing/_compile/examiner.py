@@ -26,6 +26,7 @@ from .graph_break import GraphBreak, Remedy, summary
 from .program import Scout
 from .purity import PythonWatch
 from .runner import Runner
+from .tracer import OPAQUE_CALL
 
 _MOST_WARM_UP = 16  # `requires_grad` and strides get this many steps to spread through the state.
 
@@ -122,7 +123,12 @@ class Examiner:
         if changed := changes(self._python):  # `cond_fn` has changed them.
             self._breaks += map(watch.as_break, changed)
         metadata, scout = _metadata(state), Scout(block, state, xs, step)
-        after = flatten(scout.run(run)[0])
+        if watch.has_excused_an_operator:
+            with watch.calls(OPAQUE_CALL):
+                after = flatten(scout.run(run)[0])
+            self._breaks += watch.breaks
+        else:
+            after = flatten(scout.run(run)[0])
         self._breaks += scout.breaks
         if not block.stacker.stacks:
             self._breaks.append(GraphBreak("has its ys returned as a list", Remedy.STACK_YS))

@@ -43,7 +43,7 @@ from .opaque import Opaque
 from .purity import PythonWatch, replaced_tensors
 from .specs import Call, Ref, TensorSpec
 from .symbols import traced_math
-from .tracer import MISSES_A_WRITE, Tracer
+from .tracer import MISSES_A_WRITE, OPAQUE_CALL, Tracer
 
 _WRITES_AN_INPUT = "updates in place its x, or a captured tensor that requires grad"
 
@@ -266,7 +266,7 @@ class _ForkedStep:
         refuse_side_effects(self._functions)
         before = list(contents_under(python))
         # Only Python Functions run the user's code in backward, and watching is slow.
-        with watch.calls() if self._functions else contextlib.nullcontext():
+        with watch.calls(OPAQUE_CALL) if self._functions else contextlib.nullcontext():
             grads = backpropagate(roots, cotangents, list(targets.values()))
         for change in changes(before):
             raise watch.as_break(change)

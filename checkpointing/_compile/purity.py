@@ -61,15 +61,21 @@ class PythonWatch:
         self._roots = list(roots)
         self._codes: Codes = {}
         self._generators = host_generators()
+        self._import: types.FrameType | None = None  # The module that is being imported.
+        self._opaque_call: types.CodeType | None = None
+        self.has_excused_an_operator = False
         # These describe the latest `calls`.
         self.latest: Codes = {}
         self.breaks: list[GraphBreak] = []
         self.is_blinded = False  # Whether it met code that can be neither watched nor traced.
 
     @contextlib.contextmanager
-    def calls(self) -> Iterator[None]:
-        """Notes the code that runs, and the calls that stand in the way of a trace."""
-        self.breaks, self.latest = [], {}
+    def calls(self, opaque_call: types.CodeType | None = None) -> Iterator[None]:
+        """Notes the code that runs, and the calls that stand in the way of a trace.
+
+        Under the tracer, `opaque_call` is the code that runs an opaque operator.
+        """
+        self.breaks, self.latest, self._opaque_call = [], {}, opaque_call
         profiler, collects = sys.getprofile(), gc.isenabled()
         # A native profiler's hook cannot be put back from Python, so it is left in place. A trace
         # hook sees the same frames. It misses native calls, which must have been cleared before.
@@ -86,6 +92,7 @@ class PythonWatch:
             yield
         finally:
             install(None)
+            self._import = None
             if collects:
                 gc.enable()
             outer.enable() if type(outer) is cProfile.Profile else install(outer)
@@ -105,16 +112,38 @@ class PythonWatch:
     def names_builtin(self, name: str) -> bool:
         return any(name in mentions_of(code).globals for code in self._codes)
 
-    def _on_event(self, frame: types.FrameType, event: str, argument: Any) -> None:
+    def _on_event(self, frame: types.FrameType, event: str, argument: Any) -> Any:
+        if self._import is not None:
+            if event == "return" and frame is self._import:
+                self._import = None
+            return None
         if self.is_blinded or event not in ("call", "c_call"):
-            return
-        module = frame.f_globals.get("__name__") or ""
+            return None
+        module, file = frame.f_globals.get("__name__") or "", frame.f_globals.get("__file__")
+        if (
+            frame.f_code.co_name == "<module>"
+            and frame.f_code.co_filename == file
+            and event == "call"
+        ):
+            self._import = frame  # An import happens only once, so it is not watched.
+            return self._on_event  # A trace hook is told of a return only if it asks in this way.
         if event == "call":
             graph_break = self._python_call(frame, module)
-        elif (graph_break := _native_call(argument, module)) and _is_in_an_operator(frame):
-            return  # A custom operator runs in every step, and may do what it likes with tensors.
+        elif (graph_break := _native_call(argument, module)) and self._is_in_an_operator(frame):
+            self.has_excused_an_operator, graph_break = True, None
         if graph_break is not None:
             self.breaks.append(graph_break if graph_break.place else graph_break.located())
+        return None
+
+    def _is_in_an_operator(self, frame: types.FrameType) -> bool:
+        """An opaque call runs in every step, and so may do what it likes with tensors.
+
+        Only the tracer knows which custom operators are opaque, so its step is watched as well.
+        """
+        callers = (caller for caller, _ in traceback.walk_stack(frame))
+        if self._opaque_call is None:
+            return any(map(is_operator_frame, callers))
+        return any(caller.f_code is self._opaque_call for caller in callers)
 
     def _python_call(self, frame: types.FrameType, module: str) -> GraphBreak | None:
         code = frame.f_code
@@ -124,7 +153,7 @@ class PythonWatch:
             return GraphBreak(reason, Remedy.INLINE if hides_code else Remedy.OUTSIDE)
         if is_library(module):
             return GraphBreak(_TORCH_CALLS[code], Remedy.OUTSIDE) if code in _TORCH_CALLS else None
-        if code.co_name == "<module>" or code in self.latest:  # An import happens only once.
+        if code in self.latest:
             return None
         self._codes[code] = self.latest[code] = frame.f_globals
         if (name := assigned_outside(code)) is None:
@@ -231,10 +260,6 @@ def assigned_outside(code: types.CodeType) -> str | None:
         if outer or step.opname == "STORE_GLOBAL":
             return str(step.argval)
     return None
-
-
-def _is_in_an_operator(frame: types.FrameType) -> bool:
-    return any(is_operator_frame(caller) for caller, _ in traceback.walk_stack(frame))
 
 
 def _native_call(function: Any, caller: str) -> GraphBreak | None:

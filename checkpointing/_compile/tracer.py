@@ -285,6 +285,9 @@ class Tracer(DispatchMode):
         self.written[ref] = version(self.outside[ref]) != before
 
 
+OPAQUE_CALL = Tracer._run_once.__code__
+
+
 def literal(values: Any, shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
     if not shape:
         return torch.full((), values, dtype=dtype, device=device)

@@ -17,6 +17,10 @@ def is_compiled_frame(frame: types.FrameType) -> bool:
     return frame.f_code.co_name == "compile_wrapper" or module.startswith("torch._inductor")
 
 
+def is_operator(item: Any) -> bool:
+    return isinstance(item, (torch._ops.OpOverload, torch._ops.OpOverloadPacket))
+
+
 def is_operator_frame(frame: types.FrameType) -> bool:
     """Whether that frame calls an operator through `torch.ops`, as a custom one is called."""
     kinds = torch._ops.OpOverload, torch._ops.OpOverloadPacket

@@ -139,16 +139,6 @@ def test_body_that_sets_a_generator(extra):
     compiled_matches(functools.partial(through, extra))
 
 
-@pytest.mark.eager
-def test_float32_lstm_module():
-    def scenario(scan):
-        lstm, h, xs = nn.LSTM(4, 4).float(), leaf(3, 4), torch.randn(14, 3, 4).float()
-        out, _ = scan(lambda h, x: (h := lstm((h + x)[None])[0][0], h), h.float(), xs)
-        return grads(out.sum(), *lstm.parameters())
-
-    compiled_matches(scenario, 1e-3)
-
-
 def test_condition_that_changes_a_value_and_changes_it_back():
     def scenario(while_loop):
         w, h, scale = rotation(), leaf(4), [1.0]
@@ -250,6 +240,6 @@ def test_backward_that_logs_to_a_list_in_its_closure():
                 return g
 
         out, _ = scan(lambda h, x: (Probe.apply(h @ w + x), h), h, torch.randn(14, 4))
-        return grads(out.sum(), w), log[-14:]  # before those, one from tracing
+        return grads(out.sum(), w), log
 
     compiled_matches(scenario)

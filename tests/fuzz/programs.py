@@ -36,7 +36,7 @@ class Program(NamedTuple):
     used: list[bool]  # which results the loss reads: the state tensors, then the ys
     derivative: str
     wanted: int  # bits that pick the tensors to differentiate by
-    counts: bool = True  # without a step count in the state, a long loop may take a faster path
+    counts: bool = True  # A step count in the state would break the promise of static=True.
     change: str = "nothing"
 
     @property
@@ -67,10 +67,20 @@ CONTAINERS = {
 }
 STARTS = ["constant", "leaf", "non-leaf", "same", "view", "derived", "weight"]
 CAPTURES = ["weight", "hooked", "child", "retained", "sibling", "constant", "own", "x"]
+# What a body takes from the step's number.
+COUNTED = {
+    "row": lambda world, step: world.table[step],
+    "window": lambda world, step: world.table[step : step + 2].sum(0),
+    "corrected": lambda world, step: world.weight / (1 - 0.5 ** (step + 1)),
+    "narrow": lambda world, step: world.narrow[step % 2] + world.narrow[1],
+    "strided": lambda world, step: world.strided,
+}
 WHEN = {
     "always": lambda step: True,
     "odd": lambda step: step % 2,
     "late": lambda step: step >= 4,
+    "very late": lambda step: step > 9,
+    "early": lambda step: step < 1000,
     "once": lambda step: step == 3,
     "rare": lambda step: step % 67 == 7,
 }
@@ -133,6 +143,8 @@ OPERATIONS = {
     "python": lambda world, a, b, c: a + 0.1 * random.gauss(0, 1),
     "numpy": lambda world, a, b, c: a + 0.1 * np.random.randn(),
     "generator": lambda world, a, b, c: a + 0.1 * torch.randn(WIDTH, generator=world.generator),
+    "coin": lambda world, a, b, c: a + 0.1 * torch.bernoulli(torch.sigmoid(b + c).detach()),
+    "solve": lambda world, a, b, c: a + 0.1 * torch.linalg.solve(world.matrix, torch.sin(b + c)),
     "function": lambda world, a, b, c: a + 0.1 * torch.sin(Product.apply(b + 1, c)),
     "hook": lambda world, a, b, c: a,
     "slope": _slope,
@@ -177,6 +189,8 @@ class World:
         self.child, self.retained = self.weight * 0.5, self.hooked + 1
         self.sibling, self.rows = (self.table * 2).unbind()[-1], (self.table + 1).unbind()
         self.constant, self.generator = torch.randn(WIDTH), torch.Generator().manual_seed(1)
+        wide = torch.randn(2, 50)
+        self.narrow, self.strided = wide[:, :WIDTH], wide[0, 1:10:3]
         self.norm = nn.BatchNorm1d(WIDTH)
         self.leaves = [self.matrix, self.weight, self.hooked, self.table, self.xs, self.norm.weight]
         self.cell, self.lazy, shift = Cell(), nn.LazyLinear(WIDTH), torch.zeros(WIDTH)
@@ -229,7 +243,9 @@ def _step(program, world, state, x):
     for operation, target, source, capture, when in program.instructions:
         if WHEN[when](step):
             i, j = target % len(tensors), source % len(tensors)
-            if capture in ("own", "x"):
+            if capture in COUNTED:
+                captured = COUNTED[capture](world, step)
+            elif capture in ("own", "x"):
                 captured = world.rows[step] if capture == "own" or x is None else x
             else:
                 captured = getattr(world, capture)

@@ -1,5 +1,6 @@
 """Generated loops give what the plain loop gives. `FUZZ_CASES=20000` makes it a long run."""
 
+import collections
 import os
 import re
 
@@ -24,7 +25,7 @@ _instructions = st.builds(
     _any(["rotate", "in place", "alias", *programs.OPERATIONS]),
     st.integers(0, 3),
     st.integers(0, 3),
-    _any(programs.CAPTURES),
+    _any([*programs.CAPTURES, *programs.COUNTED]),
     _any(["always", "always", *programs.WHEN]),
 )
 _schedules = _any(
@@ -197,15 +198,32 @@ def test_any_rematerialized_program_matches_the_plain_loop(program):
     event(check_rematerialized(program))
 
 
-def test_any_compiled_program_matches_the_plain_loop(compiled_graphs):
-    @seed(_SEED)
-    @settings(_settings, max_examples=max(8, _CASES // 50))  # Tracing takes about a second.
-    @given(program=_short)
-    def check_compiled(program):
-        program, before = _sized(program, "static"), len(compiled_graphs)
-        kernels._cache.clear()
-        event(check(program._replace(options=program.options | {"compile": True})))
-        event("traced" if len(compiled_graphs) > before else "ran eagerly")
+_IMPURE = ("python", "numpy", "hook", "lazy penalty", "nested", "module", "own module")
+_mostly_pure = st.builds(
+    Instruction,
+    _any([name for name in programs.OPERATIONS if name not in _IMPURE] * 5 + list(_IMPURE)),
+    st.integers(0, 3),
+    st.integers(0, 3),
+    _any([name for name in programs.CAPTURES if name != "own"] + list(programs.COUNTED) * 2),
+    _any(["always"] * 24 + list(programs.WHEN)),
+)
 
+
+def test_any_compiled_program_matches_the_plain_loop(compiled_graphs, monkeypatch):
+    """`CHECKPOINTING_INDUCTOR=1` runs real kernels, and `FUZZ_COMPILED` sets the cases."""
+    monkeypatch.setattr(kernels, "_UNROLLS", (2,))  # Longer chunks take longer to trace.
+
+    @seed(_SEED)
+    @settings(_settings, max_examples=int(os.environ.get("FUZZ_COMPILED", "20")))
+    @given(_short, st.lists(_mostly_pure, min_size=1, max_size=3), st.integers(8, 14))
+    def check_compiled(program, instructions, steps):
+        options = program.options | {"compile": True}
+        kernels._cache.clear()
+        compiled_graphs.clear()
+        outcome = check(program._replace(instructions=instructions, steps=steps, options=options))
+        outcomes[outcome, "compiled" if compiled_graphs else "eager"] += 1
+
+    outcomes = collections.Counter()
     check_compiled()
-    assert compiled_graphs
+    print(outcomes)
+    assert outcomes["same", "compiled"]
