@@ -13,7 +13,7 @@ from .._memory.planner import Plan, predict
 from .._memory.profiler import measure_step
 from .._memory.report import Profile
 from .._sizes import parse_bytes
-from .._torch.objects import active_transform
+from .._torch.objects import is_transformed
 from .._tree import Nest, flatten
 from .options import count, integer, require_callable, settings_of
 from .sequences import sequence_of
@@ -50,7 +50,7 @@ def profile(
     """
     require_callable(step_fn, "step_fn")
     dim = integer(dim, "dim")
-    if torch.is_inference_mode_enabled() or active_transform() is not None:
+    if torch.is_inference_mode_enabled() or is_transformed():
         raise CheckpointError(
             "profile needs ordinary autograd. Call it outside inference mode, torch.func "
             "transforms and forward-mode differentiation."

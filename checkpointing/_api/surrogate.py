@@ -9,8 +9,10 @@ from torch import Tensor
 from torch.autograd import Function
 
 from .._replay import scope
-from .._replay.add_loss import AddLoss, adds, join_scope
+from .._replay.add_loss import AddLoss, AddLossUnderTransforms, adds, join_scope
+from .._torch.functorch import has_graph
 from .._torch.graph import backpropagate
+from .._torch.objects import is_under_torch_func
 from .._tree import flatten
 from .launch import outside_dynamo
 from .options import require_callable
@@ -36,18 +38,19 @@ def surrogate_loss(
     if not torch.is_grad_enabled():
         return state
     loss = _scalar(loss_fn(state)) * (weight.reshape(()) if isinstance(weight, Tensor) else weight)
-    if not loss.requires_grad:
+    if not has_graph(loss):
         return state
     nest = flatten(state, open_modules=False)
     tensors = list(nest.tensors)
-    carriers = [i for i, t in enumerate(tensors) if t.requires_grad] or [
+    carriers = [i for i, t in enumerate(tensors) if has_graph(t)] or [
         i for i, t in enumerate(tensors) if t.is_floating_point() or t.is_complex()
     ]
     if not carriers:
         raise ValueError("state must hold a floating-point tensor, to carry the loss to backward")
-    if (log := scope.current().log) is not None:
+    if (log := scope.current().log) is not None and not is_under_torch_func():
         log.losses.append(loss.detach())
-    for index, tensor in zip(carriers, AddLoss.apply(loss, *(tensors[i] for i in carriers))):
+    add = AddLossUnderTransforms if is_under_torch_func() else AddLoss
+    for index, tensor in zip(carriers, add.apply(loss, *(tensors[i] for i in carriers))):
         tensors[index] = tensor
     return nest.with_tensors(tensors)
 

@@ -25,8 +25,6 @@ class LoopNode(Function):
     pass. So the node is made last, and its `forward` only hands out finished values.
     """
 
-    inputs_vary = True  # A tensor that is captured and carried too may be one input, or two.
-
     @classmethod
     def attach(cls, result: ForwardResult, values: list[Tensor]) -> Sequence[Tensor]:
         # This skips `cls.apply`, to which the public subclasses give signatures of their own.
@@ -38,6 +36,9 @@ class LoopNode(Function):
         ctx: Any, result: ForwardResult, values: list[Tensor], *_: Tensor
     ) -> tuple[Tensor, ...]:
         ctx.result = result
+        ctx.inputs_vary = (
+            True  # A tensor that is captured and carried too may be one input, or two.
+        )
         ctx.set_materialize_grads(False)
         # A second derivative can come back to this node through the token; see `higher_order`.
         token = torch.zeros((), device="cpu")

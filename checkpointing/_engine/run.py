@@ -8,10 +8,13 @@ import torch
 from torch import Tensor
 
 from .._errors import CheckpointError
-from .._torch.objects import active_transform, is_capturing_a_graph
+from .._torch.functorch import has_dual_level_of_its_own, has_graph, transforms
+from .._torch.objects import is_capturing_a_graph, is_under_torch_func
+from .._tree import tensors_in
 from .forward import ForwardPass, Planner
 from .loop import Loop
 from .node import LoopNode
+from .transforms.forward import TransformedPass
 
 _STEPS_PER_PLAIN_CALL = 64  # The progress bar is updated between calls.
 
@@ -35,14 +38,23 @@ def run(
             'and waits for the device. Give the loop compile="cuda-graphs" and leave out the '
             "capture, or run the plain loop with block_size=0."
         )
-    elif (transform := active_transform()) is not None:
-        raise CheckpointError(
-            f"a checkpointed loop cannot run under {transform}. Use torch.autograd.grad around the "
-            "loop, move the transform into the body, or run the plain loop with block_size=0."
-        )
+    elif (reason := _unsupported_transform()) is not None:
+        carry, ys = _plain(loop, init)
+        if any(map(has_graph, (*tensors_in(carry), *ys))):
+            warnings.warn(f"this loop saves no memory under {reason}.", stacklevel=2)
+    elif is_under_torch_func():
+        carry, ys = TransformedPass(loop).run(init)
     else:
         carry, ys = _checkpointed(loop, init, planner, node)
     return carry, loop.block.stacker.build(ys)
+
+
+def _unsupported_transform() -> str | None:
+    if "Functionalize" in transforms():
+        return "torch.func.functionalize, which takes no autograd Function"
+    if has_dual_level_of_its_own():
+        return "forward_ad.dual_level. Use torch.func.jvp, or torch.no_grad if no backward follows"
+    return None
 
 
 def _checkpointed(

@@ -11,7 +11,7 @@ from torch import Tensor
 from .._errors import CheckpointError
 from .._replay.compare import first_difference
 from .._tensors import is_plain
-from .._torch.objects import active_transform, is_view, version, version_witness
+from .._torch.objects import is_transformed, is_view, version, version_witness
 from .._tree import Structure, flatten, tensors_in
 from .axis import Axis
 from .batch_shapes import check_stackable, stacked
@@ -64,7 +64,7 @@ class Stacker:
         """A call of the block begins."""
         self._may_be_slices = True
         self._has_storages = not (
-            torch.compiler.is_compiling() or torch.jit.is_tracing() or active_transform()
+            torch.compiler.is_compiling() or torch.jit.is_tracing() or is_transformed()
         )
 
     def collect(self, y: Any, step: int) -> list[Tensor]:

@@ -24,6 +24,30 @@ class AddLoss(Function):
         return ctx.cotangent.clone() if adds(ctx, grads) else None, *grads
 
 
+class AddLossUnderTransforms(Function):
+    """`AddLoss` in the form that `torch.func` needs, which is slower to call."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(loss: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
+        return tuple(tensor.clone() for tensor in tensors)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Any) -> None:
+        join_scope(ctx)
+        ctx.save_for_backward(inputs[0])
+        ctx.save_for_forward(inputs[0])
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        return torch.ones_like(*ctx.saved_tensors) if adds(ctx, grads) else None, *grads
+
+    @staticmethod
+    def jvp(ctx: Any, _: Tensor | None, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        return tuple(None if tangent is None else tangent.clone() for tangent in tangents)
+
+
 def join_scope(ctx: Any) -> None:
     """Tells the running loop of a surrogate loss, and lets the loop mute it later."""
     ctx.set_materialize_grads(False)

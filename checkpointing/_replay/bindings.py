@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from .._objects import MODULE_PLUMBING
 from .._storage import duplicate
 from .._tensors import SMALL, is_plain, nbytes
+from .._torch.functorch import is_wrapped
 from .._torch.modes import BACKWARD_HOOKS, FORWARD_HOOKS, HOOK_TABLES
 from .._torch.objects import module_tables, version
 from .._tree import SCALARS
@@ -36,9 +37,11 @@ class _WithoutGraph(NamedTuple):
 
 
 def _held(value: Any) -> Any:
-    if issubclass(type(value), Tensor) and value.grad_fn is not None:
-        return _WithoutGraph(weakref.ref(value), value.detach())
-    return value
+    if not issubclass(type(value), Tensor):
+        return value
+    if is_wrapped(value):  # Its values end with its transform.
+        return _WithoutGraph(weakref.ref(value), None)
+    return value if value.grad_fn is None else _WithoutGraph(weakref.ref(value), value.detach())
 
 
 class _Assigned:
@@ -194,6 +197,8 @@ class ModuleSaver:
                 kept[name] = first[name]
             elif not issubclass(type(value), Tensor):
                 continue
+            elif is_wrapped(value):
+                kept[name] = _held(value)
             elif value.requires_grad:
                 kept[name] = (
                     value if weights and value.is_leaf else _WithoutGraph(weakref.ref(value), None)

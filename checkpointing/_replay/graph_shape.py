@@ -32,7 +32,8 @@ def shape_of(roots: Sequence[Edge], nodes: Sequence[Node], *, inputs_are_views: 
     """A hash of the kinds of `nodes` and of how they are connected. None if it may rightly vary.
 
     It is that of the graph unfolded into a tree, so it does not depend on which nodes are shared.
-    One of our own Functions can set `inputs_vary` or `graph_varies`, to be compared less strictly.
+    To be compared less strictly, one of our Functions can set `graph_varies` on itself, or
+    `inputs_vary` on its node.
     """
     names = {node: node.name().rpartition("::")[2] for node in nodes}
     if any(
@@ -55,7 +56,7 @@ def shape_of(roots: Sequence[Edge], nodes: Sequence[Node], *, inputs_are_views: 
         if names[pending.pop()] in _LAYOUT_NODES:
             hashes[node] = below[0]
         else:
-            varies = getattr(function_of(node), "inputs_vary", False)
+            varies = getattr(node, "inputs_vary", False)
             hashes[node] = hash((names[node], frozenset(below) if varies else tuple(below)))
     return hash(tuple([hashes.get(node, _INPUT) for node, _ in roots]))
 

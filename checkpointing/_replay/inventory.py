@@ -6,12 +6,12 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from .._objects import is_library, parts
 from .._tensors import SMALL, is_plain
+from .._torch.functorch import is_wrapped
 from .._torch.objects import is_uninitialised, module_tables
 from .._tree import is_stateful
 from .bindings import ModuleSaver, Variables
@@ -146,8 +146,7 @@ class Inventory:
         if (saver := self._known(tensor)) is not None:
             return [saver]
         # A tensor that a `torch.func` transform has wrapped ends with that transform.
-        is_wrapped = torch.func.debug_unwrap(tensor, recurse=False) is not tensor
-        if is_wrapped or nn.parameter.is_lazy(tensor):
+        if is_wrapped(tensor) or nn.parameter.is_lazy(tensor):
             return []
         self.tensors[id(tensor)] = tensor
         if not is_plain(tensor) or not tensor.is_leaf or tensor.is_meta or tensor.is_inference():

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from .._errors import CheckpointError
+from .._torch.modes import mode_switches
 from .._torch.objects import runs_on_cudnn
 from .._torch.patches import watching_module_calls
 from .._tree import is_stateful
@@ -100,9 +101,10 @@ class ReplayState:
             self.calls_a_convolution |= isinstance(module, _CONVOLUTIONS)
             if self._lazy.defer(module, self._meet):
                 return
-            savers = self.inventory.scan((), module, late=not self._first_step)
-            self._met_in_step += [saver for saver in savers if saver not in self._baselines]
-            self._join(savers, late=not self._first_step and len(self._called) >= _MOST_EARLY)
+            with mode_switches()[2]():  # A copy must not be wrapped by a `torch.func` transform.
+                savers = self.inventory.scan((), module, late=not self._first_step)
+                self._met_in_step += [saver for saver in savers if saver not in self._baselines]
+                self._join(savers, late=not self._first_step and len(self._called) >= _MOST_EARLY)
             late = [saver for saver in savers if saver not in self._always]
             self._called[id(module)] = weakref.ref(module), late
         if late:

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .functorch import has_dual_level, is_wrapped, layers
+
 # A distribution and a TensorDict keep the leading dimensions of their tensors under these names.
 BATCH_SHAPE_ATTRIBUTES = ("_batch_shape", "_batch_size")
 
@@ -26,6 +28,8 @@ def accumulation_hooks(leaf: Tensor) -> dict[int, Callable[..., Any]]:
 
 def version(tensor: Tensor) -> int:
     """How often `tensor` has been updated in place. Inference tensors keep no count."""
+    if is_wrapped(tensor):  # A wrapper of `torch.func` misses some updates, or all of them.
+        tensor = layers(tensor)[-1]
     return 0 if tensor.is_inference() else tensor._version
 
 
@@ -133,7 +137,8 @@ def version_witness(tensor: Tensor) -> Tensor:
     # Some backends accept new data only if it has the same conjugate and negative bits.
     tensor = tensor.conj() if tensor.is_conj() else tensor
     witness = (with_negative_bit(tensor) if tensor.is_neg() else tensor).detach()
-    witness.data = _nothing(tensor.device)
+    with torch._C.DisableTorchFunction():  # The compiler would take this for the body's doing.
+        witness.data = _nothing(tensor.device)
     return witness
 
 
@@ -189,11 +194,9 @@ def is_python_number(tensor: Tensor) -> bool:
     return torch.result_type(tensor, torch.empty((), dtype=narrow, device="cpu")) == narrow
 
 
-def active_transform() -> str | None:
-    """The kind of transform, other than reverse-mode autograd, that the caller runs under."""
-    if is_under_torch_func():
-        return "a torch.func transform"
-    return "forward-mode differentiation" if torch.autograd.forward_ad._current_level >= 0 else None
+def is_transformed() -> bool:
+    """Whether the caller runs under `torch.func` or forward mode."""
+    return is_under_torch_func() or has_dual_level()
 
 
 def raw_fields(item: object, native: type) -> bytes:

@@ -243,3 +243,15 @@ def test_backward_that_logs_to_a_list_in_its_closure():
         return grads(out.sum(), w), log
 
     compiled_matches(scenario)
+
+
+@pytest.mark.usefixtures("no_fallback")
+def test_a_y_that_is_a_small_slice_of_a_large_tensor():
+    def scenario(scan):
+        w = leaf(2000)
+        step = lambda h, x: ((h * w + x).sin(), torch.nn.functional.mse_loss(h, w))
+        sliced = lambda h, x: (h := step(h, x)[0], h[:2])
+        ys = [scan(fn, torch.ones(2000), torch.randn(12))[1] for fn in (step, sliced)]
+        return grads(ys[0].sum() + ys[1].sum(), w)
+
+    scan_matches(scenario, compile=True)

@@ -10,7 +10,7 @@ from torch.utils import checkpoint as native
 
 import checkpointing
 
-from ..oracle import assert_same, grads, leaf, matches, plain_loop, rotation, scan_matches
+from ..oracle import grads, leaf, matches, rotation, scan_matches
 from .models import WIDTH, Cell, Recurrent, gradients, sequence
 
 
@@ -103,36 +103,6 @@ def test_transforms_in_the_body(derivative):
 def dual_derivative(f, h):
     with forward_ad.dual_level():
         return forward_ad.unpack_dual(f(forward_ad.make_dual(h, h.cos()))).tangent
-
-
-TRANSFORMS = {
-    "grad": lambda f, h: func.grad(f)(h),
-    "vjp": lambda f, h: func.vjp(f, h)[1](torch.ones(())),
-    "jacrev": lambda f, h: func.jacrev(f)(h),
-    "hessian": lambda f, h: func.hessian(f)(h),
-    "vmap": lambda f, h: func.vmap(f)(h),
-    "jvp": lambda f, h: func.jvp(f, (h,), (h.cos(),)),
-    "forward_ad": dual_derivative,
-}
-
-
-def looped(loop, w, **options):
-    return lambda h: square_norm(loop(h, lambda h: h @ w + 0.3 * h.tanh(), 8, **options))
-
-
-@pytest.mark.parametrize("name", TRANSFORMS)
-def test_transforms_around_a_loop_are_refused_and_the_remedy_works(name):
-    h, w, loop = torch.randn(2, WIDTH), rotation(), checkpointing.gradient_checkpointing
-    with pytest.raises(checkpointing.CheckpointError, match="block_size=0"):
-        TRANSFORMS[name](looped(loop, w), h)
-    expected = TRANSFORMS[name](looped(plain_loop, w), h)
-    assert_same(TRANSFORMS[name](looped(loop, w, block_size=0), h), expected)
-
-
-@pytest.mark.parametrize("name", ["vmap", "jvp", "forward_ad"])
-def test_transforms_around_a_loop_work_without_grad(name):
-    with torch.no_grad():
-        matches(lambda loop: TRANSFORMS[name](looped(loop, rotation()), torch.randn(2, WIDTH)))
 
 
 @pytest.mark.parametrize("vectorize", [False, True])

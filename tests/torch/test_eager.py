@@ -25,8 +25,8 @@ from checkpointing._torch.graph import (
 )
 from checkpointing._torch.objects import (
     accumulation_hooks,
-    active_transform,
     global_python_generator,
+    is_transformed,
     module_tables,
     raw_fields,
     set_version,
@@ -190,12 +190,12 @@ def test_module_tables_are_live():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_active_transform():
-    seen = [active_transform()]
-    torch.vmap(lambda x: seen.append(active_transform()) or x)(torch.ones(2))
+def test_is_transformed():
+    seen = [is_transformed()]
+    torch.vmap(lambda x: seen.append(is_transformed()) or x)(torch.ones(2))
     with torch.autograd.forward_ad.dual_level():
-        seen.append(active_transform())
-    assert seen == [None, "a torch.func transform", "forward-mode differentiation"]
+        seen.append(is_transformed())
+    assert seen == [False, True, True]
 
 
 def test_raw_fields_follow_the_generator():

@@ -1,0 +1,272 @@
+"""Runs each block of steps for real, and replaces its graph with one `Recomputed` node."""
+
+import dataclasses
+import functools
+import itertools
+import math
+import sys
+import warnings
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from ..._replay import scope
+from ..._tensors import is_plain
+from ..._torch.functorch import batched_by_every_vmap, layers, outside_transforms
+from ..._torch.graph import next_node_number
+from ..._torch.modes import mode_switches
+from ..._torch.objects import version
+from ..._tree import Nest, flatten, keep_whole
+from ..loop import Loop
+from ..replay import Replay, running_steps
+from .derivatives import Call, Recomputed
+from .pure import PureSteps, Summary, tracked, versions_of
+from .watch import Watch, refusal
+
+
+class _Outcome(NamedTuple):
+    """What a block has left once its graph is dropped. `results` are as in `PureSteps`."""
+
+    steps: range
+    state: Nest  # The next state, without its tensors.
+    refilled: dict[int, Any]  # The containers that it shares with the previous state.
+    sizes: tuple[int, int]  # How many of the results are state tensors and `ys`.
+    results: list[Tensor]
+    sources: dict[int, int]  # For each result that needs a node, the first index that it has.
+    written: list[int]  # The state tensors that were updated in place.
+    summary: Summary | None
+
+
+class TransformedPass:
+    """The forward pass of one loop under `torch.func`. It can be used once."""
+
+    def __init__(self, loop: Loop) -> None:
+        self._proxies = scope.current().proxies
+        self._loop = dataclasses.replace(loop, xs=self._swapped(loop.xs))
+        self._replays: list[Replay] = []
+        self._survivors: list[list[weakref.ref[Tensor]]] = []  # For each block with a graph.
+        # An update of this memory would, in the plain loop, also reach an earlier state or `y`.
+        self._shared: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    def run(self, carry: Any) -> tuple[Any, list[Tensor]]:
+        loop, pieces = self._loop, []
+        if loop.block.items is not None:
+            loop.block.items.keep()
+        try:
+            with loop.progress_bar("forward", loop.known_length) as advance_bar:
+                for steps, xs in self._blocks():
+                    carry, ys, done = self._checkpoint(carry, xs, steps)
+                    pieces += [ys] if ys else []
+                    advance_bar(done)
+                    if done < len(steps):
+                        break
+            loop.block.stacker.finish()
+        except BaseException:
+            with outside_transforms():
+                for replay in reversed(self._replays):
+                    replay.state.roll_back()
+            raise
+        if loop.block.items is not None:
+            loop.block.items.finish()
+        self._warn()
+        return carry, loop.block.stacker.unite(pieces)
+
+    def _blocks(self) -> Iterator[tuple[range, list[Tensor]]]:
+        """Without a known length each block is a step longer, so memory still grows as the root."""
+        loop, settings, length = self._loop, self._loop.settings, self._loop.known_length
+        size = settings.block_size
+        if length is None:
+            start = 0
+            for count in itertools.repeat(size) if size else itertools.count(1):
+                if not (steps := range(start, min(start + count, loop.axis.length or sys.maxsize))):
+                    return
+                yield steps, []
+                start = steps.stop
+        assert length is not None
+        if settings.checkpoints:
+            size = -(-length // settings.checkpoints)
+        elif not size or settings.memory_budget:
+            size = math.isqrt(length - 1) + 1
+        blocks = [range(start, min(start + size, length)) for start in range(0, length, size)]
+        windows = [loop.axis.divide(x, list(map(len, blocks))) for x in loop.xs]
+        for number, steps in enumerate(blocks):
+            yield steps, [x[number] for x in windows]
+
+    def _checkpoint(
+        self, carry: Any, xs: list[Tensor], steps: range
+    ) -> tuple[Any, list[Tensor], int]:
+        """Returns the next carry, the `ys`, and the number of steps that have run."""
+        containers: list[Any] = []
+        state = flatten(carry, open_modules=False, containers=containers)
+        state, values = (
+            state._replace(tensors=self._swapped(state.tensors)),
+            state.structure.values(),
+        )
+        for module in (value for value in values if isinstance(value, nn.Module)):
+            keep_whole(module)
+        with outside_transforms():
+            self._replays.append(replay := Replay(self._loop, values))
+            replay.state.adopt(values)
+        watch, log, versions = Watch(self._proxies), scope.StepLog(), versions_of(xs)
+        watch.allow([*state.tensors, *xs])
+        with running_steps(dataclasses.replace(scope.current(), log=log)):
+            outcome = self._run_steps(state, containers, xs, steps, watch)
+        with outside_transforms():
+            replay.state.finish()
+        if (outer := scope.current().log) is not None:
+            outer.has_surrogate |= log.has_surrogate
+        results, (tensors, ys) = list(outcome.results), outcome.sizes
+        if outcome.sources:
+            attached = self._attach(state, xs, versions, outcome, watch, log.has_surrogate)
+            results = [attached.get(outcome.sources.get(i, -1), t) for i, t in enumerate(results)]
+        # The caller's own tensor gets what was done in place to the copy that stood for it.
+        own = dict(zip(map(id, results[tensors + ys :]), state.tensors))
+        for index in outcome.written:
+            state.tensors[index].copy_(results[tensors + ys + index])
+        results = [own.get(id(result), result) for result in results]
+        carry = outcome.state.into(outcome.refilled, results[:tensors])
+        return carry, results[tensors : tensors + ys], len(outcome.steps)
+
+    def _run_steps(
+        self, state: Nest, containers: list[Any], xs: list[Tensor], steps: range, watch: Watch
+    ) -> _Outcome:
+        """The steps work on copies, since the node saves the state's own tensors."""
+        first_node, copies, kept = next_node_number(), list[Any](), list[Any]()
+        working = [tensor.clone() for tensor in state.tensors]
+        versions, carry = versions_of(working), state.with_tensors(working)
+        flatten(carry, open_modules=False, containers=copies)
+        carry, ys, stop = self._call_block(carry, xs, steps, watch)
+        after = flatten(carry, open_modules=False, containers=kept)
+        after, ys = after._replace(tensors=self._swapped(after.tensors)), self._swapped(ys)
+        originals = dict(zip(map(id, copies), containers))
+        written = [i for i, (copy, then) in enumerate(versions) if version(copy) != then]
+        self._check_writes(state.tensors, working, written, after.tensors)
+        results, sources, firsts = [*after.tensors, *ys, *working], {}, dict[int, int]()
+        untouched = {
+            id(working[i]): state.tensors[i] for i in range(len(working)) if i not in written
+        }
+        with mode_switches()[0]():
+            for index, result in enumerate(results):
+                if id(result) not in untouched and watch.has_made(result):
+                    sources[index] = firsts.setdefault(id(result), index)
+            watch.check_graph([results[index] for index in firsts.values()])
+        summary = None
+        if sources and self._loop.settings.verify:
+            summary = Summary.of(after, ys, first_node, watch.foreign)
+        return _Outcome(
+            range(steps.start, stop),
+            after._replace(tensors=[]),
+            {n: originals[id(c)] for n, c in enumerate(kept) if id(c) in originals},
+            (len(after.tensors), len(ys)),
+            [
+                t.detach() if i in sources else untouched.get(id(t), t)
+                for i, t in enumerate(results)
+            ],
+            sources,
+            written,
+            summary,
+        )
+
+    def _call_block(
+        self, carry: Any, xs: list[Tensor], steps: range, watch: Watch
+    ) -> tuple[Any, list[Tensor], int]:
+        """Also returns the step at which it stopped."""
+        block, condition, replay = self._loop.block, self._loop.condition, self._replays[-1]
+        if condition is None:
+            with replay.state.watching_modules(), watch.active():
+                return *block.run_eagerly(carry, xs, steps.start, steps.stop), steps.stop
+        pieces, draws, items = [], replay.condition_draws, block.items
+        for step in steps:
+            known = 0 if items is None else len(items.tensors)
+            if not draws.evaluate(functools.partial(condition, carry)):
+                break
+            watch.expect([] if items is None else self._swapped(items.latest_tensors(known)))
+            with replay.state.watching_modules(), watch.active():
+                carry, ys = block.run_eagerly(carry, xs, step, step + 1)
+            draws.after_step(step)
+            pieces.append(ys)
+        return carry, block.stacker.unite(pieces), steps.start + len(pieces)
+
+    def _check_writes(
+        self, given: list[Tensor], working: list[Tensor], written: list[int], after: list[Tensor]
+    ) -> None:
+        memory = [_memory(tensor) for tensor in given]
+        if any(memory.count(memory[i]) > 1 or memory[i] in self._shared for i in written):
+            raise refusal(
+                "updates in place a state tensor that shares memory with another, or with a y",
+                "Update it out of place",
+            )
+        copies = {_memory(copy): original for copy, original in zip(working, memory)}
+        views = [t for t in after if not any(t is copy for copy in working)]
+        self._shared.update(m for m in map(_memory, views) if m in copies)
+        for of_y in map(_memory, self._loop.block.stacker.latest):
+            self._shared.add(copies.get(of_y, of_y))
+
+    def _attach(
+        self,
+        state: Nest,
+        xs: list[Tensor],
+        x_versions: list[tuple[Tensor, int]],
+        outcome: _Outcome,
+        watch: Watch,
+        has_surrogate: bool,
+    ) -> dict[int, Tensor]:
+        """The results that need a node, by their first index."""
+        replay, returned = self._replays[-1], sorted(set(outcome.sources.values()))
+        if any(version(x) != then for x, then in x_versions):
+            raise refusal("updates its x in place", "Update a clone of it")
+        with mode_switches()[0]():
+            captured = watch.captured()
+            self._survivors.append(watch.survivors())
+        inputs = [batched_by_every_vmap()]
+        inputs += [t.clone() if i in outcome.written else t for i, t in enumerate(state.tensors)]
+        inputs += [*xs, *(tensor if before is None else before for tensor, before in captured)]
+        steps = PureSteps(
+            self._loop.block,
+            outcome.steps,
+            replay,
+            state.structure,
+            (len(state.tensors), len(xs)),
+            [tensor for tensor, _ in captured],
+            {id(tensor) for tensor, before in captured if before is not None},
+            x_versions + versions_of([tensor for tensor, before in captured if before is None]),
+            tracked(inputs),
+            returned,
+            outcome.summary,
+        )
+        values = [outcome.results[index] for index in returned]
+        call = Call(steps, len(inputs), has_surrogate)
+        return dict(zip(returned, Recomputed.apply(call, *inputs, *values)))
+
+    def _swapped(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return [self._proxies.get(id(tensor), tensor) for tensor in tensors]
+
+    def _warn(self) -> None:
+        settings = self._loop.settings
+        ignored = {
+            "compile": settings.compile,
+            "memory_budget": settings.memory_budget,
+            "checkpoints": settings.checkpoints and self._loop.known_length is None,
+            "offload": settings.offload not in ("cpu", None),
+        }
+        if self._survivors and (names := [name for name, is_set in ignored.items() if is_set]):
+            warnings.warn(
+                f"under a torch.func transform, this loop ignores {' and '.join(names)}. It runs "
+                "eager blocks, and keeps their states on the device. Size them with block_size.",
+                stacklevel=2,
+            )
+        kept = sum(any(ref() is not None for ref in refs) for refs in self._survivors)
+        if 2 * kept > len(self._survivors):
+            warnings.warn(
+                "the body keeps tensors with a graph outside its state, so under a torch.func "
+                "transform this loop saves little memory. Return them, or detach them.",
+                stacklevel=2,
+            )
+
+
+def _memory(tensor: Tensor) -> Any:
+    plain = layers(tensor)[-1]
+    with mode_switches()[0]():
+        return plain.untyped_storage() if is_plain(plain) else plain

@@ -1,0 +1,178 @@
+"""Finds the tensors that a block of steps takes from outside, however they are wrapped."""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from ..._errors import CheckpointError
+from ..._torch.functorch import has_graph, layers, level_of, transforms
+from ..._torch.graph import Edge, Node, is_leaf_node, new_nodes, next_node_number, node_number
+from ..._torch.modes import mode_switches
+from ..._torch.objects import version
+from ..._torch.patches import rewriting_function_arguments
+
+_HOOKS = ("register_hook", "retain_grad")
+_STATISTICS = ("batch_norm", "instance_norm")  # These do not declare that they write.
+
+
+def refusal(what: str, remedy: str) -> CheckpointError:
+    return CheckpointError(
+        f"the body {what}, which cannot be replayed under a torch.func transform. {remedy}, or run "
+        "the plain loop with block_size=0."
+    )
+
+
+@dataclass(slots=True)
+class _Met:
+    tensor: weakref.ref[Tensor]
+    version: int
+    is_own: bool  # Whether it has a node that these steps have made.
+    before: Tensor | None = None  # A copy from before the first update in place.
+
+
+class Watch(TorchFunctionMode):
+    """Notes every tensor that a torch function is given.
+
+    A tensor with an older graph is captured. One without a graph may be captured or made by a step.
+    It is held weakly, and counts as captured if it outlives the steps' graph.
+    """
+
+    def __init__(self, proxies: Mapping[int, Tensor]) -> None:
+        """`proxies` are those of an enclosing loop's replay."""
+        super().__init__()
+        self._proxies, self._depth, self._first = proxies, len(transforms()), next_node_number()
+        self._met: dict[int, _Met] = {}
+        self._kept: list[Tensor] = []
+        self._entries: set[Edge | int] = (
+            set()
+        )  # The edges into older graphs, and the ids of leaves.
+        self.foreign: set[Node] = set()
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        name = getattr(func, "__name__", "")
+        if name in _HOOKS:
+            raise refusal(f"calls {name}", "Use an autograd Function")
+        given = [*args, *kwargs.values()] if kwargs else args
+        self._meet_all(given)
+        if name in _STATISTICS:
+            self._back_up(t for t in _tensors(given) if not has_graph(t))
+        elif name == "__setitem__" or (name.endswith("_") and not name.endswith("__")):
+            self._back_up(_tensors(args[:1]))
+        result = func(*args, **(kwargs or {}))
+        self._meet_all([result])
+        return result
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        def meet(args: Any) -> Any:
+            self._meet_all(args)
+            return tuple(self._proxies.get(id(item), item) for item in args)
+
+        with self, rewriting_function_arguments(meet):
+            yield
+
+    def allow(self, tensors: Iterable[Tensor]) -> None:
+        """These are inputs of the steps already, so their graphs may be reached."""
+        with mode_switches()[0]():
+            for tensor in tensors:
+                self._keep(layers(tensor))
+
+    def expect(self, tensors: Iterable[Tensor]) -> None:
+        """These come from outside the steps, however new their nodes are."""
+        with mode_switches()[0]():
+            for tensor in tensors:
+                self._keep(layers(tensor))
+                self._note(tensor, is_own=False)
+
+    def check_graph(self, results: Sequence[Tensor]) -> None:
+        """Refuses a gradient that would go to a tensor that no torch function was given."""
+        roots = [(t.grad_fn, t.output_nr) for result in results for t in layers(result)]
+        for edge in new_nodes(roots, self._first, {None}, self.foreign)[1]:
+            if (id(edge[0].variable) if is_leaf_node(edge[0]) else edge) not in self._entries:
+                raise refusal(
+                    "hands a captured tensor to TorchScript or to an extension",
+                    "Carry that tensor in the state",
+                )
+
+    def has_made(self, tensor: Tensor) -> bool:
+        """Whether these steps have given it a node, at any level."""
+        nodes = [layer.grad_fn for layer in layers(tensor)]
+        return any(
+            node is not None and node_number(node) >= self._first and node not in self.foreign
+            for node in nodes
+        )
+
+    def captured(self) -> list[tuple[Tensor, Tensor | None]]:
+        """Each with a copy from before the steps, if they wrote to it. Drop their graph first."""
+        found = []
+        for met in list(self._met.values()):
+            if (tensor := met.tensor()) is not None and not met.is_own:
+                if met.before is None and version(tensor) != met.version:
+                    raise refusal(
+                        "updates a captured tensor through a view or an argument",
+                        "Carry that tensor in the state",
+                    )
+                found.append((tensor, met.before))
+        return found
+
+    def survivors(self) -> list[weakref.ref[Tensor]]:
+        """The tensors that keep a part of the steps' graph alive, once the loop has dropped it."""
+        alive = [
+            (met, tensor)
+            for met in list(self._met.values())
+            if (tensor := met.tensor()) is not None
+        ]
+        return [met.tensor for met, tensor in alive if self.has_made(tensor)]
+
+    def _meet_all(self, items: Iterable[Any]) -> None:
+        for given in _tensors(items):
+            tensor = self._proxies.get(id(given), given)
+            # A transform inside the body shows what it wraps through `active`.
+            if id(tensor) not in self._met and level_of(tensor) <= self._depth:
+                with mode_switches()[0]():
+                    inner = layers(tensor)
+                    is_own = self.has_made(tensor)
+                    if not is_own and any(layer.requires_grad for layer in inner):
+                        self._keep(inner)
+                    self._note(tensor, is_own=is_own)
+
+    def _keep(self, inner: list[Tensor]) -> None:
+        self._kept += inner
+        self.foreign.update(layer.grad_fn for layer in inner)
+        self._entries.update(id(t) if t.is_leaf else (t.grad_fn, t.output_nr) for t in inner)
+
+    def _note(self, tensor: Tensor, *, is_own: bool) -> None:
+        forget = functools.partial(_forget, weakref.ref(self), id(tensor))
+        self._met[id(tensor)] = _Met(weakref.ref(tensor, forget), version(tensor), is_own)
+
+    def _back_up(self, tensors: Iterable[Tensor]) -> None:
+        for given in tensors:
+            tensor = self._proxies.get(id(given), given)
+            met = self._met.get(id(tensor))
+            if met is None or met.is_own or met.before is not None:
+                continue
+            if version(tensor) == met.version:
+                with torch.enable_grad():
+                    met.before = tensor.clone()
+
+
+def _forget(watch: weakref.ref[Watch], key: int, _: object) -> None:
+    if (alive := watch()) is not None:
+        alive._met.pop(key, None)
+
+
+def _tensors(items: Iterable[Any]) -> Iterator[Tensor]:
+    for item in items:
+        if isinstance(item, Tensor):
+            yield item
+        elif isinstance(item, (tuple, list)):
+            yield from _tensors(item)
