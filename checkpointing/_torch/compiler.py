@@ -1,5 +1,7 @@
 """Tracing to FX graphs, partitioning them, and Inductor. Each is imported when it is used."""
 
+import concurrent.futures
+import functools
 import sys
 import types
 from collections.abc import Callable, Sequence
@@ -99,6 +101,17 @@ def is_lowered(op: Any) -> bool:
     return op in lowerings and op not in fallbacks
 
 
+@functools.cache
+def _probe_vector_instructions() -> None:
+    """Inductor builds a test program for each instruction set in turn. This builds them at once."""
+    from torch._inductor import cpu_vec_isa
+
+    flags = set(cpu_vec_isa.x86_isa_checker())
+    sets = [isa for isa in cpu_vec_isa.supported_vec_isa_list if flags.issuperset(str(isa).split())]
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        list(pool.map(bool, sets))
+
+
 def inductor_kernel(module: Any, options: dict[str, Any]) -> Callable[..., Sequence[Tensor]]:
     """Compiles an FX graph for inputs with the shapes and strides that it was traced with."""
     import copy
@@ -110,6 +123,8 @@ def inductor_kernel(module: Any, options: dict[str, Any]) -> Callable[..., Seque
     from . import inductor_patches
 
     likes = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
+    if any(like.is_cpu for like in likes):
+        _probe_vector_instructions()
     fresh = torch.fx.GraphModule(module, copy.deepcopy(module.graph))
     for node in fresh.graph.nodes:
         node.meta = {}
