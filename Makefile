@@ -32,6 +32,9 @@ lint: $(VENV)/.has-test $(VENV)/.has-lint
 
 benchmark: $(VENV)/.has-equinox
 	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks.first_call
+	$(BIN)/python -m benchmarks.budgets
+	$(BIN)/python -m benchmarks.transforms
 	$(BIN)/python -m benchmarks.regions
 	$(BIN)/python -m benchmarks.rematerialize
 

@@ -7,68 +7,68 @@ from collections.abc import Sequence
 
 import torch
 
-from .measure import build, interleaved, peak, print_table, ratio, seconds
-from .methods import Job, job
+from .measure import build, interleaved, peak, print_table, ratio
+from .methods import LABELS, Job, job
 from .workloads import WORKLOADS
 
-METHODS = ["reentrant", "non-reentrant", "scan", "static", "compiled", "torch.compile", "equinox"]
-_COMPILING = ("compiled", "torch.compile", "equinox")
 _TOLERANCE = 1e-3  # float32, summed in another order over thousands of steps
+_SECONDS, _SPREAD = "Plain loop, seconds", "Largest gap between halves"
+_FAILS = ("torch.compile", "meta")  # It cannot differentiate twice.
+
+Column = dict[str, str]
 
 
 def difference(gradients: Sequence[torch.Tensor], reference: Sequence[torch.Tensor]) -> float:
     return max(float((a.cpu() - b).norm() / b.norm()) for a, b in zip(gradients, reference))
 
 
-def report(name: str, arguments: argparse.Namespace) -> bool:
-    """Prints one workload's table. Returns whether all gradients agree with the plain loop's."""
-    device = arguments.device
-    workload = build(name, device, arguments.steps)
-    jobs: dict[str, Job] = {"plain": job("plain", name, workload)}
+def time_column(name: str, methods: list[str], arguments: argparse.Namespace) -> Column:
+    workload = build(name, arguments.device, arguments.steps)
+    jobs: dict[str, Job] = {method: job(method, name, workload) for method in methods}
     reference = [gradient.cpu().clone() for gradient in jobs["plain"]()]
-    first_call, errors, failed = {}, {"plain": 0.0}, []
-    for method in arguments.methods:
-        run = job(method, name, workload)
-        try:
-            first_call[method] = seconds(run, device)
-        except RuntimeError as error:
-            if method != "torch.compile":  # which cannot differentiate twice
-                raise
-            failed.append([method, f"fails: {str(error).splitlines()[0][:70]}", "", "", "", "", ""])
-            continue
-        jobs[method], errors[method] = run, difference(run(), reference)
-    times = interleaved(jobs, arguments.rounds, device)
-    rows = [
-        [
-            method,
-            f"{min(times[method]):.2f}",
-            f"{ratio(times[method], times['plain']):.2f}",
-            f"{ratio(times[method], times['reentrant']):.2f}" if "reentrant" in times else "",
-            f"{peak(method, name, device, arguments.steps):.1f}" if arguments.memory else "",
-            f"{errors[method]:.0e}" if method != "plain" else "",
-            f"{first_call[method]:.0f}" if method in _COMPILING else "",
-        ]
-        for method in jobs
-    ]
-    title = f"`{name}`, {len(workload.xs):,} steps"
-    columns = ["Time (s)", "/ plain", "/ reentrant", "Peak (MiB)", "Gradient error"]
-    print_table([title, *columns, "First call (s)"], rows + failed)
-    return all(error < _TOLERANCE for error in errors.values())
+    errors = {method: difference(run(), reference) for method, run in jobs.items()}
+    if wrong := [method for method, error in errors.items() if not error < _TOLERANCE]:
+        sys.exit(f"gradients differ from the plain loop's on {name}: {', '.join(wrong)}")
+    times = interleaved(jobs, arguments.rounds, arguments.device)
+    column = {LABELS[method]: f"{ratio(times[method], times['plain']):.2f}" for method in jobs}
+    column[_SECONDS] = f"{min(times['plain']):.2f}"
+    column["Largest gradient error"] = f"{max(errors.values()):.0e}"
+    if arguments.rounds > 1:  # The even and the odd rounds are two measurements of each ratio.
+        halves = [[ratio(times[m][i::2], times["plain"][i::2]) for i in (0, 1)] for m in jobs]
+        column[_SPREAD] = f"{max(max(pair) / min(pair) for pair in halves) - 1:.0%}"
+    return column
+
+
+def peak_column(name: str, methods: list[str], arguments: argparse.Namespace) -> Column:
+    peaks = {m: peak(m, name, arguments.device, arguments.steps) for m in methods}
+    return {LABELS[method]: f"{max(0.1, mib):.1f}" for method, mib in peaks.items()}
 
 
 def main() -> None:
-    installed = [m for m in METHODS if m != "equinox" or importlib.util.find_spec("equinox")]
+    peers = [method for method in LABELS if method != "plain"]
+    installed = [m for m in peers if m != "equinox" or importlib.util.find_spec("equinox")]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--methods", nargs="+", choices=METHODS, default=installed)
-    parser.add_argument("--rounds", type=int, default=9, help="timed runs of each method")
+    parser.add_argument("--methods", nargs="+", choices=peers, default=installed)
+    parser.add_argument("--rounds", type=int, default=8, help="timed runs of each method, or 0")
     parser.add_argument("--steps", type=int, help="instead of each workload's own length")
     parser.add_argument("--no-memory", dest="memory", action="store_false", help="time only")
     arguments = parser.parse_args()
     print(f"torch {torch.__version__}, {arguments.device}, {torch.get_num_threads()} threads\n")
-    if wrong := [name for name in arguments.workloads if not report(name, arguments)]:
-        sys.exit(f"gradients differ from the plain loop's on {', '.join(wrong)}")
+    for title, measure, is_wanted in (
+        ("Time / plain loop", time_column, arguments.rounds),
+        ("Peak MiB", peak_column, arguments.memory),
+    ):
+        if not is_wanted:
+            continue
+        columns = [
+            measure(n, [m for m in ("plain", *arguments.methods) if (m, n) != _FAILS], arguments)
+            for n in arguments.workloads
+        ]
+        labels = max(columns, key=len)
+        rows = [[label, *(column.get(label, "fails") for column in columns)] for label in labels]
+        print_table([title, *(f"`{name}`" for name in arguments.workloads)], rows)
 
 
 if __name__ == "__main__":

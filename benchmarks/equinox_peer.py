@@ -1,4 +1,4 @@
-"""The four workloads in JAX, on the same numbers, through Equinox's checkpointed scan."""
+"""The workloads in JAX, on the same numbers, through Equinox's checkpointed scan."""
 
 from collections.abc import Callable
 from typing import Any
@@ -16,8 +16,8 @@ from .workloads import Workload
 Model = tuple[Callable[..., Any], Callable[..., Any]]
 
 
-def _array(tensor: Tensor) -> jax.Array:
-    return jnp.asarray(tensor.detach().cpu().numpy())
+def _array(value: Tensor | int) -> jax.Array:
+    return jnp.asarray(torch.as_tensor(value).detach().cpu().numpy())
 
 
 def _captured(function: Any, name: str) -> Any:
@@ -77,8 +77,25 @@ def meta(workload: Workload) -> Model:
     return step, lambda _params, weights, _ys: error(weights, held_out)
 
 
+def forced(workload: Workload) -> Model:
+    rain = _array(_captured(workload.step, "rain"))
+
+    def step(params: Any, carry: Any, observed: jax.Array) -> Any:
+        (rates,), (day, soil, river) = params, carry
+        season = 1 + 0.5 * jnp.cos(2 * jnp.pi * day / 365)
+        runoff = rain[day] * jax.nn.sigmoid(4 * (soil - 1))
+        soil = soil + rain[day] - runoff - (season * rates[0] + rates[1]) * soil
+        river = (1 - rates[2]) * river + runoff
+        return (day + 1, soil, river), jnp.mean((rates[2] * river - observed) ** 2)
+
+    return step, _mean
+
+
+_MODELS = {model.__name__: model for model in (small_rnn, lstm, wave, meta, forced)}
+
+
 def equinox_job(name: str, workload: Workload) -> Callable[[], list[Tensor]]:
-    step, loss = {model.__name__: model for model in (small_rnn, lstm, wave, meta)}[name](workload)
+    step, loss = _MODELS[name](workload)
     inputs = jax.tree.map(_array, (workload.params, workload.init, workload.xs))
 
     @jax.jit

@@ -106,7 +106,11 @@ def _plug_heap() -> None:
 def _report_peak(method: str, name: str, device: str, steps: int | None, options: Any) -> None:
     workload = build(name, device, steps)
     run = job(method, name, workload, **options)
-    if method in ("compiled", "equinox"):  # a shorter loop would leave kernels to be compiled
+    if method in (
+        "compiled",
+        "torch.compile",
+        "equinox",
+    ):  # a shorter loop would leave kernels to be compiled
         run()
         _plug_heap()
     else:

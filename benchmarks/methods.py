@@ -16,6 +16,18 @@ from .workloads import Workload
 Scan = Callable[[Any, Any, Tensor], tuple[Any, Tensor]]
 Job = Callable[[], Sequence[Tensor]]
 
+LABELS = {
+    "plain": "Plain loop",
+    "rematerialize": "`rematerialize`",
+    "scan": "`scan`",
+    "static": "`scan(static=True)`",
+    "compiled": "`scan(compile=True)`",
+    "reentrant": "`torch.utils.checkpoint`, reentrant",
+    "non-reentrant": "`torch.utils.checkpoint`, non-reentrant",
+    "torch.compile": "`torch.compile(step)` in a plain loop",
+    "equinox": "Equinox's checkpointed scan",
+}
+
 
 def plain_scan(step: Any, carry: Any, xs: Tensor) -> tuple[Any, Tensor]:
     ys = []
@@ -42,7 +54,8 @@ def torch_checkpoint(
 
 def gradients(scan: Scan, workload: Workload) -> list[Tensor]:
     for leaf in (*workload.params, *workload.init):
-        leaf.grad = None
+        if isinstance(leaf, Tensor):
+            leaf.grad = None
     workload.loss(*scan(workload.step, workload.init, workload.xs)).backward()
     return [parameter.grad for parameter in workload.params]
 
@@ -65,6 +78,7 @@ def job(method: str, name: str, workload: Workload, *, order: int = 1, **options
         "plain": plain_scan,
         "reentrant": functools.partial(torch_checkpoint, reentrant=True, **options),
         "non-reentrant": functools.partial(torch_checkpoint, reentrant=False, **options),
+        "rematerialize": checkpointing.rematerialize()(plain_scan),
         "scan": functools.partial(checkpointing.scan, **options),
         "static": functools.partial(checkpointing.scan, static=True, **options),
         "compiled": functools.partial(checkpointing.scan, compile=True, **options),

@@ -1,12 +1,19 @@
 """The code in the README and the manual runs, and their links lead somewhere."""
 
+import contextlib
+import functools
 import re
 from pathlib import Path
 
 import pytest
+import torch
+
+import checkpointing
+from tests.oracle import seeded
 
 ROOT = Path(__file__).parent.parent
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+RECIPES = ROOT / "docs" / "recipes.md"
 
 
 def code_of(page):
@@ -23,13 +30,31 @@ def compiles(page):
     [
         pytest.param(page, id=page.name, marks=[pytest.mark.slow] * compiles(page))
         for page in PAGES
-        if code_of(page)
+        if code_of(page) and page != RECIPES
     ],
 )
 def test_code_runs(page):
     namespace = {"__name__": "__main__"}
     for block in code_of(page):
         exec(compile(block, str(page), "exec"), namespace)
+
+
+@pytest.mark.ecosystem
+@pytest.mark.filterwarnings("error:.*(saves|keeps).* memory")
+@pytest.mark.parametrize("block", code_of(RECIPES), ids=lambda block: block.split()[1])
+def test_a_recipe_gives_the_plain_gradients(block, monkeypatch):
+    def gradients(_):
+        exec(compile(block, str(RECIPES), "exec"), namespace := {"__name__": "__main__"})
+        found = [v for v in namespace.values() if isinstance(v, torch.nn.Parameter)]
+        modules = [v for v in namespace.values() if isinstance(v, torch.nn.Module)]
+        found += [weight for module in modules for weight in module.parameters()]
+        return torch.cat([t.grad.flatten() for t in found if t.is_leaf and t.grad is not None])
+
+    ours = seeded(gradients, None)
+    monkeypatch.setattr(checkpointing, "rematerialize", contextlib.nullcontext)
+    monkeypatch.setattr(checkpointing, "scan", functools.partial(checkpointing.scan, block_size=0))
+    plain = seeded(gradients, None)
+    assert (ours - plain).norm() < 1e-5 * plain.norm()
 
 
 def test_links_lead_to_files():

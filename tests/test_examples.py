@@ -44,6 +44,11 @@ def test_distillation(tmp_path: Path) -> None:
     assert after > figures["with ten real images instead"][0] > 50
 
 
+def test_maml(tmp_path: Path) -> None:
+    before, after = run("maml", tmp_path)["error on new tasks after adapting"]
+    assert after < 0.9 * before
+
+
 def test_char_rnn(tmp_path: Path) -> None:
     figures = run("char_rnn", tmp_path)
     before, after = figures["held-out bits per character"]
