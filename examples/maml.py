@@ -1,7 +1,7 @@
 """MAML (Finn et al., 2017) on sine waves, with a six-layer transformer and a batch of tasks.
 
 `vmap` adapts to all the tasks at once. `gradient_checkpointing` keeps one inner step's graph at a
-time, and `checkpoint` on each layer cuts that down to one layer's.
+time, and `checkpoint` on each layer cuts that down to one layer's. Each layer then runs five times.
 """
 
 import functools
@@ -16,7 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from checkpointing import checkpoint, gradient_checkpointing
 
-WIDTH, POINTS, TASKS, INNER_RATE = 16, 48, 4, 0.01
+WIDTH, POINTS, TASKS, INNER_RATE = 16, 64, 8, 0.01
 Weights = list[dict[str, Tensor]]  # One dict for each layer.
 
 
@@ -29,7 +29,7 @@ def sample_tasks(count: int, device: torch.device) -> list[Tensor]:
 
 def main() -> None:
     args = parser(__doc__).parse_args()
-    inner_steps, updates = (3, 10) if args.quick else (5, 80)
+    inner_steps, updates = (2, 3) if args.quick else (3, 40)
     torch.manual_seed(0)
 
     block = functools.partial(
@@ -39,10 +39,11 @@ def main() -> None:
     layers.to(args.device)
 
     def predict(weights: Weights, h: Tensor, block_size: int) -> Tensor:
-        for layer, own in zip(layers, weights):
-            call = functools.partial(func.functional_call, layer)
-            h = checkpoint(call, block_size=block_size)(own, h)
-        return h
+        first, *middle, last = (functools.partial(func.functional_call, one) for one in layers)
+        h = first(weights[0], h)
+        for layer, own in zip(middle, weights[1:]):
+            h = checkpoint(layer, block_size=block_size)(own, h)
+        return last(weights[-1], h)
 
     def adapt(x: Tensor, y: Tensor, block_size: int) -> Weights:
         def descend(weights: Weights) -> Weights:
