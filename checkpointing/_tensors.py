@@ -84,6 +84,11 @@ def overlap(one: Tensor, other: Tensor) -> bool:
     return bool(marks.as_strided(other.shape, other.stride(), other.storage_offset()).any())
 
 
+def read_only(tensor: Tensor) -> Tensor:
+    """A view that autograd refuses to use once its memory has been updated in place."""
+    return tensor.unsqueeze(0).unbind()[0]
+
+
 def checksum(tensor: Tensor) -> Tensor:
     """The sum of a plain tensor's bits, taken as integers. Any one changed element changes it."""
     flat = resolved(tensor.detach()).reshape(-1).contiguous()

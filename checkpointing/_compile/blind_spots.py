@@ -15,7 +15,7 @@ from .._objects import is_library
 from .._torch.compiler import distribution_checks
 from .graph_break import GraphBreak, Remedy
 from .indexing import as_key, gather, has_counter, is_tensor_counter, scatter
-from .symbols import Symbol, call_with_symbols, with_values
+from .symbols import Symbol, call_with_symbols, from_list, symbols_in, with_values
 
 if TYPE_CHECKING:
     from .tracer import Tracer
@@ -49,6 +49,8 @@ class BlindSpots(TorchFunctionMode):
                 return None
         elif name == "__get__" and _name_of(func.__self__) == "__cuda_array_interface__":
             note(GraphBreak("hands a tensor to another library's kernel"))
+        if name in _TAKE_LISTS and symbols_in(args):
+            return from_list(func, args, kwargs)
         if any(type(argument) is Symbol for argument in (*args, *kwargs.values())):
             return call_with_symbols(func, args, kwargs)
         return func(*args, **kwargs)
@@ -61,6 +63,7 @@ class BlindSpots(TorchFunctionMode):
 
     def _index(self, func: Any, tensor: Tensor, key: Any, *value: Any) -> Any:
         key, gathered = as_key(key), self._tracer.gathered
+        self._tracer.refuse_handlers("an index")
         if not self._tracer.is_forked:  # A real step must get the view.
             with self._tracer.paused():
                 key = tuple([int(entry) if is_tensor_counter(entry) else entry for entry in key])

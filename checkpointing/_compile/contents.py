@@ -38,9 +38,12 @@ class Change(NamedTuple):
 
     @property
     def only_replaces_results(self) -> bool:
-        """Whether attributes or entries that held tensors were given other tensors, and no more."""
-        values = (value for pair in self.pairs or () for value in pair)
-        return bool(self.pairs) and self._table is not None and all(map(tensors_of, values))
+        """Whether attributes or entries that held tensors were given like tensors, and no more.
+
+        They must be alike, since the tracer does not see a step read the old one's shape.
+        """
+        kinds = [[_kinds(value) for value in pair] for pair in self.pairs or ()]
+        return bool(kinds) and self._table is not None and all(a and a == b for a, b in kinds)
 
     @property
     def _table(self) -> Any:
@@ -67,6 +70,10 @@ def tensors_of(value: Any) -> list[Tensor]:
     """The tensors of `value`, if it is a tensor or a tuple of nothing else."""
     items = value if isinstance(value, tuple) else (value,)
     return list(items) if all(isinstance(item, Tensor) for item in items) else []
+
+
+def _kinds(value: Any) -> list[tuple[Any, ...]]:
+    return [(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors_of(value)]
 
 
 def changes(snapshot: Iterable[Held]) -> list[Change]:

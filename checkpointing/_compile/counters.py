@@ -61,16 +61,16 @@ class Counters:
         """`result` is that of the state which the traced step has returned."""
         self._following = list(map(self.formulas.slot, self._read(result)))
 
-    def check_guards(self, state: Structure, start: int, stop: int | None) -> None:
-        """Raises a `GraphBreak` unless the trace holds for all those steps."""
-        if not self.formulas.guards:
-            return
-        if stop is None:
-            raise self.formulas.guards[0]
+    def broken_guards(self, state: Structure, start: int, stop: int | None) -> list[GraphBreak]:
+        """The reasons why the trace may not hold for all those steps."""
+        if stop is None or not self.formulas.guards:
+            return self.formulas.guards
         try:
             self._evaluate(state, start, stop)
-        except (ArithmeticError, ValueError, TypeError) as error:
-            raise GraphBreak(f"fails for a later value of a counter ({describe(error)})") from None
+        except (ArithmeticError, IndexError, ValueError, TypeError) as error:
+            failure = GraphBreak(f"fails for a later value of a counter ({describe(error)})")
+            return list(self.formulas.broken) or [failure]
+        return list(self.formulas.broken)
 
     def run(self, state: Structure, start: int, stop: int) -> tuple[Structure, list[Tensor]]:
         """The state's structure after those steps, and the numbers that their kernels need."""

@@ -143,7 +143,9 @@ class Examiner:
         program, binding = scout.trace(watch, changed_numbers(state.structure, after.structure))
         if binding.left_results and self._length is None:
             raise binding.left_results[0]  # The last step is not known beforehand.
-        binding.counters.check_guards(after.structure, step + 1, self._length)
+        self._breaks += binding.counters.broken_guards(after.structure, step + 1, self._length)
+        if self._breaks:
+            return
         stop = sys.maxsize if self._length is None else self._length - bool(binding.left_results)
         self.runner = Runner(program, binding, block.axis, self._settings, self._length)
         self.compiled = range(step + 1, stop)

@@ -1,6 +1,8 @@
 """The reasons why a body cannot be compiled, and what to do about each."""
 
+import dis
 import enum
+import functools
 import inspect
 import sys
 import traceback
@@ -12,6 +14,8 @@ from torch import nn
 
 from .._objects import is_library
 
+_EXCEPT_CLAUSE = frozenset({"CHECK_EXC_MATCH", "JUMP_IF_NOT_EXC_MATCH"})
+
 
 class Remedy(enum.Enum):
     """A test mends a body by each of these, and checks that it then compiles."""
@@ -20,6 +24,7 @@ class Remedy(enum.Enum):
     MASK = "Multiply by the mask, which keeps the shape."
     STACK = "Join the tensors with torch.stack."
     TABLE = "Compute what depends on the counter before the loop, as a tensor, and index that."
+    NUMBER = "Leave out float(), and call the functions of math as math.sqrt(t)."
     DRAW = "Draw with torch's default generator, and do not seed it in the body."
     CARRY = "Carry what changes in the state, or return it as a y of scan."
     OUTSIDE = "Move that out of the body."
@@ -53,6 +58,11 @@ def users_frames() -> Iterator[types.FrameType]:
     for frame, _ in traceback.walk_stack(sys._getframe()):
         if not is_library(frame.f_globals.get("__name__")):
             yield frame
+
+
+@functools.lru_cache(1024)
+def has_an_except_clause(code: types.CodeType) -> bool:
+    return any(step.opname in _EXCEPT_CLAUSE for step in dis.get_instructions(code))
 
 
 def summary(breaks: Iterable[GraphBreak], body: Any) -> str:

@@ -73,12 +73,16 @@ def _resolve_first(tensor: Tensor, key: Key) -> tuple[int, Tensor, Key]:
         )
         index = torch.arange(count, device=device) * step + first
     else:
-        index = symbol.formulas.feed(
-            symbol.formulas.apply(operator.index, symbol), torch.int64, device
-        )
-        index = index.reshape(1)
+        checked = symbol.formulas.apply(_in_bounds, symbol, size)
+        index = symbol.formulas.feed(checked, torch.int64, device).reshape(1)
     rest = (*key[:place], slice(None) if type(entry) is slice else 0, *key[place + 1 :])
     return dim, torch.where(index < 0, index + size, index), rest
+
+
+def _in_bounds(index: int, size: int) -> int:
+    if not -size <= operator.index(index) < size:
+        raise IndexError(f"index {index} is out of bounds for a dimension with size {size}")
+    return operator.index(index)
 
 
 def _range(size: int, *bounds: int | None) -> range:
@@ -106,30 +110,44 @@ class Gathered:
     def __init__(self) -> None:
         # For the storage of each copy: that of its source, the copy itself, and its key.
         self._sources: dict[Any, tuple[Any, Tensor, Key]] = {}
-        self._stale: set[Any] = set()
+        self._stale: set[Any] = set()  # The copies that have missed a write.
+        self._written: set[Any] = set()  # The copies with a write that their source has missed.
 
     def add(self, copy: Tensor, source: Tensor, key: Key) -> None:
         self._sources[_storage(copy)] = _storage(source), copy, key
 
     def note_write(self, tensor: Tensor) -> None:
-        written = _storage(tensor)
-        for copy, (source, _, _) in self._sources.items():
-            if written in (copy, source):
-                self._stale.add(source if written is copy else copy)
+        """Any two copies of one tensor may be of the same elements in some step."""
+        line = self._with_sources(_storage(tensor))
+        for copy in self._sources:
+            if copy is line[0]:
+                self._written.add(copy)
+            elif copy not in line and self._with_sources(copy)[-1] is line[-1]:
+                self._stale.add(copy)
 
     def note_assignment(self, tensor: Tensor, key: Key, value: Any) -> None:
         """`tensor[key] += ...` writes to the copy, and then puts it back where it came from."""
-        for source, copy, its_key in self._sources.values():
+        for storage, (source, copy, its_key) in self._sources.items():
             is_same_key = len(key) == len(its_key) and all(map(operator.is_, key, its_key))
             if value is copy and is_same_key and source is _storage(tensor):
-                self._stale.discard(source)
+                self._written.discard(storage)
 
     def is_stale(self, tensor: Tensor) -> bool:
-        return bool(self._stale) and is_plain(tensor) and _storage(tensor) in self._stale
+        if not (self._stale or self._written) or not is_plain(tensor):
+            return False
+        storage = _storage(tensor)
+        behind = (self._with_sources(copy)[1:] for copy in self._written)
+        return storage in self._stale or any(storage in sources for sources in behind)
 
     @property
     def misses_a_write(self) -> bool:
-        return any(source in self._stale for source, _, _ in self._sources.values())
+        return bool(self._written)
+
+    def _with_sources(self, storage: Any) -> list[Any]:
+        line = [storage]
+        while line[-1] in self._sources:
+            line.append(self._sources[line[-1]][0])
+        return line
 
 
 def _storage(tensor: Tensor) -> Any:

@@ -128,8 +128,6 @@ class Scout:
         written = (outside[ref] for ref in self._tracer.written)
         if any(t.requires_grad and t.untyped_storage() not in state for t in written):
             raise GraphBreak(_WRITES_AN_INPUT, Remedy.OUT_OF_PLACE)
-        if (counters or self._block.items) and watch.names_builtin("type"):
-            raise GraphBreak("may ask for the type of a counter", Remedy.TABLE)
         try:
             return self._trace([t for t in outside.values() if t.requires_grad], watch, counters)
         except GraphBreak:
@@ -145,6 +143,8 @@ class Scout:
         structure, known = self._state.structure, None
         # Trace again after meeting a custom Function's backward, or another number that changes.
         while known != (watch.code_count, places):
+            if places or self._block.items:
+                _refuse_other_uses_of_counters(watch)
             known, before = (watch.code_count, places), watch.snapshot()
             counters = Counters(structure, places, self._block.items, self._step)
             step = _ForkedStep(self._block, self._state, self._xs, counters, self._tracer, proxies)
@@ -182,6 +182,14 @@ class Scout:
         if any(tensor.untyped_storage() in old for tensor in step.captured().values()):
             raise left[0]
         return left
+
+
+def _refuse_other_uses_of_counters(watch: PythonWatch) -> None:
+    """A symbol cannot guard these, and the code would take another branch than with a number."""
+    if watch.names_builtin("type"):
+        raise GraphBreak("may ask for the type of a counter", Remedy.TABLE)
+    for place in watch.handlers():
+        raise GraphBreak("may catch an error that a counter causes", Remedy.TABLE, place)
 
 
 def _tracing_math(counters: Counters) -> contextlib.AbstractContextManager[None]:

@@ -25,12 +25,12 @@ from .._replay.scope import UNTRACEABLE
 from .._torch.compiler import is_compiled_frame, is_operator_frame
 from .._torch.objects import global_module_hooks
 from .contents import Change, Held, changes, contents_under, tensors_of
-from .graph_break import GraphBreak, Remedy
+from .graph_break import GraphBreak, Remedy, has_an_except_clause
 
 _HARMLESS_MODULES = frozenset(
     {"builtins", "math", "cmath", "itertools", "collections", "operator", "re", "sys", "torch"}
     | {"numpy", "_operator", "_functools", "_collections", "_abc", "_weakref", "_contextvars"}
-    | {"_warnings", "_thread", "_sre", "types", "tree"}
+    | {"_warnings", "_thread", "_sre", "types", "tree", "optree"}
 )
 _EFFECTS = frozenset({"print", "input", "open", "exec", "breakpoint"})
 _READS = frozenset({"tolist", "numpy", "_to_dlpack"})
@@ -108,6 +108,11 @@ class PythonWatch:
     def mentions(self, *names: str) -> bool:
         """Whether the user's code that has run has any of those names in it."""
         return any(name in code.co_names for code in self._codes for name in names)
+
+    def handlers(self) -> list[str]:
+        """The places of the user's functions that have run and can catch an error."""
+        codes = filter(has_an_except_clause, self._codes)
+        return [f"{code.co_filename}:{code.co_firstlineno}" for code in codes]
 
     def names_builtin(self, name: str) -> bool:
         return any(name in mentions_of(code).globals for code in self._codes)

@@ -28,11 +28,10 @@ _ELEMENTWISE = frozenset(
     | {"pow", "remainder", "mod", "fmod", "floordiv", "floor_divide", "lerp", "where", "fill"}
     | {"eq", "ne", "lt", "le", "gt", "ge", "masked_fill", "clamp", "clip", "clamp_min", "clamp_max"}
     | {"rsub", "rdiv", "rtruediv", "rpow", "rmod", "rfloordiv", "radd", "rmul", "setitem"}
-    | {"iadd", "isub", "imul", "idiv", "itruediv", "ipow"}
+    | {"iadd", "isub", "imul", "idiv", "itruediv", "ipow", "broadcast_tensors"}
 )
 # For each function that fills a new tensor, the position of the number.
-_FACTORIES = {"tensor": 0, "as_tensor": 0, "scalar_tensor": 0, "new_tensor": 1}
-_FACTORIES |= {"full": 1, "full_like": 1, "new_full": 2}
+_FACTORIES = {"scalar_tensor": 0, "full": 1, "full_like": 1, "new_full": 2}
 _SCALES = {"add": "alpha", "sub": "alpha", "addcmul": "value", "addcdiv": "value"}
 
 
@@ -56,6 +55,7 @@ class Formulas:
     def __init__(self) -> None:
         self.feeds: dict[Feed, Tensor] = {}  # Each has the tensor that stood for it in the trace.
         self.guards: list[GraphBreak] = []
+        self.broken: dict[GraphBreak, None] = {}  # The guards that `evaluate` has seen fail.
         self._values: list[Any] = []
         self._inputs: list[int] = []
         self._operations: list[tuple[int, Callable[..., Any], list[int]]] = []
@@ -76,10 +76,10 @@ class Formulas:
         self._operations.append((self.slot(value), function, slots))
         return Symbol(self, self._operations[-1][0], value)
 
-    def guard(self, symbol: "Symbol", use: str) -> Any:
+    def guard(self, symbol: "Symbol", use: str, remedy: Remedy) -> Any:
         """The value of `symbol`, which the trace is about to take for a constant."""
-        self.guards.append(GraphBreak(use, Remedy.TABLE).located())
-        self.apply(_require, symbol, symbol.value, self.guards[-1])
+        self.guards.append(GraphBreak(use, remedy).located())
+        self.apply(_require, symbol, symbol.value, self.guards[-1], self.broken)
         return symbol.value
 
     def feed(self, symbol: "Symbol", dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -116,9 +116,9 @@ class Formulas:
         return counters, [column for _, column in columns]
 
 
-def _require(value: Any, expected: Any, graph_break: GraphBreak) -> None:
+def _require(value: Any, expected: Any, guard: GraphBreak, broken: dict[GraphBreak, None]) -> None:
     if type(value) is not type(expected) or value != expected:
-        raise graph_break
+        broken[guard] = None
 
 
 class Symbol:
@@ -138,8 +138,8 @@ class Symbol:
         getattr(self.value, name)  # A probe for something that numbers lack is no use of the value.
         return getattr(self.fixed(f"as the owner of .{name}"), name)
 
-    def fixed(self, how: str) -> Any:
-        return self.formulas.guard(self, f"uses a counter {how}")
+    def fixed(self, how: str, remedy: Remedy = Remedy.TABLE) -> Any:
+        return self.formulas.guard(self, f"uses a counter {how}", remedy)
 
     def like(self, tensor: Tensor) -> Tensor:
         """A tensor that gives the same result as the number does, in arithmetic with `tensor`."""
@@ -147,6 +147,8 @@ class Symbol:
             dtype = torch.result_type(tensor, self.value)
         if dtype in (torch.float16, torch.bfloat16) and tensor.dim():
             dtype = torch.float32  # Eager kernels keep the number in single precision.
+        elif dtype.itemsize < 4 and not dtype.is_floating_point:  # The number may not fit.
+            self.fixed("with a tensor of small integers")
         return self.formulas.feed(self, dtype, tensor.device)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **kwargs: Any) -> Any:
@@ -194,8 +196,9 @@ def _add_methods() -> None:
         methods[f"r{name}"] = _arithmetic(getattr(operator, f"__{name}__"), reflected=True)
     for name in ("eq", "ne", "lt", "le", "gt", "ge"):
         methods[name] = _comparison(getattr(operator, name))
-    for function in (int, float, complex, hash, str, repr, format):
+    for function in (int, complex, hash, str, repr, format):
         methods[function.__name__] = _conversion(function, f"in {function.__name__}()")
+    methods["float"] = lambda self: float(self.fixed("as a native float", Remedy.NUMBER))
     methods["index"] = _conversion(operator.index, "as a size or the index of a list")
     methods["bool"] = lambda self: self.formulas.apply(bool, self).fixed("as the test of an if")
     methods["divmod"] = lambda self, other: (self // other, self % other)
@@ -218,9 +221,34 @@ def with_values(nest: Any, how: str) -> Any:
     return map_nested(lambda item: item.fixed(how) if type(item) is Symbol else item, nest)
 
 
+def symbols_in(nest: Any) -> bool:
+    return any(map(symbols_in, nest)) if type(nest) in (list, tuple) else type(nest) is Symbol
+
+
+def from_list(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
+    """Calls `torch.tensor` or its like on a symbol, or on lists with symbols among the numbers."""
+    how, elements = f"as an argument of {func.__name__}", list[Any]()
+
+    def placeholder(item: Any) -> Any:
+        elements.append(item)
+        return type(item.value)(0) if type(item) is Symbol else item
+
+    data = map_nested(placeholder, args[-1])
+    if func.__name__ == "new" or not all(map(_is_operand, elements)) or kwargs.get("requires_grad"):
+        return func(*with_values(args, how), **with_values(kwargs, how))
+    made = func(*args[:-1], data, **kwargs)
+    for index, item in enumerate(elements):
+        if type(item) is Symbol:
+            made.view(-1)[index].copy_(item.like(made))
+    return made
+
+
 def call_with_symbols(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Calls a torch function. Its symbols become tensors where that gives the same result."""
     name, how = func.__name__.strip("_"), f"as an argument of {func.__name__}"
+    if "fill_value" in kwargs:
+        args, kwargs = (*args, kwargs["fill_value"]), {**kwargs}
+        del kwargs["fill_value"]
     position = _FACTORIES.get(name, len(args))
     if position < len(args) and type(symbol := args[position]) is Symbol:
         args = (*args[:position], type(symbol.value)(0), *args[position + 1 :])

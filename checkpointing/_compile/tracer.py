@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import dis
 import functools
 import itertools
 import types
@@ -26,7 +25,7 @@ from .._torch.modes import without_modes, without_saved_tensor_hooks
 from .._torch.objects import version
 from .blind_spots import BlindSpots
 from .draws import Draw, can_draw_ahead, drawn_ahead
-from .graph_break import GraphBreak, Remedy, users_frames
+from .graph_break import GraphBreak, Remedy, has_an_except_clause, users_frames
 from .indexing import Gathered
 from .opaque import Opaque, as_list, as_text, traced_call
 from .specs import Call, Ref, TensorSpec, aten, map_nested
@@ -34,8 +33,10 @@ from .specs import Call, Ref, TensorSpec, aten, map_nested
 _LARGEST_LITERAL = 4096  # This counts elements.
 _UNTRACEABLE_TENSOR = "uses a sparse, nested, quantised or subclassed tensor"
 _FUSED_RNNS = ("mkldnn_rnn_layer", "_cudnn_rnn", "miopen_rnn")
-_EXCEPT_CLAUSE = frozenset({"CHECK_EXC_MATCH", "JUMP_IF_NOT_EXC_MATCH"})
-MISSES_A_WRITE = "updates in place a tensor that it has indexed by a counter, or the part it took"
+MISSES_A_WRITE = (
+    "updates in place a tensor that it has indexed by a counter, or the part that it took "
+    "(a[t, i] = v compiles, and a[t][i] = v does not)"
+)
 
 
 class _Outcome(NamedTuple):
@@ -115,11 +116,15 @@ class Tracer(DispatchMode):
             self._outside_storages.add(tensor.untyped_storage())
         return ref
 
+    def refuse_handlers(self, what: str) -> None:
+        """A kernel raises that error too late for an `except` clause of the running code."""
+        inside = itertools.takewhile(lambda frame: frame not in self._callers, users_frames())
+        if any(has_an_except_clause(frame.f_code) for frame in inside):
+            self.note(GraphBreak(f"may catch the error of {what}", Remedy.WHERE))
+
     def require(self, condition: Tensor) -> None:
         """Eager code raises unless all of `condition` is true. A kernel notes that in `passed`."""
-        inside = itertools.takewhile(lambda frame: frame not in self._callers, users_frames())
-        if any(_has_an_except_clause(frame.f_code) for frame in inside):
-            self.note(GraphBreak("may catch the error of a check on values", Remedy.WHERE))
+        self.refuse_handlers("a check on values")
         condition = torch.func.debug_unwrap(condition)
         if self.passed is None:
             with without_modes():
@@ -312,11 +317,6 @@ def _numbered(tensors: list[Tensor], item: Any) -> Any:
 
 def _copy(item: Any) -> Any:
     return duplicate(item) if isinstance(item, Tensor) else item
-
-
-@functools.lru_cache(1024)
-def _has_an_except_clause(code: types.CodeType) -> bool:
-    return any(step.opname in _EXCEPT_CLAUSE for step in dis.get_instructions(code))
 
 
 @functools.cache

@@ -1,6 +1,8 @@
 """The `xs` of a scan over an iterable that is not a nest of tensors."""
 
+import dataclasses
 import itertools
+import types
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -22,12 +24,15 @@ class Items:
     """
 
     def __init__(self, xs: Iterable[Any], *, reverse: bool) -> None:
-        self.is_lazy = not (reverse or isinstance(xs, _HOLD_THEIR_ITEMS))
+        holds_them = isinstance(xs, _HOLD_THEIR_ITEMS) or hasattr(xs, "__array_interface__")
+        self.is_lazy = not (reverse or holds_them)
         self._source: Iterator[Any] = iter(xs if self.is_lazy else ())
         self._items: Any = [] if self.is_lazy else xs if isinstance(xs, range) else list(xs)
         if reverse:
             self._items = self._items[::-1]
         self.length = None if self.is_lazy else len(self._items)
+        listed = () if isinstance(xs, range) else self._items
+        self.modules = [item for item in listed if isinstance(item, nn.Module)]
         self.tensors: dict[int, Tensor] = {}  # Those of the items that are kept, by their id.
         self._versions: list[tuple[Tensor, int]] = []
         self._nests: dict[int, Nest] = {}  # What the containers among the items held at first.
@@ -77,7 +82,11 @@ class Items:
 
     def _note(self, step: int, item: Any) -> None:
         # A step may take things out of its batch, and a generator may refill one dict or array.
-        is_container = isinstance(item, (tuple, list, dict)) or hasattr(item, "__array_interface__")
+        is_container = (
+            isinstance(item, (tuple, list, dict, types.SimpleNamespace))
+            or hasattr(item, "__array_interface__")
+            or (self.is_lazy and dataclasses.is_dataclass(item))
+        )
         if is_container or isinstance(item, Tensor):
             nest = flatten(item, open_modules=False)
             if is_container:

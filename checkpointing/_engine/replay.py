@@ -40,7 +40,8 @@ class Replay:
         spare = SPARE_BYTES if budget is None else min(SPARE_BYTES, budget // 16)
         self._stacker = loop.block.stacker
         self.outer_scope = scope.current()  # That of an enclosing loop, if there is one.
-        self.state = ReplayState([loop.body, *values], loop.settings.preserve, spare)
+        items = [] if loop.block.items is None else loop.block.items.modules
+        self.state = ReplayState([loop.body, *values, items], loop.settings.preserve, spare)
         self.condition_draws = ConditionDraws(self.state.inventory.generators)
 
     @contextlib.contextmanager

@@ -101,7 +101,8 @@ class ReplayState:
             self.calls_a_convolution |= isinstance(module, _CONVOLUTIONS)
             if self._lazy.defer(module, self._meet):
                 return
-            with mode_switches()[2]():  # A copy must not be wrapped by a `torch.func` transform.
+            functions, _, transforms = mode_switches()
+            with functions(), transforms():  # This is no part of the step, so nothing may see it.
                 savers = self.inventory.scan((), module, late=not self._first_step)
                 self._met_in_step += [saver for saver in savers if saver not in self._baselines]
                 self._join(savers, late=not self._first_step and len(self._called) >= _MOST_EARLY)

@@ -6,6 +6,7 @@ import math
 import numpy as np
 import pytest
 import torch
+from torch.distributions import Normal
 
 import checkpointing
 from tests.oracle import assert_same, grads, leaf, matches, plain_while, rotation, seeded
@@ -37,13 +38,45 @@ PYTHON_ONLY = {
     "math": lambda h, t, table: h * math.sqrt(1 - 0.9 ** (t + 1)) + math.sin(t),
     "numpy": lambda h, t, table: h + np.cos(0.1 * t),
     "factories": lambda h, t, table: h + torch.full((4,), 0.1 * t) + torch.tensor(t),
+    "list of counters": lambda h, t, table: (
+        h + torch.tensor([[math.sin(t), 1], [t, 0.5]]).flatten()
+    ),
+    "keyword": lambda h, t, table: h + torch.full((4,), fill_value=t),
+    "scale of a distribution": lambda h, t, table: Normal(h, 0.9**t).rsample(),
     "alpha": lambda h, t, table: h.add(table[0], alpha=1 / (t + 1)),
     "comparison with a tensor": lambda h, t, table: h * (torch.arange(4) * 5 < t),
     "clamp": lambda h, t, table: h.clamp(-0.5, 0.1 * t),
     "branch that never turns": lambda h, t, table: h + 1 if t < 1000 else h,
     "isinstance": lambda h, t, table: h + isinstance(t, int) + torch.is_tensor(t),
 }
+
+
+def catches_a_late_error(h, t, table):
+    try:
+        return h + 1 / (15 - t)
+    except ZeroDivisionError:
+        return h
+
+
+def writes_back_one_of_two(h, t, table):
+    rows = table.clone()
+    rows[t + 1] += rows[t].mul_(0.5)
+    return h + rows.sum(0)
+
+
+def writes_to_one_of_two_equal_rows(h, t, table):
+    rows = table.clone()
+    one, other = rows[t % 2], rows[t % 3]
+    one += 1
+    rows[t % 2] = one + other
+    return h + rows.sum(0)
+
+
 FROZEN_IF_TRACED = {
+    "caught error": catches_a_late_error,
+    "lost write": writes_back_one_of_two,
+    "missed write": writes_to_one_of_two_equal_rows,
+    "small integers": lambda h, t, table: h + (torch.tensor([200], dtype=torch.uint8) < 20 * t),
     "late branch": lambda h, t, table: h + table[0] if t > 15 else h,
     "last step only": lambda h, t, table: h + table[0] if t == STEPS - 1 else h,
     "truth": lambda h, t, table: h + table[0] if (t + 1) % 16 else h,
@@ -131,7 +164,7 @@ def test_while_loop_over_a_python_counter(no_fallback):
 
 
 def test_counter_past_the_end_raises():
-    with pytest.raises((IndexError, RuntimeError), match="out of"):
+    with pytest.raises(IndexError, match="index 24 is out of"):
         counted(
             INDEXING["row"],
             functools.partial(checkpointing.gradient_checkpointing, compile=True),
@@ -148,3 +181,28 @@ def test_write_through_an_indexed_view_is_not_lost():
 
     with pytest.warns(UserWarning, match="indexed by a counter"):
         matches(functools.partial(counted, through_a_view), compile=True)
+
+
+@pytest.mark.eager
+def test_every_guard_that_fails_is_named():
+    def use(h, t, table):
+        h = h + (t > 15)
+        return h + [0.0, 1.0][t % 2]
+
+    with pytest.warns(UserWarning, match="(?s)index of a list.*comparison"):
+        matches(functools.partial(counted, use), compile=True)
+
+
+@pytest.mark.eager
+def test_the_shape_of_an_attribute_is_not_frozen():
+    def scenario(loop):
+        def body(h):
+            owner.mask = torch.ones(len(owner.mask) + 1)
+            return h * w + owner.mask.sum()
+
+        owner, w = torch.nn.Module(), leaf(1)
+        owner.mask = torch.ones(1)
+        return loop(torch.zeros(1), body, STEPS), owner.mask
+
+    with pytest.warns(UserWarning, match="mask"):
+        matches(scenario, compile=True)

@@ -89,6 +89,10 @@ BROKEN_AND_MENDED = {
         mapping(lambda h, t: h + (t > 8), xs=range(STEPS)),
         mapping(lambda h, t: h + TABLE[t], xs=range(STEPS)),
     ),
+    Remedy.NUMBER: (
+        mapping(lambda h, t: h + float(t) / 3, xs=range(STEPS)),
+        mapping(lambda h, t: h + t / 3, xs=range(STEPS)),
+    ),
     Remedy.DRAW: (
         mapping(lambda h, x: h + random.random()),
         mapping(lambda h, x: h + torch.rand(())),

@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import types
 import warnings
 import weakref
 
@@ -382,18 +383,113 @@ def test_a_failure_leaves_the_generator_as_it_was():
     assert torch.equal(torch.get_rng_state(), before)
 
 
-def test_activations_that_the_body_keeps_give_the_right_gradient_and_a_warning():
-    def scenario(scan):
-        def loss(w):
-            kept = []
-            cell = lambda h, x, w: kept.append(h.cos()) or rotate(h, x, w)
-            total = recurrent(scan, cell)(w, torch.randn(9, 4))
-            return total + sum(kept).sum()
+def test_activations_that_the_body_keeps_are_refused_and_freed():
+    def loss(w):
+        kept = []
+        cell = lambda h, x, w: kept.append(h.cos()) or rotate(h, x, w)
+        cells.add(cell)
+        return recurrent(scan, cell)(w, torch.randn(16, 4))
 
-        return func.grad(loss)(rotation())
+    cells = weakref.WeakSet()
+    with pytest.raises(CheckpointError, match="in a list or an attribute"):
+        func.grad(loss)(rotation())
+    gc.collect()
+    assert not cells
 
-    with pytest.warns(UserWarning, match="saves little memory"):
-        scan_matches(scenario, block_size=3)
+
+@pytest.mark.parametrize("name", COMMON)
+def test_a_module_that_leaves_its_result_in_an_attribute(name):
+    class Cell(nn.Module):
+        def forward(self, h, x, w):
+            self.last = rotate(h, x, w)
+            return self.last
+
+    same_under(name, lambda scan: recurrent(scan, Cell()), block_size=2)
+
+
+@pytest.mark.parametrize("name", [*COMMON, "grad of vmap", "backward of jvp"])
+@pytest.mark.parametrize("fault", ["cache", "rebound", "detached"])
+def test_a_replay_that_finds_an_equal_tensor_with_another_graph_is_refused(name, fault):
+    def loss(w, xs):
+        def cell(h, x, w):
+            if "scale" not in table:
+                table["scale"] = w[0].exp()
+            return rotate(h, x * table["scale"], w)
+
+        table = {} if fault == "cache" else {"scale": w[0].exp()}
+        total = recurrent(functools.partial(scan, block_size=3), cell)(w, xs)
+        if fault != "cache":
+            table["scale"] = table["scale"].clone() if fault == "rebound" else w[0].detach().exp()
+        return total
+
+    # PyTorch itself is the first to refuse a wrapper that has no graph and is of the wrong level.
+    message = "wrapper" if (name, fault) == ("hessian", "detached") else "other tensors"
+    with pytest.raises(RuntimeError, match=message):
+        TRANSFORMS[name](loss, rotation(), torch.randn(3, 8, 4))
+
+
+@pytest.mark.parametrize("name", [*COMMON, "grad of vmap", "no transform"])
+def test_items_whose_borrowed_weights_the_step_reads(name):
+    class Stack(nn.ModuleList):
+        def forward(self, h, block_size):
+            step = lambda h, layer: (F.linear(h, layer.weight).sin(), None)
+            return scan(step, h, self, block_size=block_size)[0].sum()
+
+    def loss(w, xs, block_size):
+        weights = {f"{index}.weight": w * (1 + index / 5) for index in range(5)}
+        return func.functional_call(stack, weights, (xs[0], block_size))
+
+    stack, w, xs = Stack(nn.Linear(4, 4) for _ in range(5)), rotation(), torch.randn(3, 8, 4)
+    run = TRANSFORMS.get(name, lambda f, w, xs: backward(f(w, xs), w))
+    assert_same(*(run(functools.partial(loss, block_size=size), w, xs) for size in (2, 0)))
+
+
+@pytest.mark.parametrize("name", [*COMMON, "no transform"])
+def test_a_generator_of_objects_with_stacked_ys(name):
+    def loss(w, xs, block_size):
+        batches = (types.SimpleNamespace(x=x @ w) for x in xs)
+        step = lambda h, batch: (rotate(h, batch.x, w), h.sin())
+        return scan(step, w[0], batches, block_size=block_size)[1].sum()
+
+    w, xs = rotation(), torch.randn(3, 8, 4)
+    run = TRANSFORMS.get(name, lambda f, w, xs: backward(f(w, xs[0]), w))
+    assert_same(*(run(functools.partial(loss, block_size=size), w, xs) for size in (3, 0)))
+
+
+@pytest.mark.parametrize("name", COMMON)
+def test_a_residual_that_is_added_in_place(name):
+    def loss(w, xs, block_size):
+        h = xs[0] * w[0]
+        for x in xs[:3]:
+            h += checkpoint(lambda h: (h + x).sin() @ w, block_size=block_size)(h)
+        return h.sin().sum()
+
+    w, xs, run = rotation(), torch.randn(3, 8, 4), TRANSFORMS[name]
+    assert_same(*(run(functools.partial(loss, block_size=size), w, xs) for size in (1, 0)))
+
+
+@pytest.mark.parametrize("name", ["grad", "backward of vmap", "no transform"])
+def test_results_that_overlap_cannot_be_updated(name):
+    def loss(w, xs):
+        whole, part = checkpoint(lambda h: (z := h @ w, z[:2]))(xs[0])
+        whole.mul_(3)
+        return part.square().sum()
+
+    run = TRANSFORMS.get(name, lambda f, w, xs: backward(f(w, xs[0]), w))
+    with pytest.raises(RuntimeError, match="is a view"):
+        run(loss, rotation(), torch.randn(3, 8, 4))
+
+
+def test_a_preallocated_output_is_said_to_save_nothing():
+    def loss(w):
+        def step(state, t):
+            state[1][t, :4] = h = rotate(state[0], 0.0, w)
+            return (h, state[1]), None
+
+        return scan(step, (w[0], torch.zeros(16, 1 << 14)), range(16))[0][1].sum()
+
+    with pytest.warns(UserWarning, match="saves no memory"):
+        func.grad(loss)(rotation())
 
 
 @pytest.mark.parametrize(

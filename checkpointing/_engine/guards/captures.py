@@ -5,13 +5,13 @@ import itertools
 import re
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from ..._errors import CheckpointError
-from ..._objects import reachable
+from ..._objects import Found, reachable
 from ..._replay import scope
 from ..._torch.graph import (
     Edge,
@@ -115,6 +115,12 @@ class Captures(Guard):
         self._history.add(self._not_in_history)
         self._not_in_history.clear()
 
+    def finish(self) -> None:
+        if self._refusal is not None:
+            # A backward that asks only for these would otherwise skip the node, and its refusal.
+            for found in self._left_by_steps():
+                self._add(edge_of(found.item), found.item, version(found.item))
+
     def before_backward(self) -> None:
         if self._refusal is not None:
             raise CheckpointError(self._refusal)
@@ -161,16 +167,20 @@ class Captures(Guard):
     def holders(self) -> str:
         """Names the places within the body's reach that hold a tensor from one of the steps."""
         names: dict[str, None] = {}
-        for found in itertools.islice(reachable([self._body], _WIDEST_CONTAINER), _MOST_OBJECTS):
-            item, parent = found
-            if issubclass(type(item), Tensor) and self._is_from_a_step(item.grad_fn):
-                # A list that collects such tensors is named once.
-                is_list = parent is not None and isinstance(parent.item, list)
-                if (path := (parent if is_list and parent else found).path) is not None:
-                    names[re.sub(r"\.(\d+)", r"[\1]", path)] = None
-                if len(names) == 3:
-                    break
+        for found in self._left_by_steps():
+            # A list that collects such tensors is named once.
+            parent = found.parent
+            is_list = parent is not None and isinstance(parent.item, list)
+            if (path := (parent if is_list and parent else found).path) is not None:
+                names[re.sub(r"\.(\d+)", r"[\1]", path)] = None
+            if len(names) == 3:
+                break
         return ", ".join(names) or "an attribute or a list"
+
+    def _left_by_steps(self) -> Iterator[Found]:
+        for found in itertools.islice(reachable([self._body], _WIDEST_CONTAINER), _MOST_OBJECTS):
+            if issubclass(type(found.item), Tensor) and self._is_from_a_step(found.item.grad_fn):
+                yield found
 
     def _is_from_a_step(self, node: Node) -> bool:
         is_recent = node is not None and self._first_node <= node_number(node) < next_node_number()

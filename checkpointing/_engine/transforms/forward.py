@@ -1,11 +1,11 @@
 """Runs each block of steps for real, and replaces its graph with one `Recomputed` node."""
 
+import collections
 import dataclasses
 import functools
 import itertools
 import math
 import sys
-import warnings
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from ..._replay import scope
-from ..._tensors import is_plain
-from ..._torch.functorch import batched_by_every_vmap, layers, outside_transforms
+from ..._tensors import read_only
+from ..._torch.functorch import batched_by_every_vmap
 from ..._torch.graph import next_node_number
 from ..._torch.modes import mode_switches
 from ..._torch.objects import version
@@ -22,7 +22,8 @@ from ..._tree import Nest, flatten, keep_whole
 from ..loop import Loop
 from ..replay import Replay, running_steps
 from .derivatives import Call, Recomputed
-from .pure import PureSteps, Summary, tracked, versions_of
+from .pure import PureSteps, Summary, tracked, unobserved, versions_of
+from .savings import Savings, memory_of
 from .watch import Watch, refusal
 
 
@@ -36,6 +37,8 @@ class _Outcome(NamedTuple):
     results: list[Tensor]
     sources: dict[int, int]  # For each result that needs a node, the first index that it has.
     written: list[int]  # The state tensors that were updated in place.
+    aliased: set[Any]  # The memory that several of the results lie on.
+    reached: set[int]  # See `Watch.walk`.
     summary: Summary | None
 
 
@@ -46,7 +49,8 @@ class TransformedPass:
         self._proxies = scope.current().proxies
         self._loop = dataclasses.replace(loop, xs=self._swapped(loop.xs))
         self._replays: list[Replay] = []
-        self._survivors: list[list[weakref.ref[Tensor]]] = []  # For each block with a graph.
+        self._attached: list[PureSteps] = []
+        self._savings = Savings()
         # An update of this memory would, in the plain loop, also reach an earlier state or `y`.
         self._shared: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -64,13 +68,17 @@ class TransformedPass:
                         break
             loop.block.stacker.finish()
         except BaseException:
-            with outside_transforms():
+            with unobserved():
                 for replay in reversed(self._replays):
                     replay.state.roll_back()
+            # A tensor that the body has kept makes a cycle that the collector cannot see.
+            for attached in self._attached:
+                vars(attached).clear()
             raise
         if loop.block.items is not None:
             loop.block.items.finish()
-        self._warn()
+        if self._attached:
+            self._savings.warn(loop)
         return carry, loop.block.stacker.unite(pieces)
 
     def _blocks(self) -> Iterator[tuple[range, list[Tensor]]]:
@@ -106,20 +114,22 @@ class TransformedPass:
         )
         for module in (value for value in values if isinstance(value, nn.Module)):
             keep_whole(module)
-        with outside_transforms():
+        with unobserved():
             self._replays.append(replay := Replay(self._loop, values))
             replay.state.adopt(values)
-        watch, log, versions = Watch(self._proxies), scope.StepLog(), versions_of(xs)
+        watch, log, versions = Watch(), scope.StepLog(), versions_of(xs)
         watch.allow([*state.tensors, *xs])
         with running_steps(dataclasses.replace(scope.current(), log=log)):
             outcome = self._run_steps(state, containers, xs, steps, watch)
-        with outside_transforms():
+        with unobserved():
             replay.state.finish()
         if (outer := scope.current().log) is not None:
             outer.has_surrogate |= log.has_surrogate
         results, (tensors, ys) = list(outcome.results), outcome.sizes
         if outcome.sources:
             attached = self._attach(state, xs, versions, outcome, watch, log.has_surrogate)
+            aliases = (i for i in attached if memory_of(outcome.results[i]) in outcome.aliased)
+            attached.update({index: read_only(attached[index]) for index in list(aliases)})
             results = [attached.get(outcome.sources.get(i, -1), t) for i, t in enumerate(results)]
         # The caller's own tensor gets what was done in place to the copy that stood for it.
         own = dict(zip(map(id, results[tensors + ys :]), state.tensors))
@@ -151,7 +161,9 @@ class TransformedPass:
             for index, result in enumerate(results):
                 if id(result) not in untouched and watch.has_made(result):
                     sources[index] = firsts.setdefault(id(result), index)
-            watch.check_graph([results[index] for index in firsts.values()])
+            nodes, reached = watch.walk([results[index] for index in firsts.values()])
+            self._savings.note_graph(nodes, stop - steps.start)
+        memories = map(memory_of, {id(t): t for t in results}.values())
         summary = None
         if sources and self._loop.settings.verify:
             summary = Summary.of(after, ys, first_node, watch.foreign)
@@ -166,6 +178,8 @@ class TransformedPass:
             ],
             sources,
             written,
+            {memory for memory, count in collections.Counter(memories).items() if count > 1},
+            reached,
             summary,
         )
 
@@ -192,16 +206,16 @@ class TransformedPass:
     def _check_writes(
         self, given: list[Tensor], working: list[Tensor], written: list[int], after: list[Tensor]
     ) -> None:
-        memory = [_memory(tensor) for tensor in given]
+        memory = [memory_of(tensor) for tensor in given]
         if any(memory.count(memory[i]) > 1 or memory[i] in self._shared for i in written):
             raise refusal(
                 "updates in place a state tensor that shares memory with another, or with a y",
                 "Update it out of place",
             )
-        copies = {_memory(copy): original for copy, original in zip(working, memory)}
+        copies = {memory_of(copy): original for copy, original in zip(working, memory)}
         views = [t for t in after if not any(t is copy for copy in working)]
-        self._shared.update(m for m in map(_memory, views) if m in copies)
-        for of_y in map(_memory, self._loop.block.stacker.latest):
+        self._shared.update(m for m in map(memory_of, views) if m in copies)
+        for of_y in map(memory_of, self._loop.block.stacker.latest):
             self._shared.add(copies.get(of_y, of_y))
 
     def _attach(
@@ -218,10 +232,12 @@ class TransformedPass:
         if any(version(x) != then for x, then in x_versions):
             raise refusal("updates its x in place", "Update a clone of it")
         with mode_switches()[0]():
-            captured = watch.captured()
-            self._survivors.append(watch.survivors())
+            captured = [pair for pair in watch.captured() if not any(pair[0] is x for x in xs)]
+            self._savings.note_survivors(watch.survivors())
         inputs = [batched_by_every_vmap()]
-        inputs += [t.clone() if i in outcome.written else t for i, t in enumerate(state.tensors)]
+        # The caller is free to update its own tensors after the loop.
+        copied = outcome.written if outcome.steps.start else range(len(state.tensors))
+        inputs += [t.clone() if i in copied else t for i, t in enumerate(state.tensors)]
         inputs += [*xs, *(tensor if before is None else before for tensor, before in captured)]
         steps = PureSteps(
             self._loop.block,
@@ -229,44 +245,20 @@ class TransformedPass:
             replay,
             state.structure,
             (len(state.tensors), len(xs)),
+            self._loop.condition is not None,
             [tensor for tensor, _ in captured],
+            outcome.reached,
             {id(tensor) for tensor, before in captured if before is not None},
             x_versions + versions_of([tensor for tensor, before in captured if before is None]),
             tracked(inputs),
             returned,
             outcome.summary,
         )
+        self._attached.append(steps)
+        self._savings.note_inputs(inputs)
         values = [outcome.results[index] for index in returned]
         call = Call(steps, len(inputs), has_surrogate)
         return dict(zip(returned, Recomputed.apply(call, *inputs, *values)))
 
     def _swapped(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         return [self._proxies.get(id(tensor), tensor) for tensor in tensors]
-
-    def _warn(self) -> None:
-        settings = self._loop.settings
-        ignored = {
-            "compile": settings.compile,
-            "memory_budget": settings.memory_budget,
-            "checkpoints": settings.checkpoints and self._loop.known_length is None,
-            "offload": settings.offload not in ("cpu", None),
-        }
-        if self._survivors and (names := [name for name, is_set in ignored.items() if is_set]):
-            warnings.warn(
-                f"under a torch.func transform, this loop ignores {' and '.join(names)}. It runs "
-                "eager blocks, and keeps their states on the device. Size them with block_size.",
-                stacklevel=2,
-            )
-        kept = sum(any(ref() is not None for ref in refs) for refs in self._survivors)
-        if 2 * kept > len(self._survivors):
-            warnings.warn(
-                "the body keeps tensors with a graph outside its state, so under a torch.func "
-                "transform this loop saves little memory. Return them, or detach them.",
-                stacklevel=2,
-            )
-
-
-def _memory(tensor: Tensor) -> Any:
-    plain = layers(tensor)[-1]
-    with mode_switches()[0]():
-        return plain.untyped_storage() if is_plain(plain) else plain

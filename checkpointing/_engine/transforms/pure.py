@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -22,11 +22,19 @@ from ..._torch.functorch import (
     whole_batch,
 )
 from ..._torch.graph import Node, new_nodes, next_node_number
-from ..._torch.modes import without_modes
+from ..._torch.modes import mode_switches, without_modes
 from ..._torch.objects import version
 from ..._tree import Nest, Structure, flatten
 from ..block import Block
 from ..replay import Replay
+from .watch import Watch
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """For bookkeeping, which neither a transform nor an enclosing loop's `Watch` must see."""
+    with outside_transforms(), mode_switches()[0]():
+        yield
 
 
 class Summary(NamedTuple):
@@ -45,7 +53,7 @@ class Summary(NamedTuple):
             roots = [(t.grad_fn if flag else None, 0) for t, flag in zip(results, flags)]
             nodes = new_nodes(roots, first_node, {None}, foreign)[0]
             shape = shape_of(roots, nodes, inputs_are_views=False)
-        with outside_transforms(), without_modes():
+        with unobserved(), without_modes():
             nests = state, flatten(ys, share=False)
             plain = [nest._replace(tensors=list(map(whole_batch, nest.tensors))) for nest in nests]
             return cls(fingerprint(plain[0]), fingerprint(plain[1]), shape)
@@ -72,7 +80,9 @@ class PureSteps:
     replay: Replay
     structure: Structure
     counts: tuple[int, int]  # How many tensors the state and `xs` have.
+    is_stepwise: bool  # Whether a condition was evaluated between the steps.
     captured: list[Tensor]
+    reached: set[int]  # The ids of the captured tensors that get a gradient.
     written: set[int]  # The ids of the captured tensors that the steps update in place.
     versions: list[tuple[Tensor, int]]
     tracked: list[bool] | None
@@ -98,33 +108,51 @@ class PureSteps:
             id(original): tensor.clone() if id(original) in self.written else tensor
             for original, tensor in zip(self.captured, inputs[last_x:])
         }
-        start, stop = self.steps.start, self.steps.stop
         with self._as_at_first(), self.replay.modes(proxies, StepLog(), ()) as mode:
-            carry, xs = self.structure.build(working), inputs[first_x:last_x]
-            carry, ys = self.replay.run(self.block.run_eagerly, carry, xs, start, stop)
+            watch = Watch(self._refuse_other_tensors)
+            watch.allow([*inputs, *working, *proxies.values()])
+            with watch.active():
+                carry, ys = self._run(self.structure.build(working), inputs[first_x:last_x])
             state = flatten(carry, open_modules=False)
+        if not all(watch.has_met(proxies[key]) for key in self.reached & proxies.keys()):
+            self._refuse_other_tensors()
         state, ys = state._replace(tensors=mode.swap(state.tensors)), mode.swap(ys)
         if self.summary is not None:
             self._compare(self.summary, Summary.of(state, ys, first_node))
         results = [*state.tensors, *ys, *working]
         return [results[index] for index in self.returned]
 
+    def _run(self, carry: Any, xs: list[Tensor]) -> tuple[Any, list[Tensor]]:
+        size, pieces = 1 if self.is_stepwise else len(self.steps), []
+        for start in self.steps[::size]:
+            carry, ys = self.replay.run(self.block.run_eagerly, carry, xs, start, start + size)
+            pieces.append(ys)
+        return carry, self.block.stacker.unite(pieces)
+
+    def _refuse_other_tensors(self) -> None:
+        raise CheckpointError(
+            f"the replay from step {self.steps.start} uses other tensors that require grad than "
+            "the forward pass did. The body fills a cache or keeps state of its own, or something "
+            "that it reads has been rebound since. Compute that tensor before the loop and bind it "
+            "to a variable, or carry it in the state."
+        )
+
     @contextlib.contextmanager
     def _as_at_first(self) -> Iterator[None]:
         stack = contextlib.ExitStack()
         try:
-            with outside_transforms():
+            with unobserved():
                 stack.enter_context(self.replay.state.backward_pass())
                 self.replay.state.load(Snapshot())
             yield
         finally:
-            with outside_transforms():
+            with unobserved():
                 stack.close()
 
     def _compare(self, then: Summary, now: Summary) -> None:
         start, stop = self.steps.start, self.steps.stop
         comparison = Comparison(self.replay.state.conditions.rounding(has_convolution=True))
-        with outside_transforms(), without_modes():
+        with unobserved(), without_modes():
             comparison.states(then.state, now.state, start, stop)
             comparison.states(then.ys, now.ys, start, stop, "ys")
             comparison.finish()

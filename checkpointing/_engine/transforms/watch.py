@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..._errors import CheckpointError
+from ..._replay import scope
 from ..._torch.functorch import has_graph, layers, level_of, transforms
 from ..._torch.graph import Edge, Node, is_leaf_node, new_nodes, next_node_number, node_number
 from ..._torch.modes import mode_switches
@@ -33,7 +34,7 @@ def refusal(what: str, remedy: str) -> CheckpointError:
 class _Met:
     tensor: weakref.ref[Tensor]
     version: int
-    is_own: bool  # Whether it has a node that these steps have made.
+    is_own: bool  # Whether these steps have made it.
     before: Tensor | None = None  # A copy from before the first update in place.
 
 
@@ -44,15 +45,16 @@ class Watch(TorchFunctionMode):
     It is held weakly, and counts as captured if it outlives the steps' graph.
     """
 
-    def __init__(self, proxies: Mapping[int, Tensor]) -> None:
-        """`proxies` are those of an enclosing loop's replay."""
+    def __init__(self, on_capture: Callable[[], None] | None = None) -> None:
+        """`on_capture` is called for each tensor with an older graph that was not announced."""
         super().__init__()
-        self._proxies, self._depth, self._first = proxies, len(transforms()), next_node_number()
+        self._proxies, self._on_capture = scope.current().proxies, on_capture
+        self._depth, self._first = len(transforms()), next_node_number()
         self._met: dict[int, _Met] = {}
         self._kept: list[Tensor] = []
-        self._entries: set[Edge | int] = (
-            set()
-        )  # The edges into older graphs, and the ids of leaves.
+        # For each edge into an older graph, or id of a leaf, the ids of the tensors that have it.
+        self._entries: dict[Edge | int, list[int]] = {}
+        self._announced: set[int] = set()
         self.foreign: set[Node] = set()
 
     def __torch_function__(
@@ -67,8 +69,10 @@ class Watch(TorchFunctionMode):
             self._back_up(t for t in _tensors(given) if not has_graph(t))
         elif name == "__setitem__" or (name.endswith("_") and not name.endswith("__")):
             self._back_up(_tensors(args[:1]))
+        elif kwargs and "out" in kwargs:
+            self._back_up(_tensors([kwargs["out"]]))
         result = func(*args, **(kwargs or {}))
-        self._meet_all([result])
+        self._meet_all([result], are_results=True)
         return result
 
     @contextlib.contextmanager
@@ -84,24 +88,33 @@ class Watch(TorchFunctionMode):
         """These are inputs of the steps already, so their graphs may be reached."""
         with mode_switches()[0]():
             for tensor in tensors:
-                self._keep(layers(tensor))
+                self._keep(tensor)
+                self._announced.add(id(tensor))
 
-    def expect(self, tensors: Iterable[Tensor]) -> None:
+    def expect(self, tensors: Sequence[Tensor]) -> None:
         """These come from outside the steps, however new their nodes are."""
+        self.allow(tensors)
         with mode_switches()[0]():
             for tensor in tensors:
-                self._keep(layers(tensor))
                 self._note(tensor, is_own=False)
 
-    def check_graph(self, results: Sequence[Tensor]) -> None:
-        """Refuses a gradient that would go to a tensor that no torch function was given."""
+    def has_met(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._met
+
+    def walk(self, results: Sequence[Tensor]) -> tuple[list[Node], set[int]]:
+        """The steps' nodes at all levels, and the ids of the tensors that get a gradient."""
         roots = [(t.grad_fn, t.output_nr) for result in results for t in layers(result)]
-        for edge in new_nodes(roots, self._first, {None}, self.foreign)[1]:
-            if (id(edge[0].variable) if is_leaf_node(edge[0]) else edge) not in self._entries:
+        (nodes, exits), reached = new_nodes(roots, self._first, {None}, self.foreign), set[int]()
+        for edge in exits:
+            key = id(edge[0].variable) if is_leaf_node(edge[0]) else edge
+            if key not in self._entries:
                 raise refusal(
                     "hands a captured tensor to TorchScript or to an extension",
                     "Carry that tensor in the state",
                 )
+            # Several wrappers may share an inner tensor, and then it is not known which was used.
+            reached.update(self._entries[key] if len(self._entries[key]) == 1 else ())
+        return nodes, reached
 
     def has_made(self, tensor: Tensor) -> bool:
         """Whether these steps have given it a node, at any level."""
@@ -126,29 +139,33 @@ class Watch(TorchFunctionMode):
 
     def survivors(self) -> list[weakref.ref[Tensor]]:
         """The tensors that keep a part of the steps' graph alive, once the loop has dropped it."""
-        alive = [
-            (met, tensor)
-            for met in list(self._met.values())
-            if (tensor := met.tensor()) is not None
-        ]
-        return [met.tensor for met, tensor in alive if self.has_made(tensor)]
+        refs = [met.tensor for met in list(self._met.values())]
+        return [ref for ref in refs if (tensor := ref()) is not None and self.has_made(tensor)]
 
-    def _meet_all(self, items: Iterable[Any]) -> None:
+    def _meet_all(self, items: Iterable[Any], *, are_results: bool = False) -> None:
         for given in _tensors(items):
             tensor = self._proxies.get(id(given), given)
+            if id(tensor) in self._met:
+                continue
             # A transform inside the body shows what it wraps through `active`.
-            if id(tensor) not in self._met and level_of(tensor) <= self._depth:
+            if (level := level_of(tensor)) > self._depth:
+                if self._on_capture is not None and level > len(transforms()):
+                    self._on_capture()
+            else:
                 with mode_switches()[0]():
-                    inner = layers(tensor)
-                    is_own = self.has_made(tensor)
-                    if not is_own and any(layer.requires_grad for layer in inner):
-                        self._keep(inner)
-                    self._note(tensor, is_own=is_own)
+                    is_new = self.has_made(tensor)
+                    if not is_new and id(tensor) not in self._announced and has_graph(tensor):
+                        if self._on_capture is not None and not are_results:
+                            self._on_capture()
+                        self._keep(tensor)
+                    self._note(tensor, is_own=is_new or are_results)
 
-    def _keep(self, inner: list[Tensor]) -> None:
-        self._kept += inner
-        self.foreign.update(layer.grad_fn for layer in inner)
-        self._entries.update(id(t) if t.is_leaf else (t.grad_fn, t.output_nr) for t in inner)
+    def _keep(self, tensor: Tensor) -> None:
+        for layer in layers(tensor):
+            self._kept.append(layer)
+            self.foreign.add(layer.grad_fn)
+            key = id(layer) if layer.is_leaf else (layer.grad_fn, layer.output_nr)
+            self._entries.setdefault(key, []).append(id(tensor))
 
     def _note(self, tensor: Tensor, *, is_own: bool) -> None:
         forget = functools.partial(_forget, weakref.ref(self), id(tensor))

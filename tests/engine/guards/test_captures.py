@@ -451,3 +451,12 @@ def test_inner_gradient_through_an_inner_loop():
         return grads(loop(h, body, 5).sum(), w, h)
 
     matches(scenario)
+
+
+def test_a_gradient_with_respect_to_a_captured_tensor_that_the_steps_update_is_refused():
+    total = leaf(4) * 2
+    body = lambda h: h + total.add_(h.sin())
+    with pytest.warns(UserWarning, match="will fail"):
+        h = gradient_checkpointing(torch.ones(4), body, 6, 2)
+    with pytest.raises(CheckpointError, match="updated in place"):
+        torch.autograd.grad(h.sum(), total, allow_unused=True)
