@@ -1,6 +1,7 @@
 """A block that runs eagerly until its steps are known to be static, and as kernels from then on."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,12 +13,11 @@ from .._engine.loop import Settings
 from .._errors import CheckpointError
 from .._torch.graph import edge_of, function_of, new_nodes, next_node_number
 from .._tree import Nest, flatten
+from .eager_steps import EagerSteps, Result
 from .examiner import Examiner
 from .runner import FailedCheck, Runner
 
 _STEPS_PER_CALL = 512  # This is a multiple of every chunk's length.
-
-Result = tuple[Any, list[Tensor]]
 
 
 class CompiledBlock(Block):
@@ -34,6 +34,7 @@ class CompiledBlock(Block):
         self._length = None if has_condition else plain.axis.length
         self._examiner: Examiner | None = Examiner(self, body, settings, self._length)
         self._runner: Runner | None = None
+        self._eager = EagerSteps(verify=settings.verify)
         self._compiled = range(0)  # The steps that run as kernels.
 
     @property
@@ -72,24 +73,27 @@ class CompiledBlock(Block):
     def _run(
         self, carry: Any, xs: Sequence[Tensor], start: int, stop: int, *, record: bool
     ) -> Result:
-        if self._examiner is not None and self._is_examining:
-            result = self._examiner.examine(
-                carry, xs, start, lambda: self._warm_up(carry, xs, start, stop)
-            )
-            self._runner, self._compiled = self._examiner.runner, self._examiner.compiled
+        if (examiner := self._examiner) is not None and self._is_examining:
+            run = functools.partial(self._warm_up, carry, xs, start, stop)
+            examine = functools.partial(examiner.examine, carry, xs, start, run)
+            result = self._eager.run(start, carry, examine)
+            self._runner, self._compiled = examiner.runner, examiner.compiled
             return result
-        if self._runner is None:
-            return self.run_eagerly(carry, xs, start, stop)
-        inner = (cut for cut in (self._compiled.start, self._compiled.stop) if start < cut < stop)
+        cuts = {self._compiled.start, self._compiled.stop, *(s + 1 for s in self._eager.graphs)}
+        inner = sorted(cut for cut in cuts if start < cut < stop)
         ranges, pieces = list(itertools.pairwise([start, *inner, stop])), []
         sizes = [last - first for first, last in ranges]
         windows = [self.axis.divide(x, sizes) if len(sizes) > 1 else [x] for x in xs]
+        eagerly = self._warm_up if self.static else self.run_eagerly
         for number, (first, last) in enumerate(ranges):
             part = [x[number] for x in windows]
             if first in self._compiled:
                 carry, ys = self._run_kernels(flatten(carry), part, first, last, record)
+            elif self.static or first in self._eager.graphs:
+                step = functools.partial(eagerly, carry, part, first, last)
+                carry, ys = self._eager.run(first, carry, step)
             else:
-                carry, ys = self._warm_up(carry, part, first, last)
+                carry, ys = eagerly(carry, part, first, last)
             pieces.append(ys)
         return carry, self.stacker.unite(pieces)
 

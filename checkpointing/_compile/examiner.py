@@ -22,6 +22,7 @@ from .._tensors import is_plain, overlap, sharing_storage, strides_of
 from .._tree import Nest, flatten
 from .contents import Held, changes
 from .counters import changed_numbers, check_items, with_numbers
+from .eager_steps import Result
 from .graph_break import GraphBreak, Remedy, summary
 from .program import Scout
 from .purity import PythonWatch
@@ -29,8 +30,6 @@ from .runner import Runner
 from .tracer import OPAQUE_CALL
 
 _MOST_WARM_UP = 16  # `requires_grad` and strides get this many steps to spread through the state.
-
-Result = tuple[Any, list[Tensor]]
 
 
 class Examiner:

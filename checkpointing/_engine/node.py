@@ -13,6 +13,7 @@ from .._torch.graph import is_wanted, retains_graph
 from .backward import BackwardPass
 from .boundary import anchor
 from .gradients import Cotangents, Wanted
+from .guards.overlaps import OverlappingResults
 from .higher_order import differentiable_backward
 from .result import ForwardResult
 from .unused_inputs import spare_hooks
@@ -29,6 +30,8 @@ class LoopNode(Function):
     def attach(cls, result: ForwardResult, values: list[Tensor]) -> Sequence[Tensor]:
         # This skips `cls.apply`, to which the public subclasses give signatures of their own.
         _, *outputs = super().apply(result, values, *(result.inputs.tensors() or [anchor()]))
+        if outputs[0].grad_fn is not None:
+            outputs[0].grad_fn.overlaps = OverlappingResults(outputs)
         return outputs
 
     @staticmethod
@@ -53,6 +56,7 @@ class LoopNode(Function):
                 "Trying to backward through the graph a second time: the first backward freed the "
                 "loop's stored states. Give it retain_graph=True."
             )
+        ctx.overlaps.check(ctx, grads[1:])
         nodes = [node for node, _ in ctx.next_functions]
         flags = list(map(is_wanted, nodes))
         try:

@@ -2,14 +2,12 @@
 
 import itertools
 import warnings
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._errors import CheckpointError
-from .._tensors import overlap, read_only, sharing_storage
 from .._torch.functorch import has_dual_level_of_its_own, has_graph, transforms
 from .._torch.objects import is_capturing_a_graph, is_under_torch_func
 from .._tree import tensors_in
@@ -19,7 +17,6 @@ from .node import LoopNode
 from .transforms.forward import TransformedPass
 
 _STEPS_PER_PLAIN_CALL = 64  # The progress bar is updated between calls.
-_FEW = 8  # More outputs on one storage than this are taken to overlap, without a check.
 
 
 def run(
@@ -67,7 +64,7 @@ def _checkpointed(
     result, state = forward.run()
     tensors, ys, outputs = list(state.tensors), forward.outputs.ys, result.outputs
     if values := [tensors[i] for i in outputs.state] + [ys[i] for i in outputs.ys]:
-        attached = iter(_guard_aliases(node.attach(result, values)))
+        attached = iter(node.attach(result, values))
         for index, tensor in zip(outputs.state, attached):
             tensors[index] = tensor
         for index, tensor in zip(outputs.ys, attached):
@@ -76,18 +73,6 @@ def _checkpointed(
         result.checkpoints.close(keep_start=False)
     forward.initial.write_back(tensors)
     return state.into(forward.containers.by_place, tensors), ys
-
-
-def _guard_aliases(outputs: Sequence[Tensor]) -> list[Tensor]:
-    """The node hides from autograd that its outputs overlap, so none of those may be updated."""
-    groups = sharing_storage(outputs)
-    aliases = {
-        id(tensor)
-        for group in groups
-        if len(group) > _FEW or any(overlap(*pair) for pair in itertools.combinations(group, 2))
-        for tensor in group
-    }
-    return [read_only(tensor) if id(tensor) in aliases else tensor for tensor in outputs]
 
 
 def _plain(loop: Loop, carry: Any) -> tuple[Any, list[Tensor]]:

@@ -6,6 +6,7 @@ steps, so a description leaves out all that depends on where the step's inputs c
 """
 
 import functools
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -76,6 +77,15 @@ def constants_of(nodes: Iterable[Node]) -> list[float]:
             with without_modes():
                 found += map(Tensor.item, filter(is_python_number, saved_tensors(node)))
     return sorted(value for value in found if isinstance(value, (int, float)) and value == value)
+
+
+def missing_constant(constants: Iterable[float], others: Sequence[float]) -> float | None:
+    """One of `constants` that is not among `others`."""
+    for value in set(constants).difference(others):
+        # The number may be the `item()` of a float32 that was summed in another order.
+        if not any(math.isclose(value, near, rel_tol=1e-5) for near in others):
+            return value
+    return None
 
 
 @functools.cache

@@ -255,3 +255,16 @@ def test_a_y_that_is_a_small_slice_of_a_large_tensor():
         return grads(ys[0].sum() + ys[1].sum(), w)
 
     scan_matches(scenario, compile=True)
+
+
+@pytest.mark.parametrize("change", [{"open": False}, {"slope": 3.0}])
+def test_a_change_before_backward_that_only_the_graph_of_the_eager_steps_shows(change):
+    def step(h, x):
+        through = (h if knobs["open"] else h.detach()) * knobs["slope"]
+        return (h @ w + x + (through - through.detach())).sin(), None
+
+    knobs, w = {"open": True, "slope": 2.0}, rotation()
+    h, _ = checkpointing.scan(step, leaf(4), torch.randn(12, 4), compile=True)
+    knobs.update(change)
+    with pytest.raises(checkpointing.CheckpointError, match="different autograd graph"):
+        h.sum().backward()

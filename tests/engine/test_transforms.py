@@ -476,7 +476,7 @@ def test_results_that_overlap_cannot_be_updated(name):
         return part.square().sum()
 
     run = TRANSFORMS.get(name, lambda f, w, xs: backward(f(w, xs[0]), w))
-    with pytest.raises(RuntimeError, match="is a view"):
+    with pytest.raises(RuntimeError, match=r"is a view|overlap in memory"):
         run(loss, rotation(), torch.randn(3, 8, 4))
 
 

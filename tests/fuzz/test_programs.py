@@ -6,7 +6,7 @@ import re
 
 import pytest
 import torch
-from hypothesis import HealthCheck, event, given, seed, settings
+from hypothesis import HealthCheck, Phase, event, given, seed, settings
 from hypothesis import strategies as st
 
 from checkpointing import CheckpointError, rematerialize
@@ -212,9 +212,10 @@ _mostly_pure = st.builds(
 def test_any_compiled_program_matches_the_plain_loop(compiled_graphs, monkeypatch):
     """`CHECKPOINTING_INDUCTOR=1` runs real kernels, and `FUZZ_COMPILED` sets the cases."""
     monkeypatch.setattr(kernels, "_UNROLLS", (2,))  # Longer chunks take longer to trace.
+    cases = int(os.environ.get("FUZZ_COMPILED", "20"))
 
     @seed(_SEED)
-    @settings(_settings, max_examples=int(os.environ.get("FUZZ_COMPILED", "20")))
+    @settings(_settings, max_examples=cases, phases=[Phase.generate])  # Shrinking takes minutes.
     @given(_short, st.lists(_mostly_pure, min_size=1, max_size=3), st.integers(8, 14))
     def check_compiled(program, instructions, steps):
         options = program.options | {"compile": True}

@@ -1,12 +1,12 @@
 """Verifies that each replayed step builds the graph that it built in the forward pass."""
 
 import bisect
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from ..._errors import CheckpointError
 from ..._replay.compare import REMEDIES
+from ..._replay.graph_shape import missing_constant
 from ..._torch.graph import Edge, is_leaf_node
 from ..segment import Segment
 from ..static import BROKEN_PROMISE
@@ -15,6 +15,7 @@ from . import Guard, Steps
 from .captures import Captures
 
 _MOST_PROBED = 64  # The constants of this many steps are kept.
+OTHER_SHAPE = "has other operations or other inputs"
 
 
 class _Signature(NamedTuple):
@@ -108,29 +109,29 @@ class GraphVerifier(Guard):
                     continue
                 comparable = None not in (then.shape, graph.shape)
                 if comparable and then.shape != graph.shape:
-                    raise self._mismatch(step, "has other operations or other inputs")
+                    raise other_graph(step, OTHER_SHAPE, static=self._static)
                 # A captured tensor in the state is seen as such only until the next boundary.
                 changed = (used ^ then.used) - carried - then.carried - {None}
                 # A leaf that a step made, and that only its graph kept alive, is made anew.
                 if changed & (used | self._reference.reachable) or (changed and None not in used):
-                    raise self._mismatch(step, "leads to other captured tensors")
+                    raise other_graph(step, "leads to other captured tensors", static=self._static)
                 expected = self._reference.constants.get(step)
                 if comparable and step == graph.start and expected is not None:
-                    self._check_constants(step, expected, graph.constants or [])
+                    check_constants(step, expected, graph.constants or [], static=self._static)
 
-    def _check_constants(self, step: int, expected: list[float], actual: list[float]) -> None:
-        for one, other in ((expected, actual), (actual, expected)):
-            for value in set(one).difference(other):
-                # The number may be the `item()` of a float32 that was summed in another order.
-                if not any(math.isclose(value, near, rel_tol=1e-5) for near in other):
-                    where = "had" if one is expected else "did not have"
-                    raise self._mismatch(
-                        step, f"differs in the constant {value}, which it {where} at first"
-                    )
 
-    def _mismatch(self, step: int, difference: str) -> CheckpointError:
-        return CheckpointError(
-            f"replaying step {step} gave a different autograd graph than the forward pass: it "
-            f"{difference}. {BROKEN_PROMISE + ' ' if self._static else ''}The body depends on "
-            f"something that has changed since, such as a counter outside the state. {REMEDIES}"
-        )
+def check_constants(
+    step: int, expected: list[float], actual: list[float], *, static: bool = False
+) -> None:
+    for one, other, where in ((expected, actual, "had"), (actual, expected, "did not have")):
+        if (value := missing_constant(one, other)) is not None:
+            difference = f"differs in the constant {value}, which it {where} at first"
+            raise other_graph(step, difference, static=static)
+
+
+def other_graph(step: int, difference: str, *, static: bool = False) -> CheckpointError:
+    return CheckpointError(
+        f"replaying step {step} gave a different autograd graph than the forward pass: it "
+        f"{difference}. {BROKEN_PROMISE + ' ' if static else ''}The body depends on "
+        f"something that has changed since, such as a counter outside the state. {REMEDIES}"
+    )
