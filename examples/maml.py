@@ -1,7 +1,7 @@
 """MAML (Finn et al., 2017) on sine waves, with a six-layer transformer and a batch of tasks.
 
 `vmap` adapts to all the tasks at once. `gradient_checkpointing` keeps one inner step's graph at a
-time, and `checkpoint` on each layer cuts that down to one layer's. Each layer then runs five times.
+time, and `checkpoint` on each layer cuts that down to one layer's.
 """
 
 import functools

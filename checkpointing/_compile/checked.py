@@ -1,13 +1,13 @@
 """Compilers have faults, so a kernel's first results are compared with its unfused graph's."""
 
 import operator
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
+from .._errors import warn
 from .cuda_graphs import Kernel
 from .opaque import only_once
 from .specs import TensorSpec, conform
@@ -16,7 +16,7 @@ _TRIALS, _MARGIN = 8, 4
 
 
 def warn_unfused(reason: str) -> None:
-    warnings.warn(f"compile=True: a part of this loop runs unfused, as {reason}.", stacklevel=2)
+    warn(f"compile=True: a part of this loop runs unfused, as {reason}.")
 
 
 def unfused(graph: fx.GraphModule) -> Kernel:

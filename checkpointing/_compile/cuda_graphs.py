@@ -1,12 +1,12 @@
 """Replays a kernel's launches as one CUDA graph."""
 
 import threading
-import warnings
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
+from .._errors import warn
 from .._torch.objects import copy_all
 
 Kernel = Callable[..., Sequence[Tensor]]
@@ -26,7 +26,7 @@ def replayed(kernel: Kernel) -> Kernel:
         devices = {tensor.device for tensor in inputs}
         if len(devices) != 1 or not inputs[0].is_cuda:
             if any(tensor.is_cuda for tensor in inputs):
-                warnings.warn(_SEVERAL_DEVICES, stacklevel=2)
+                warn(_SEVERAL_DEVICES)
             return kernel(*inputs)
         # A capture's buffers are ordered by one stream and filled by one thread at a time.
         with lock, torch.cuda.device(inputs[0].device):

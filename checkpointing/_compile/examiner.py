@@ -7,7 +7,6 @@ values but for counters. Every later step then performs the same operations on t
 
 import itertools
 import sys
-import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -17,7 +16,7 @@ from torch import Tensor
 
 from .._engine.block import Block
 from .._engine.loop import Settings
-from .._errors import CheckpointError
+from .._errors import CheckpointError, warn
 from .._tensors import is_plain, overlap, sharing_storage, strides_of
 from .._tree import Nest, flatten
 from .contents import Held, changes
@@ -80,7 +79,7 @@ class Examiner:
         self.is_done, breaks, self._breaks = True, self._breaks, []
         if breaks:
             self._python = []
-            warnings.warn(summary(breaks, self._body), stacklevel=2)
+            warn(summary(breaks, self._body))
 
     def check_condition(self) -> None:
         """In the forward pass, `cond_fn` has just run, and the kernels would miss its effects."""

@@ -9,7 +9,6 @@ the same code serves every order of derivative.
 import functools
 import itertools
 import math
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from .._errors import CheckpointError
+from .._errors import CheckpointError, warn
 from .._replay.compare import Comparison
 from .._replay.fingerprint import Fingerprint, fingerprint
 from .._replay.proxies import detached_proxy
@@ -50,10 +49,9 @@ def differentiable_backward(
     """Like `BackwardPass.run`, but the gradients have a graph. `token` is the node's own."""
     loop, captured = result.loop, result.inputs.captured
     if loop.settings.memory_budget is not None:
-        warnings.warn(
+        warn(
             "memory_budget does not bound a backward with create_graph=True, which holds about "
-            "4*sqrt(T) states and the graph of sqrt(T) steps.",
-            stacklevel=2,
+            "4*sqrt(T) states and the graph of sqrt(T) steps."
         )
     chain, stacker = _Chain(result), loop.block.stacker
     state_grads = relocated(cotangents.state, result.outputs.places, chain.places)

@@ -1,13 +1,12 @@
 """Runs a loop: with checkpoints if there is a graph to save memory on, and otherwise plainly."""
 
 import itertools
-import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._errors import CheckpointError
+from .._errors import CheckpointError, warn
 from .._torch.functorch import has_dual_level_of_its_own, has_graph, transforms
 from .._torch.objects import is_capturing_a_graph, is_under_torch_func
 from .._tree import tensors_in
@@ -26,10 +25,9 @@ def run(
     if planner is None or not torch.is_grad_enabled() or torch.is_inference_mode_enabled():
         carry, ys = _plain(loop, init)
     elif torch.jit.is_tracing():
-        warnings.warn(
+        warn(
             "torch.jit.trace records the plain loop, so the traced code saves no memory. Trace the "
-            "step, and call it in the loop.",
-            stacklevel=2,
+            "step, and call it in the loop."
         )
         carry, ys = _plain(loop, init)
     elif is_capturing_a_graph():
@@ -41,7 +39,7 @@ def run(
     elif (reason := _unsupported_transform()) is not None:
         carry, ys = _plain(loop, init)
         if any(map(has_graph, (*tensors_in(carry), *ys))):
-            warnings.warn(f"this loop saves no memory under {reason}.", stacklevel=2)
+            warn(f"this loop saves no memory under {reason}.")
     elif is_under_torch_func():
         carry, ys = TransformedPass(loop).run(init)
     else:

@@ -1,13 +1,12 @@
 """Keeps a loop within `memory_budget`: plans from the first steps, and again if the steps grow."""
 
-import warnings
 from contextlib import AbstractContextManager
 
 from .._engine.forward import ForwardPass, Planner
 from .._engine.guards import Steps
 from .._engine.segment import Segment
 from .._engine.static import FIRST_STEPS
-from .._errors import CheckpointError
+from .._errors import CheckpointError, warn
 from .._schedules import Uniform
 from .._sizes import format_bytes
 from .meter import Costs, Meter
@@ -82,10 +81,9 @@ class Budget(Planner):
         require_room(self._limit, costs, f" for step {step}, as the steps have grown")
         held = sum(self._stored.values()) + self._recorded + costs.fixed
         if held > self._limit:
-            warnings.warn(
+            warn(
                 f"step {step} was larger than those before it, and took the loop over its "
-                f"memory_budget, to about {format_bytes(held)}. The rest is planned for its size.",
-                stacklevel=2,
+                f"memory_budget, to about {format_bytes(held)}. The rest is planned for its size."
             )
         self.meter.watch_next = True
         self._adopt(roomy if roomy.least <= self._limit else costs)

@@ -3,13 +3,13 @@
 import contextlib
 import dataclasses
 import itertools
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from .._errors import warn
 from .._objects import reachable
 from .._replay import scope
 from .._replay.state import ReplayState
@@ -40,10 +40,9 @@ def sandbox(body: Callable[..., Any], state: Nest, preserve: Iterable[Any]) -> I
         yield
     for tensor, before in versions:
         if version(tensor) != before:
-            warnings.warn(
+            warn(
                 f"the step updated in place a captured tensor of shape {tuple(tensor.shape)}, "
-                "which was not restored. Carry it in the state, or pass it in preserve=[...].",
-                stacklevel=5,
+                "which was not restored. Carry it in the state, or pass it in preserve=[...]."
             )
 
 

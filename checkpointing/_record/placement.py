@@ -4,12 +4,11 @@ import bisect
 import itertools
 import math
 import sys
-import warnings
 from collections.abc import Hashable, Mapping
 
 from torch import Tensor
 
-from .._errors import CheckpointError
+from .._errors import CheckpointError, warn
 from .._schedules import Capacity, Tree
 from .._sizes import format_bytes
 from .._storage import Tier
@@ -180,11 +179,10 @@ class WithinBudget(Placement):
             kept = "".join(
                 f" It keeps {format_bytes(n)} of {why}." for why, n in usage.kept.items() if n
             )
-            warnings.warn(
+            warn(
                 f"rematerialize holds {format_bytes(usage.most_held)}, which is over "
                 f"memory_budget={self._limit} ({format_bytes(self._limit)}), as its tensors have "
-                f"grown or cannot be replayed.{kept}",
-                stacklevel=2,
+                f"grown or cannot be replayed.{kept}"
             )
 
     def note_early_use(self, distance: int) -> None:

@@ -3,13 +3,12 @@
 import contextlib
 import functools
 import threading
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from .._errors import CheckpointError
+from .._errors import CheckpointError, warn
 from .._sizes import format_bytes
 from .._storage import Tier
 from .._torch import modes
@@ -101,10 +100,9 @@ def _warn_if_little_is_saved(usage: Usage) -> None:
     kept = usage.most_kept
     if kept.total() > _NOTICEABLE and 2 * kept.total() > usage.most_saved > 0:
         why, size = kept.most_common(1)[0]
-        warnings.warn(
+        warn(
             f"rematerialize saves little memory: it keeps {format_bytes(kept.total())} that it "
             f"cannot replay, where autograd would hold {format_bytes(usage.most_saved)}. Of that, "
             f"{format_bytes(size)} are {why}. A loop such as checkpointing.scan runs the Python "
-            "again, and can replay those too.",
-            stacklevel=4,
+            "again, and can replay those too."
         )

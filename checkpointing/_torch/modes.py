@@ -124,6 +124,10 @@ def mode_switches() -> tuple[Any, Any, Any]:
     return native.DisableTorchFunction, native._DisableTorchDispatch, native._DisableFuncTorch
 
 
+def without_function_modes() -> contextlib.AbstractContextManager[None]:
+    return mode_switches()[0]()
+
+
 @contextlib.contextmanager
 def without_modes() -> Iterator[None]:
     """Hides operators from all modes, tensor subclasses, `torch.func` transforms and autocast."""

@@ -372,6 +372,21 @@ def test_a_y_that_a_later_step_overwrites_is_refused(name, block_size):
         TRANSFORMS[name](loss, rotation(), torch.randn(3, 3, 4))
 
 
+@pytest.mark.parametrize("name", ["grad", "jvp", "backward of vmap"])
+@pytest.mark.parametrize("through", ["state", "closure"])
+def test_an_update_of_a_state_tensor_that_is_also_captured_is_refused(name, through):
+    def loss(w, xs):
+        def step(state, x):
+            (state[1] if through == "state" else shift).mul_(0.5)
+            return (rotate(state[0], x + shift + state[1], w.detach()), state[1]), None
+
+        shift = torch.ones(4)
+        return scan(step, (xs[0], shift), xs, block_size=2)[0][0].sum()
+
+    with pytest.raises(CheckpointError, match="also captures"):
+        TRANSFORMS[name](loss, rotation(), torch.randn(3, 8, 4))
+
+
 def test_a_failure_leaves_the_generator_as_it_was():
     def cell(h, x, w):
         calls.append(torch.rand(()))
@@ -496,8 +511,9 @@ def test_a_preallocated_output_is_said_to_save_nothing():
     "option", [{"memory_budget": "1GB"}, {"compile": True}, {"offload": "disk"}]
 )
 def test_an_option_that_does_not_apply_is_named(option):
-    with pytest.warns(UserWarning, match=f"ignores {next(iter(option))}"):
+    with pytest.warns(UserWarning, match=f"ignores {next(iter(option))}") as caught:
         func.grad(recurrent(functools.partial(scan, **option), rotate))(rotation(), leaf(8, 4))
+    assert caught[0].filename == __file__
 
 
 @pytest.mark.parametrize("name", ["jvp", "dual", "vmap"])

@@ -3,14 +3,13 @@
 import gc
 import itertools
 import re
-import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from ..._errors import CheckpointError
+from ..._errors import CheckpointError, warn
 from ..._objects import Found, reachable
 from ..._replay import scope
 from ..._torch.graph import (
@@ -205,7 +204,7 @@ class Captures(Guard):
         tensor = None if self._is_hidden_state(edge) else self._find(edge)
         if tensor is None:
             self._refusal = _HIDDEN_STATE.format(step=step, holders=self.holders())
-            warnings.warn(f"backward through this loop will fail: {self._refusal}", stacklevel=2)
+            warn(f"backward through this loop will fail: {self._refusal}")
             return
         self._add(edge, tensor, version(tensor))
         if node_number(edge[0]) >= next_node_number():

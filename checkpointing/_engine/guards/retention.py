@@ -1,12 +1,12 @@
 """Notices when a loop saves no memory: its dropped graphs live on, or its states are too large."""
 
 import gc
-import warnings
 import weakref
 from collections.abc import Callable
 
 from torch import Tensor
 
+from ..._errors import warn
 from ..._sizes import format_bytes
 from ..._tensors import SMALL, is_plain, nbytes
 from ..._torch.graph import saved_tensors
@@ -43,7 +43,7 @@ class LiveGraphs(Guard):
         warned, self._cause = bool(self._cause), self._cause or self._describe()
         self._check_room(sum(self._alive.values()), self._cause)
         if not (warned or self._captures.found_hidden_state):
-            warnings.warn(f"the loop saves little memory: {self._cause}", stacklevel=2)
+            warn(f"the loop saves little memory: {self._cause}")
 
     def exit(self, segment: Segment) -> None:
         self._alive[segment.boundary] = segment.stop - segment.start
@@ -77,13 +77,12 @@ class StateWeight(Guard):
         if self._step_bytes and stored > _NOTICEABLE + 2 * size + replaced:
             self._done = True
             index = max(range(len(state.tensors)), key=lambda i: nbytes([state.tensors[i]]))
-            warnings.warn(
+            warn(
                 f"the loop saves no memory: by step {steps.start} its stored states take "
                 f"{format_bytes(stored)}, and replace {format_bytes(replaced)} of activations. The "
                 f"largest part is {state.structure.path('state', index)}. If that collects "
                 "outputs, return them as the y of scan instead. Otherwise store fewer states, with "
-                "a larger block_size or with checkpoints.",
-                stacklevel=2,
+                "a larger block_size or with checkpoints."
             )
 
     def _saved_bytes(self, steps: Steps) -> int:

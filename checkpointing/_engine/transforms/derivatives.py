@@ -18,8 +18,8 @@ from ..._torch.graph import backpropagate
 class Call:
     """A pure function of `count` tensors.
 
-    The first is batched by each `vmap` that was around the loop. That tells those from one that
-    came later, as `jacrev`'s does, and makes PyTorch apply the batching rule to every derivative.
+    The first is a dummy, the *marker*, which every `vmap` around the loop has batched. It forces
+    PyTorch to call our batching rule. A `vmap` that has not batched it came later, as in `jacrev`.
     """
 
     fn: Callable[[list[Tensor]], Results]

@@ -16,7 +16,7 @@ from ..._replay import scope
 from ..._tensors import read_only
 from ..._torch.functorch import batched_by_every_vmap
 from ..._torch.graph import next_node_number
-from ..._torch.modes import mode_switches
+from ..._torch.modes import without_function_modes
 from ..._torch.objects import version
 from ..._tree import Nest, flatten, keep_whole
 from ..loop import Loop
@@ -33,9 +33,10 @@ class _Outcome(NamedTuple):
     steps: range
     state: Nest  # The next state, without its tensors.
     refilled: dict[int, Any]  # The containers that it shares with the previous state.
-    sizes: tuple[int, int]  # How many of the results are state tensors and `ys`.
+    bounds: tuple[int, int]  # Where among the results the `ys` start and stop.
     results: list[Tensor]
-    sources: dict[int, int]  # For each result that needs a node, the first index that it has.
+    # Maps each result that needs a node to the first result that is the same tensor.
+    sources: dict[int, int]
     written: list[int]  # The state tensors that were updated in place.
     aliased: set[Any]  # The memory that several of the results lie on.
     reached: set[int]  # See `Watch.walk`.
@@ -82,7 +83,7 @@ class TransformedPass:
         return carry, loop.block.stacker.unite(pieces)
 
     def _blocks(self) -> Iterator[tuple[range, list[Tensor]]]:
-        """Without a known length each block is a step longer, so memory still grows as the root."""
+        """Without a known length each block is a step longer, so memory still grows as √T."""
         loop, settings, length = self._loop, self._loop.settings, self._loop.known_length
         size = settings.block_size
         if length is None:
@@ -95,7 +96,7 @@ class TransformedPass:
         assert length is not None
         if settings.checkpoints:
             size = -(-length // settings.checkpoints)
-        elif not size or settings.memory_budget:
+        elif not size:
             size = math.isqrt(length - 1) + 1
         blocks = [range(start, min(start + size, length)) for start in range(0, length, size)]
         windows = [loop.axis.divide(x, list(map(len, blocks))) for x in loop.xs]
@@ -125,26 +126,26 @@ class TransformedPass:
             replay.state.finish()
         if (outer := scope.current().log) is not None:
             outer.has_surrogate |= log.has_surrogate
-        results, (tensors, ys) = list(outcome.results), outcome.sizes
+        results, (first_y, first_copy) = list(outcome.results), outcome.bounds
         if outcome.sources:
             attached = self._attach(state, xs, versions, outcome, watch, log.has_surrogate)
-            aliases = (i for i in attached if memory_of(outcome.results[i]) in outcome.aliased)
-            attached.update({index: read_only(attached[index]) for index in list(aliases)})
+            aliases = [i for i in attached if memory_of(results[i]) in outcome.aliased]
+            attached.update({index: read_only(attached[index]) for index in aliases})
             results = [attached.get(outcome.sources.get(i, -1), t) for i, t in enumerate(results)]
         # The caller's own tensor gets what was done in place to the copy that stood for it.
-        own = dict(zip(map(id, results[tensors + ys :]), state.tensors))
+        own = dict(zip(map(id, results[first_copy:]), state.tensors))
         for index in outcome.written:
-            state.tensors[index].copy_(results[tensors + ys + index])
+            state.tensors[index].copy_(results[first_copy + index])
         results = [own.get(id(result), result) for result in results]
-        carry = outcome.state.into(outcome.refilled, results[:tensors])
-        return carry, results[tensors : tensors + ys], len(outcome.steps)
+        carry = outcome.state.into(outcome.refilled, results[:first_y])
+        return carry, results[first_y:first_copy], len(outcome.steps)
 
     def _run_steps(
         self, state: Nest, containers: list[Any], xs: list[Tensor], steps: range, watch: Watch
     ) -> _Outcome:
         """The steps work on copies, since the node saves the state's own tensors."""
         first_node, copies, kept = next_node_number(), list[Any](), list[Any]()
-        working = [tensor.clone() for tensor in state.tensors]
+        given, working = versions_of(state.tensors), [tensor.clone() for tensor in state.tensors]
         versions, carry = versions_of(working), state.with_tensors(working)
         flatten(carry, open_modules=False, containers=copies)
         carry, ys, stop = self._call_block(carry, xs, steps, watch)
@@ -153,11 +154,17 @@ class TransformedPass:
         originals = dict(zip(map(id, copies), containers))
         written = [i for i, (copy, then) in enumerate(versions) if version(copy) != then]
         self._check_writes(state.tensors, working, written, after.tensors)
+        changed = {memory_of(state.tensors[index]) for index in written}
+        changed.update(memory_of(t) for t, then in given if version(t) != then)
+        if changed and any(memory_of(t) in changed for t in watch.outside()):
+            raise refusal(
+                "updates in place a state tensor that it also captures", "Read it from the state"
+            )
         results, sources, firsts = [*after.tensors, *ys, *working], {}, dict[int, int]()
         untouched = {
             id(working[i]): state.tensors[i] for i in range(len(working)) if i not in written
         }
-        with mode_switches()[0]():
+        with without_function_modes():
             for index, result in enumerate(results):
                 if id(result) not in untouched and watch.has_made(result):
                     sources[index] = firsts.setdefault(id(result), index)
@@ -171,7 +178,7 @@ class TransformedPass:
             range(steps.start, stop),
             after._replace(tensors=[]),
             {n: originals[id(c)] for n, c in enumerate(kept) if id(c) in originals},
-            (len(after.tensors), len(ys)),
+            (len(after.tensors), len(after.tensors) + len(ys)),
             [
                 t.detach() if i in sources else untouched.get(id(t), t)
                 for i, t in enumerate(results)
@@ -231,7 +238,7 @@ class TransformedPass:
         replay, returned = self._replays[-1], sorted(set(outcome.sources.values()))
         if any(version(x) != then for x, then in x_versions):
             raise refusal("updates its x in place", "Update a clone of it")
-        with mode_switches()[0]():
+        with without_function_modes():
             captured = [pair for pair in watch.captured() if not any(pair[0] is x for x in xs)]
             self._savings.note_survivors(watch.survivors())
         inputs = [batched_by_every_vmap()]
@@ -239,20 +246,21 @@ class TransformedPass:
         copied = outcome.written if outcome.steps.start else range(len(state.tensors))
         inputs += [t.clone() if i in copied else t for i, t in enumerate(state.tensors)]
         inputs += [*xs, *(tensor if before is None else before for tensor, before in captured)]
+        only_read = [tensor for tensor, before in captured if before is None]
         steps = PureSteps(
-            self._loop.block,
-            outcome.steps,
-            replay,
-            state.structure,
-            (len(state.tensors), len(xs)),
-            self._loop.condition is not None,
-            [tensor for tensor, _ in captured],
-            outcome.reached,
-            {id(tensor) for tensor, before in captured if before is not None},
-            x_versions + versions_of([tensor for tensor, before in captured if before is None]),
-            tracked(inputs),
-            returned,
-            outcome.summary,
+            block=self._loop.block,
+            steps=outcome.steps,
+            replay=replay,
+            structure=state.structure,
+            counts=(len(state.tensors), len(xs)),
+            is_stepwise=self._loop.condition is not None,
+            captured=[tensor for tensor, _ in captured],
+            reached=outcome.reached,
+            written={id(tensor) for tensor, before in captured if before is not None},
+            versions=x_versions + versions_of(only_read),
+            tracked=tracked(inputs),
+            returned=returned,
+            summary=outcome.summary,
         )
         self._attached.append(steps)
         self._savings.note_inputs(inputs)

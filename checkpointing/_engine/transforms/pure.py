@@ -22,7 +22,7 @@ from ..._torch.functorch import (
     whole_batch,
 )
 from ..._torch.graph import Node, new_nodes, next_node_number
-from ..._torch.modes import mode_switches, without_modes
+from ..._torch.modes import without_function_modes, without_modes
 from ..._torch.objects import version
 from ..._tree import Nest, Structure, flatten
 from ..block import Block
@@ -33,7 +33,7 @@ from .watch import Watch
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
     """For bookkeeping, which neither a transform nor an enclosing loop's `Watch` must see."""
-    with outside_transforms(), mode_switches()[0]():
+    with outside_transforms(), without_function_modes():
         yield
 
 
@@ -71,8 +71,8 @@ def tracked(tensors: Sequence[Tensor]) -> list[bool] | None:
 class PureSteps:
     """Takes a marker (see `Call`), the state's tensors, the windows of `xs` and the captured ones.
 
-    Its candidates for results are the next state's tensors, the `ys`, and the state's own tensors
-    after the steps. It returns those whose indices are in `returned`.
+    The full list of results is the next state's tensors, the `ys`, and the given state's tensors
+    after any in-place updates. `returned` selects from it.
     """
 
     block: Block

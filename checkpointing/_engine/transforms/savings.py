@@ -1,16 +1,16 @@
 """Makes sure that a loop under `torch.func` saves memory, or says why it does not."""
 
-import warnings
 import weakref
 from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor
 
+from ..._errors import warn
 from ..._tensors import is_plain, nbytes
 from ..._torch.functorch import layers
 from ..._torch.graph import Node, saved_tensors
-from ..._torch.modes import mode_switches
+from ..._torch.modes import without_function_modes, without_modes
 from ..loop import Loop
 from .watch import refusal
 
@@ -57,23 +57,21 @@ class Savings:
             "offload": settings.offload not in ("cpu", None),
         }
         if names := [name for name, is_set in ignored.items() if is_set]:
-            warnings.warn(
+            warn(
                 f"under a torch.func transform, this loop ignores {' and '.join(names)}. It runs "
-                "eager blocks, and keeps their states on the device. Size them with block_size.",
-                stacklevel=2,
+                "eager blocks, and keeps their states on the device. Size them with block_size."
             )
         if self._stored_bytes > self._step_bytes * self._steps + _NEGLIGIBLE:
-            warnings.warn(
+            warn(
                 "the loop saves no memory: its stored states, and the copies of the tensors that "
-                "it writes to, outweigh its activations. Return the outputs as y.",
-                stacklevel=2,
+                "it writes to, outweigh its activations. Return the outputs as y."
             )
 
 
 def memory_of(tensor: Tensor) -> Any:
     """Tensors that share memory give the same object."""
     plain = layers(tensor)[-1]
-    with mode_switches()[0]():
+    with without_function_modes():
         return plain.untyped_storage() if is_plain(plain) else _Unshared()
 
 
@@ -82,5 +80,5 @@ class _Unshared:
 
 
 def _size(tensor: Tensor) -> int:
-    with mode_switches()[0](), mode_switches()[2]():
+    with without_modes():
         return nbytes(layers(tensor)[-1:])

@@ -15,11 +15,12 @@ from ..._errors import CheckpointError
 from ..._replay import scope
 from ..._torch.functorch import has_graph, layers, level_of, transforms
 from ..._torch.graph import Edge, Node, is_leaf_node, new_nodes, next_node_number, node_number
-from ..._torch.modes import mode_switches
+from ..._torch.modes import without_function_modes
 from ..._torch.objects import version
 from ..._torch.patches import rewriting_function_arguments
 
 _HOOKS = ("register_hook", "retain_grad")
+_WRITES = ("__setitem__", "__iand__", "__ior__", "__ixor__", "__ipow__", "__ifloordiv__")
 _STATISTICS = ("batch_norm", "instance_norm")  # These do not declare that they write.
 
 
@@ -55,7 +56,7 @@ class Watch(TorchFunctionMode):
         # For each edge into an older graph, or id of a leaf, the ids of the tensors that have it.
         self._entries: dict[Edge | int, list[int]] = {}
         self._announced: set[int] = set()
-        self.foreign: set[Node] = set()
+        self.foreign: set[Node] = set()  # Nodes from outside the steps, whatever their numbers.
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -67,7 +68,7 @@ class Watch(TorchFunctionMode):
         self._meet_all(given)
         if name in _STATISTICS:
             self._back_up(t for t in _tensors(given) if not has_graph(t))
-        elif name == "__setitem__" or (name.endswith("_") and not name.endswith("__")):
+        elif name in _WRITES or (name.endswith("_") and not name.endswith("__")):
             self._back_up(_tensors(args[:1]))
         elif kwargs and "out" in kwargs:
             self._back_up(_tensors([kwargs["out"]]))
@@ -86,7 +87,7 @@ class Watch(TorchFunctionMode):
 
     def allow(self, tensors: Iterable[Tensor]) -> None:
         """These are inputs of the steps already, so their graphs may be reached."""
-        with mode_switches()[0]():
+        with without_function_modes():
             for tensor in tensors:
                 self._keep(tensor)
                 self._announced.add(id(tensor))
@@ -94,9 +95,14 @@ class Watch(TorchFunctionMode):
     def expect(self, tensors: Sequence[Tensor]) -> None:
         """These come from outside the steps, however new their nodes are."""
         self.allow(tensors)
-        with mode_switches()[0]():
+        with without_function_modes():
             for tensor in tensors:
                 self._note(tensor, is_own=False)
+
+    def outside(self) -> list[Tensor]:
+        """The tensors that a torch function has been given, and that the steps did not make."""
+        tensors = (met.tensor() for met in list(self._met.values()) if not met.is_own)
+        return [tensor for tensor in tensors if tensor is not None]
 
     def has_met(self, tensor: Tensor) -> bool:
         return id(tensor) in self._met
@@ -147,12 +153,12 @@ class Watch(TorchFunctionMode):
             tensor = self._proxies.get(id(given), given)
             if id(tensor) in self._met:
                 continue
-            # A transform inside the body shows what it wraps through `active`.
+            # A transform inside the body has made it, and `active` has noted what it wraps.
             if (level := level_of(tensor)) > self._depth:
                 if self._on_capture is not None and level > len(transforms()):
                     self._on_capture()
             else:
-                with mode_switches()[0]():
+                with without_function_modes():
                     is_new = self.has_made(tensor)
                     if not is_new and id(tensor) not in self._announced and has_graph(tensor):
                         if self._on_capture is not None and not are_results:
