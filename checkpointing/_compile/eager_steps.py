@@ -9,8 +9,8 @@ from typing import Any
 from torch import Tensor
 
 from .._engine.guards.graphs import OTHER_SHAPE, check_constants, other_graph
-from .._replay.graph_shape import constants_of, shape_of
-from .._torch.graph import new_nodes, next_node_number
+from .._replay.graph_shape import constants_of, graph_under, shape_of
+from .._torch.graph import next_node_number
 from .._torch.objects import is_view
 from .._tree import tensors_in
 
@@ -27,12 +27,10 @@ class EagerSteps:
         had_views, first = any(map(is_view, tensors_in(carry))), next_node_number()
         carry, ys = call()
         if self._verify:
-            roots = [(tensor.grad_fn, 0) for tensor in (*tensors_in(carry), *ys)]
-            nodes = new_nodes(roots, first, {None})[0]
-            shape, constants = (
-                shape_of(roots, nodes, inputs_are_views=had_views),
-                constants_of(nodes),
-            )
+            results = [t if t.requires_grad else None for t in (*tensors_in(carry), *ys)]
+            roots, nodes = graph_under(results, first)
+            shape = shape_of(roots, nodes, inputs_are_views=had_views)
+            constants = constants_of(nodes)
             first_shape, first_constants = self.graphs.setdefault(step, (shape, constants))
             if None not in (shape, first_shape):
                 if shape != first_shape:

@@ -25,8 +25,8 @@ from .._torch.graph import (
     next_node_number,
     saved_tensors,
 )
-from .._torch.objects import alias
-from .._torch.patches import redirecting_math
+from .._torch.objects import alias, tensor_hooks
+from .._torch.patches import redirecting_math, watching_gradients
 from .._tree import Nest, Structure, flatten
 from .contents import Held, changes, contents_under
 from .counters import Counters, changed_numbers, with_numbers
@@ -115,9 +115,18 @@ class Scout:
         self._exits: set[Edge] = set()
 
     def run(self, step: Callable[[], tuple[Any, list[Tensor]]]) -> tuple[Any, list[Tensor]]:
-        first_node = next_node_number()
-        with self._tracer.tracing():
+        first_node, targets = next_node_number(), set[int]()
+
+        def note_targets(roots: Any, cotangents: Any, inputs: Sequence[Any], _: bool) -> None:
+            targets.update(map(id, inputs))
+
+        with self._tracer.tracing(), watching_gradients(note_targets):
             carry, ys = step()
+        for tensor in self._tracer.outside.values() if targets else ():
+            may_be_reached = id(tensor) in targets or not tensor.is_leaf
+            if may_be_reached and (tensor_hooks(tensor) or tensor.retains_grad):
+                reason = "takes a gradient that may reach a hook on a captured tensor"
+                self.breaks.append(GraphBreak(reason))
         self._exits = _exits([*flatten(carry).tensors, *ys], first_node)
         return carry, ys
 

@@ -7,12 +7,12 @@ steps, so a description leaves out all that depends on where the step's inputs c
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
 from torch import Tensor
 
-from .._torch.graph import Edge, Node, function_of, saved_scalar_names, saved_tensors
+from .._torch.graph import Edge, Node, function_of, new_nodes, saved_scalar_names, saved_tensors
 from .._torch.modes import without_modes
 from .._torch.objects import is_python_number
 
@@ -60,6 +60,16 @@ def shape_of(roots: Sequence[Edge], nodes: Sequence[Node], *, inputs_are_views: 
             varies = getattr(node, "inputs_vary", False)
             hashes[node] = hash((names[node], frozenset(below) if varies else tuple(below)))
     return hash(tuple([hashes.get(node, _INPUT) for node, _ in roots]))
+
+
+def graph_under(
+    results: Sequence[Tensor | None], first_node: int, foreign: Container[Node] = ()
+) -> tuple[list[Edge], list[Node]]:
+    """The arguments of `shape_of`. A result that needs no gradient is given as None."""
+    made = [(t.grad_fn, 0) for t in results if t is not None]
+    # A leaf must look like any other input, as it may be a proxy for one.
+    roots = [(None if t is None else t.grad_fn or "a leaf", 0) for t in results]
+    return roots, new_nodes(made, first_node, {None}, foreign)[0]
 
 
 def constants_of(nodes: Iterable[Node]) -> list[float]:

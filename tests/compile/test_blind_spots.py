@@ -268,3 +268,18 @@ def test_a_change_before_backward_that_only_the_graph_of_the_eager_steps_shows(c
     knobs.update(change)
     with pytest.raises(checkpointing.CheckpointError, match="different autograd graph"):
         h.sum().backward()
+
+
+@pytest.mark.eager
+def test_a_gradient_in_the_body_fires_the_hook_of_a_captured_tensor():
+    def scenario(scan):
+        w = leaf(4)
+        w.register_hook(lambda grad: 2 * grad)
+
+        def extra(h, x):
+            return torch.autograd.grad((x * w).sin().sum(), w)[0] + h
+
+        return through(extra, scan)
+
+    with pytest.warns(UserWarning, match="may reach a hook"):
+        compiled_matches(scenario)

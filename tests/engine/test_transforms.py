@@ -230,6 +230,19 @@ def test_a_state_that_is_updated_in_place(name):
 
 
 @pytest.mark.parametrize("name", COMMON)
+def test_a_captured_tensor_that_a_step_puts_in_the_state(name):
+    def make_loss(scan):
+        def loss(w, xs):
+            row = w[0].cos()
+            step = lambda state, x: ((rotate(state[0], x * state[1], w), row), state[0])
+            return scan(step, (xs[0], xs[1]), xs)[1].sum()
+
+        return loss
+
+    same_under(name, make_loss)
+
+
+@pytest.mark.parametrize("name", COMMON)
 def test_while_loop_and_iterables(name):
     def make_loss(scan_or_plain):
         is_plain = scan_or_plain is plain_scan

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..._errors import CheckpointError
 from ..._replay.compare import Comparison, mismatch
 from ..._replay.fingerprint import Fingerprint, fingerprint
-from ..._replay.graph_shape import shape_of
+from ..._replay.graph_shape import graph_under, shape_of
 from ..._replay.scope import StepLog
 from ..._replay.state import Snapshot
 from ..._torch.functorch import (
@@ -21,7 +21,7 @@ from ..._torch.functorch import (
     transforms,
     whole_batch,
 )
-from ..._torch.graph import Node, new_nodes, next_node_number
+from ..._torch.graph import Node, next_node_number
 from ..._torch.modes import without_function_modes, without_modes
 from ..._torch.objects import version
 from ..._tree import Nest, Structure, flatten
@@ -48,11 +48,10 @@ class Summary(NamedTuple):
     def of(
         cls, state: Nest, ys: list[Tensor], first_node: int, foreign: Collection[Node] = ()
     ) -> "Summary":
-        results, shape = [*state.tensors, *ys], None
-        if (flags := tracked(results)) is not None:
-            roots = [(t.grad_fn if flag else None, 0) for t, flag in zip(results, flags)]
-            nodes = new_nodes(roots, first_node, {None}, foreign)[0]
-            shape = shape_of(roots, nodes, inputs_are_views=False)
+        tensors, shape = [*state.tensors, *ys], None
+        if (flags := tracked(tensors)) is not None:
+            results = [t if flag else None for t, flag in zip(tensors, flags)]
+            shape = shape_of(*graph_under(results, first_node, foreign), inputs_are_views=False)
         with unobserved(), without_modes():
             nests = state, flatten(ys, share=False)
             plain = [nest._replace(tensors=list(map(whole_batch, nest.tensors))) for nest in nests]
