@@ -50,6 +50,7 @@ class Examiner:
         self._watch: PythonWatch | None = None
         self._python: list[Held] = []  # The Python objects after the latest watched step.
         self._breaks: list[GraphBreak] = []
+        self._has_counters = False
         self._is_ready = False  # Whether the next step is to run under the tracer.
 
     def examine(
@@ -102,7 +103,9 @@ class Examiner:
             return
         if known == watch.code_count:
             self._breaks += watch.compare(before)[0] + watch.unseen_closures(before)
-            self._is_ready = _repeats(state, metadata, flatten(carry), step)
+            self._is_ready = _repeats(state, metadata, after := flatten(carry), step)
+            counters = changed_numbers(state.structure, after.structure)
+            self._has_counters = bool(counters) or self._block.items is not None
         elif step >= _MOST_WARM_UP:
             raise GraphBreak("runs other code at each step")
         self._is_ready |= bool(self._breaks) and known == watch.code_count
@@ -121,10 +124,17 @@ class Examiner:
         if changed := changes(self._python):  # `cond_fn` has changed them.
             self._breaks += map(watch.as_break, changed)
         metadata, scout = _metadata(state), Scout(block, state, xs, step)
-        if watch.has_excused_an_operator:
+        if watch.has_excused_an_operator or self._has_counters:
+            # A counter may send this step down a new branch, which the trace would run once more.
+            known, before = watch.code_count, watch.snapshot()
             with watch.calls(OPAQUE_CALL):
                 after = flatten(scout.run(run)[0])
+            if known == watch.code_count:
+                self._breaks += watch.compare(before)[0]
             self._breaks += watch.breaks
+            if known != watch.code_count and not self._breaks:
+                self.is_done = self._is_ready = False
+                return
         else:
             after = flatten(scout.run(run)[0])
         self._breaks += scout.breaks

@@ -39,6 +39,7 @@ from .functions import (
     refuse_side_effects,
 )
 from .graph_break import GraphBreak, Remedy, describe
+from .inner_gradients import InnerGradients
 from .opaque import Opaque
 from .purity import PythonWatch, replaced_tensors
 from .specs import Call, Ref, TensorSpec
@@ -246,7 +247,8 @@ class _ForkedStep:
     def forward(self, step: int) -> tuple[set[Edge], Structure]:
         """Returns the edges that leave the step's graph, and the structure of the next state."""
         block, counters, first_node = self._block, self._counters, next_node_number()
-        with self._proxies.active():
+        gradients = InnerGradients(self._inputs[: self._count])
+        with self._proxies.active(), watching_gradients(gradients.note):
             carry = counters.structure.build(self._inputs[: self._count])
             x = block.x_structure.build(self._inputs[self._count :])
             carry, y = block.step_fn(carry, x if counters.item is None else counters.item)
@@ -254,6 +256,8 @@ class _ForkedStep:
         state = flatten(carry)
         self._results: list[Tensor] = self._proxies.swap([*state.tensors, *ys])
         self._outputs = [Output(self.tracer.ref(tensor)) for tensor in self._results]
+        with self.tracer.paused():
+            gradients.check(self._results[: len(state.tensors)])
         if self.tracer.gathered.misses_a_write:
             self.tracer.breaks.append(GraphBreak(MISSES_A_WRITE, Remedy.CLONE))
         return _exits(self._results, first_node), state.structure
@@ -387,12 +391,12 @@ class _ForkedStep:
     def _check_writes(self, state: Nest, captured: dict[Ref, Tensor], stays: list[int]) -> None:
         real: dict[Ref, Any] = {**dict(zip(self._refs, state.tensors)), **captured}
         storages = [tensor.untyped_storage() for tensor in real.values()]
-        returned = {output.ref for output in self._outputs[: self._count]}
-        kept = {self._refs[index] for index in stays}
+        moved = {self._results[i].untyped_storage() for i in range(self._count) if i not in stays}
         for ref in self.tracer.written:
             if ref not in real or (ref in captured and captured[ref].requires_grad):
                 raise GraphBreak(_WRITES_AN_INPUT, Remedy.OUT_OF_PLACE)
-            if storages.count(real[ref].untyped_storage()) > 1 or ref in returned - kept:
+            storage = real[ref].untyped_storage()
+            if storages.count(storage) > 1 or storage in moved:
                 raise GraphBreak(
                     "updates in place a tensor that it also holds under another name",
                     Remedy.OUT_OF_PLACE,

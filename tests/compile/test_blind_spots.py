@@ -283,3 +283,36 @@ def test_a_gradient_in_the_body_fires_the_hook_of_a_captured_tensor():
 
     with pytest.warns(UserWarning, match="may reach a hook"):
         compiled_matches(scenario)
+
+
+def slope(of, target):
+    return 0.1 * torch.autograd.grad(of.sin().sum(), target, create_graph=True)[0]
+
+
+REACHING_BACK = {
+    "from a sibling": lambda s: (b := s[0] - slope(s[0] + s[1], s[0]), s[1] + b.sin(), *s[2:]),
+    "along a delay line": lambda s: (*s[1:], s[4].sin() + slope(s[0] + s[4], s[0])),
+}
+
+
+@pytest.mark.parametrize("name", REACHING_BACK)
+@pytest.mark.eager
+def test_a_gradient_in_the_body_that_reaches_earlier_steps(name):
+    def scenario(scan):
+        w = leaf(5, 4)
+        state = tuple(row * 1 for row in w)
+        step = lambda s, x: (REACHING_BACK[name](s), x)
+        return grads(sum(scan(step, state, torch.zeros(12))[0]).sum(), w)
+
+    with pytest.warns(UserWarning, match="reaches back"):
+        scan_matches(scenario, compile=True, memory_budget="1GB")
+
+
+@pytest.mark.eager
+def test_the_initial_state_gets_updates_that_go_through_a_detached_alias():
+    def scenario(scan):
+        h, w = torch.zeros(4), leaf(4)
+        return scan(lambda h, x: (h.add_(x * w).detach(), x * w), h, torch.randn(12, 4)), h.detach()
+
+    with pytest.warns(UserWarning, match="under another name"):
+        compiled_matches(scenario)

@@ -206,3 +206,18 @@ def test_the_shape_of_an_attribute_is_not_frozen():
 
     with pytest.warns(UserWarning, match="mask"):
         matches(scenario, compile=True)
+
+
+@pytest.mark.eager
+@pytest.mark.parametrize("period", [2, 3, 4])
+def test_a_side_effect_on_a_branch_happens_once(period, capsys):
+    def scenario(loop):
+        def noise():
+            print(end="!")
+            return np.random.randn()
+
+        body = lambda s: (s[0] + 1, s[1] + noise() if s[0] % period == period - 1 else s[1])
+        return loop((0, leaf(2)), body, STEPS), np.random.rand(), len(capsys.readouterr().out)
+
+    with pytest.warns(UserWarning, match="compile=True"):
+        matches(scenario, compile=True)
