@@ -17,7 +17,8 @@ Model = tuple[Callable[..., Any], Callable[..., Any]]
 
 
 def _array(value: Tensor | int) -> jax.Array:
-    return jnp.asarray(torch.as_tensor(value).detach().cpu().numpy())
+    """Copies first, since `rematerialize` would keep a tensor whose memory NumPy has seen."""
+    return jnp.asarray(torch.as_tensor(value).detach().cpu().clone().numpy())
 
 
 def _captured(function: Any, name: str) -> Any:
