@@ -61,7 +61,7 @@ class PythonWatch:
         self._roots = list(roots)
         self._codes: Codes = {}
         self._generators = host_generators()
-        self._import: types.FrameType | None = None  # The module that is being imported.
+        self._import: types.FrameType | None = None  # The import that is under way.
         self._opaque_call: types.CodeType | None = None
         self.has_excused_an_operator = False
         # These describe the latest `calls`.
@@ -124,12 +124,8 @@ class PythonWatch:
             return None
         if self.is_blinded or event not in ("call", "c_call"):
             return None
-        module, file = frame.f_globals.get("__name__") or "", frame.f_globals.get("__file__")
-        if (
-            frame.f_code.co_name == "<module>"
-            and frame.f_code.co_filename == file
-            and event == "call"
-        ):
+        module = frame.f_globals.get("__name__") or ""
+        if event == "call" and frame.f_code.co_name == "_find_and_load" and "importlib" in module:
             self._import = frame  # An import happens only once, so it is not watched.
             return self._on_event  # A trace hook is told of a return only if it asks in this way.
         if event == "call":

@@ -3,6 +3,7 @@
 import cProfile
 import functools
 import itertools
+import subprocess
 import sys
 import threading
 import types
@@ -156,3 +157,14 @@ def test_another_threads_work_is_not_undone():
         stop.set()
         thread.join()
     assert log == list(range(1, counts[0] + 1))
+
+
+@pytest.mark.slow
+@pytest.mark.eager
+def test_the_first_loop_of_a_process_compiles_though_tracing_imports_modules():
+    script = (
+        "import torch, checkpointing\n"
+        "w = torch.ones(2, requires_grad=True)\n"
+        "checkpointing.scan(lambda h, t: (h * w + t, None), w, range(8), compile=True)"
+    )
+    subprocess.run([sys.executable, "-W", "error:compile=True", "-c", script], check=True)
