@@ -130,7 +130,9 @@ class PythonWatch:
             return self._on_event  # A trace hook is told of a return only if it asks in this way.
         if event == "call":
             graph_break = self._python_call(frame, module)
-        elif (graph_break := _native_call(argument, module)) and self._is_in_an_operator(frame):
+        elif (graph_break := _native_call(argument, module)) and _is_on_our_behalf(frame):
+            graph_break = None
+        elif graph_break and self._is_in_an_operator(frame):
             self.has_excused_an_operator, graph_break = True, None
         if graph_break is not None:
             self.breaks.append(graph_break if graph_break.place else graph_break.located())
@@ -261,6 +263,16 @@ def assigned_outside(code: types.CodeType) -> str | None:
         if outer or step.opname == "STORE_GLOBAL":
             return str(step.argval)
     return None
+
+
+def _is_on_our_behalf(frame: types.FrameType) -> bool:
+    """Whether this package runs that frame, itself or through Python's standard library."""
+    for caller, _ in traceback.walk_stack(frame):
+        module = str(caller.f_globals.get("__name__"))
+        package = module.partition(".")[0]
+        if package not in sys.stdlib_module_names or not is_library(module):
+            return package == _OUR_PACKAGE
+    return False
 
 
 def _native_call(function: Any, caller: str) -> GraphBreak | None:
