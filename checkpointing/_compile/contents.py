@@ -116,6 +116,8 @@ def _contents(item: Any, codes: Collection[types.CodeType], names: Collection[st
     if issubclass(kind, types.ModuleType):
         table = {} if is_library(item.__name__) else vars(item)
         return [table[name] for name in names if name in table]
+    if kind is types.GeneratorType:  # In Python 3.10 it refers only to its frame.
+        return list(item.gi_frame.f_locals.values()) if item.gi_frame else []
     if kind is Symbol or is_operator(item):
         return []
     if kind is types.FunctionType and is_library(item.__globals__.get("__name__")):
