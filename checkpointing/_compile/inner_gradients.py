@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .._torch.graph import Edge, edge_of, search
+from .._torch.graph import Edge, edge_of, is_leaf_node, search
 from .._torch.objects import is_under_torch_func
 from .graph_break import GraphBreak
 
@@ -54,14 +54,15 @@ def _descendants(
 ) -> set[int]:
     """The places in the state whose tensors may have been computed from `target`."""
     places = {edge: index for index, edge in inputs.items()}
-    if target not in places and not hasattr(target[0], "variable"):  # The step has made it.
+    if target not in places and not is_leaf_node(target[0]):  # The step has made it.
         return set()
     made_as = outputs.get(places.get(target, -1))
     if made_as is not None and made_as not in places:  # The previous step made it.
         return {index for index, edges in under.items() if made_as in edges}
     # It is captured, or has been in the state for longer, perhaps at other places.
     sources, size = {target}, 0
-    while size != (size := len(sources)):
+    while len(sources) > size:
+        size = len(sources)
         moved = (outputs.get(places.get(edge, -1)) for edge in list(sources))
         sources.update(edge for edge in moved if edge is not None)
         sources.update(inputs[i] for i in inputs if not sources.isdisjoint(under.get(i, ())))

@@ -109,10 +109,8 @@ class TransformedPass:
         """Returns the next carry, the `ys`, and the number of steps that have run."""
         containers: list[Any] = []
         state = flatten(carry, open_modules=False, containers=containers)
-        state, values = (
-            state._replace(tensors=self._swapped(state.tensors)),
-            state.structure.values(),
-        )
+        state = state._replace(tensors=self._swapped(state.tensors))
+        values = state.structure.values()
         for module in (value for value in values if isinstance(value, nn.Module)):
             keep_whole(module)
         with unobserved():
@@ -175,19 +173,19 @@ class TransformedPass:
         if sources and self._loop.settings.verify:
             summary = Summary.of(after, ys, first_node, watch.foreign)
         return _Outcome(
-            range(steps.start, stop),
-            after._replace(tensors=[]),
-            {n: originals[id(c)] for n, c in enumerate(kept) if id(c) in originals},
-            (len(after.tensors), len(after.tensors) + len(ys)),
-            [
+            steps=range(steps.start, stop),
+            state=after._replace(tensors=[]),
+            refilled={n: originals[id(c)] for n, c in enumerate(kept) if id(c) in originals},
+            bounds=(len(after.tensors), len(after.tensors) + len(ys)),
+            results=[
                 t.detach() if i in sources else untouched.get(id(t), t)
                 for i, t in enumerate(results)
             ],
-            sources,
-            written,
-            {memory for memory, count in collections.Counter(memories).items() if count > 1},
-            reached,
-            summary,
+            sources=sources,
+            written=written,
+            aliased={memory for memory, n in collections.Counter(memories).items() if n > 1},
+            reached=reached,
+            summary=summary,
         )
 
     def _call_block(
