@@ -54,6 +54,12 @@ def placed(request):
     assert not simulator.take_counts().of("race")
 
 
+@pytest.fixture(autouse=True)
+def distributions_validate():
+    """The first `torch.compile` in a process turns validation off, for later tests too."""
+    torch.distributions.Distribution.set_default_validate_args(True)
+
+
 @pytest.fixture
 def compiled_graphs(monkeypatch):
     """Lists the graphs meant for Inductor. They run unfused unless CHECKPOINTING_INDUCTOR=1."""
