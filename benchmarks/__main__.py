@@ -51,7 +51,7 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--methods", nargs="+", choices=peers, default=installed)
-    parser.add_argument("--rounds", type=int, default=8, help="timed runs of each method, or 0")
+    parser.add_argument("--rounds", type=int, default=16, help="timed runs of each method, or 0")
     parser.add_argument("--steps", type=int, help="instead of each workload's own length")
     parser.add_argument("--no-memory", dest="memory", action="store_false", help="time only")
     arguments = parser.parse_args()

@@ -22,6 +22,7 @@ Key = TypeVar("Key", bound=Hashable)
 
 MIB = 1 << 20
 _WARM_UP_STEPS = 3
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # These are options of glibc's `mallopt`.
 
 
 def build(name: str, device: str, steps: int | None = None) -> Workload:
@@ -42,6 +43,8 @@ def interleaved(
 ) -> dict[Key, list[float]]:
     """Every job once a round, so that a slow spell of the machine falls on all alike."""
     times: dict[Key, list[float]] = {key: [] for key in jobs}
+    if device == "cpu":
+        _keep_freed_memory()
     gc.collect()
     gc.freeze()  # keeps the collections below short
     for number in range(rounds):
@@ -92,6 +95,17 @@ def _status(field: str) -> int:
 def _synchronize(device: str) -> None:
     if device != "cpu":
         torch.accelerator.synchronize()
+
+
+def _keep_freed_memory() -> None:
+    """Makes glibc keep what is freed, as an accelerator's caching allocator does.
+
+    Otherwise it returns the plain loop's activations to the system in some rounds and not in
+    others, and the page faults make that loop several times slower.
+    """
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_TRIM_THRESHOLD, -1)
+    libc.mallopt(_M_MMAP_MAX, 0)
 
 
 def _plug_heap() -> None:
