@@ -41,7 +41,7 @@ def main() -> None:
                 point = float(peaks[name][LABELS[method]]), float(time)
                 axes.plot(*point, linestyle="", label=LABELS[method].replace("`", ""), **style)
         axes.set(
-            title=name.strip("`"), xscale="log", yscale="log", xlim=(0.05, 3000), ylim=(0.04, 20)
+            title=name.strip("`"), xscale="log", yscale="log", xlim=(0.05, 3000), ylim=(0.02, 20)
         )
         axes.set_yticks([0.1, 0.3, 1, 3, 10])
         for axis in (axes.xaxis, axes.yaxis):
