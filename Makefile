@@ -17,6 +17,7 @@ test-slow: $(VENV)/.has-test
 
 test-simulator: $(VENV)/.has-test
 	OMP_NUM_THREADS=1 FUZZ_CASES=100 $(BIN)/python -m pytest -n 2 --dist loadfile --simulator \
+		-o faulthandler_timeout=600 -o faulthandler_exit_on_timeout=true \
 		-m "(anywhere or gpu or simulator) and not slow"
 
 test-ecosystem: $(VENV)/.has-test $(VENV)/.has-ecosystem

@@ -56,6 +56,8 @@ struct Block {
 };
 
 struct World {
+  // Never copy or destroy a caller's tensor while holding this. Either may wait for the GIL, which
+  // another thread may hold while it waits for this mutex.
   std::mutex mutex;
   std::map<void*, Block> blocks;
   std::map<void*, Block*> arriving;  // The pinned blocks that have unready contents.
@@ -340,8 +342,7 @@ Tensor device_side(const Tensor& tensor) {
   return block && !block->unready.empty() ? host_view(tensor, block->unready.data()) : host_view(tensor);
 }
 
-Tensor copy(const Tensor& source, const Tensor& target, bool non_blocking) {
-  if (!target.numel()) return target;
+void transfer(const Tensor& source, const Tensor& target, bool non_blocking) {
   c10::impl::ExcludeDispatchKeyGuard below_modes(c10::python_ks);
   at::AutoDispatchBelowADInplaceOrView below_autograd;
   std::lock_guard lock(world.mutex);
@@ -365,6 +366,10 @@ Tensor copy(const Tensor& source, const Tensor& target, bool non_blocking) {
   device_side(target).copy_(device_side(source));
   world.counts[!crosses ? "kernel:copy_" : source.is_cpu() ? "bytes:to device" : "bytes:to host"] += crosses ? target.nbytes() : 1;
   if (crosses && (!non_blocking || (target.is_cpu() && !pinned))) host_waits(world.streams[stream], "copy");
+}
+
+Tensor copy(const Tensor& source, const Tensor& target, bool non_blocking) {
+  if (target.numel()) transfer(source, target, non_blocking);
   return target;
 }
 
@@ -407,23 +412,25 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   }
   StreamKey stream = current_key(device->index());
   std::vector<std::pair<Tensor, Tensor>> unsized;  // The `out` tensors that the kernel resizes.
-  bool returns_values = op.hasTag(at::Tag::data_dependent_output);
+  for (size_t index = 0; index < given.size(); ++index) {
+    bool writes = arguments[index].alias_info() && arguments[index].alias_info()->isWrite();
+    c10::IValue value = map_tensors(given[index], [&](const Tensor& tensor) {
+      if (tensor.is_cpu()) return tensor;
+      {
+        std::lock_guard lock(world.mutex);
+        access(stream, tensor, writes);
+      }
+      if (!writes || tensor.numel()) return host_view(tensor);
+      return unsized.emplace_back(tensor, Tensor(at::detail::empty_cpu(tensor.sizes(), tensor.scalar_type()))).second;
+    });
+    if (value.isDevice()) value = Device(at::kCPU);
+    if (arguments[index].name() == "generator" && value.isNone()) value = generator_of(device->index());
+    stack->push_back(std::move(value));
+  }
   {
     std::lock_guard lock(world.mutex);
     world.counts["kernel:" + op.schema().name().substr(op.schema().name().find("::") + 2)]++;
-    for (size_t index = 0; index < given.size(); ++index) {
-      bool writes = arguments[index].alias_info() && arguments[index].alias_info()->isWrite();
-      c10::IValue value = map_tensors(given[index], [&](const Tensor& tensor) {
-        if (tensor.is_cpu()) return tensor;
-        access(stream, tensor, writes);
-        if (!writes || tensor.numel()) return host_view(tensor);
-        return unsized.emplace_back(tensor, Tensor(at::detail::empty_cpu(tensor.sizes(), tensor.scalar_type()))).second;
-      });
-      if (value.isDevice()) value = Device(at::kCPU);
-      if (arguments[index].name() == "generator" && value.isNone()) value = generator_of(device->index());
-      stack->push_back(std::move(value));
-    }
-    if (returns_values) host_waits(world.streams[stream], "value");
+    if (op.hasTag(at::Tag::data_dependent_output)) host_waits(world.streams[stream], "value");
   }
   op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
 

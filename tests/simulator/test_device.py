@@ -202,3 +202,15 @@ def test_the_simulator_finds_a_missing_wait(wait, offload):
         except CheckpointError:
             poisoned = True
     assert simulator.take_counts().of("race") or poisoned
+
+
+@pytest.mark.parametrize("operator", [torch.Tensor.copy_, torch.mul])
+def test_simulator_does_not_deadlock_with_the_gil(operator):
+    """One thread runs operators without the GIL, while another holds it and records events."""
+    target, source = torch.ones(4, device=DEVICE), torch.tensor(1.0)
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        results = thread.submit(lambda: all(operator(target, source).numel() for _ in range(200)))
+        while not results.done():
+            torch.accelerator.current_stream().record_event()
+    assert results.result()
+    assert target.tolist() == [1.0] * 4
