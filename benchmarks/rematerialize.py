@@ -131,7 +131,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--scripts", nargs="*", choices=SCRIPTS, default=list(SCRIPTS))
-    parser.add_argument("--rounds", type=int, default=5, help="timed runs of each method")
+    parser.add_argument("--rounds", type=int, default=6, help="timed runs of each method")
     parser.add_argument("--no-memory", dest="memory", action="store_false", help="time only")
     parser.add_argument("--peak", help=argparse.SUPPRESS)  # The fresh process of one measurement.
     arguments = parser.parse_args()
