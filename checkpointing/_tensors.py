@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from ._torch.objects import is_lazy_zero
+from ._torch.objects import dispatches_in_python, has_no_memory, is_lazy_zero, sparse_parts
 
 SMALL = 1 << 16  # Up to this many bytes, a copy costs less than finding out whether it is needed.
 
@@ -17,6 +17,28 @@ def is_plain(tensor: Tensor) -> bool:
         and tensor.layout == torch.strided
         and not tensor.is_nested
     )
+
+
+def storage_behind(tensor: Tensor) -> torch.UntypedStorage | None:
+    """Its storage. A sparse or meta tensor, a wrapper and a lazy zero have no ordinary one."""
+    if dispatches_in_python(type(tensor)):
+        return None
+    try:
+        storage = tensor.untyped_storage()
+    except RuntimeError:
+        return None
+    return None if has_no_memory(tensor) or tensor.is_nested or tensor.is_quantized else storage
+
+
+def whole(storage: torch.UntypedStorage, dtype: torch.dtype = torch.uint8) -> Tensor:
+    """All of `storage`, as a flat tensor."""
+    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage)
+
+
+def plain_parts(tensor: Tensor) -> list[Tensor]:
+    """The ordinary tensors that hold the numbers of a sparse or nested one."""
+    parts = [] if dispatches_in_python(type(tensor)) else sparse_parts(tensor.detach())
+    return [part for part in parts if storage_behind(part) is not None]
 
 
 def is_freed(tensor: Tensor) -> bool:

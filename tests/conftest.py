@@ -22,7 +22,7 @@ def pytest_configure(config):
 
 
 # The tests in these places hold on any device, except those that are marked `host`.
-ANYWHERE = ("contract", "engine", "fuzz", "record", "replay", "test_tree.py")
+ANYWHERE = ("contract", "engine", "fuzz", "tape", "replay", "test_tree.py")
 
 
 @pytest.hookimpl(tryfirst=True)

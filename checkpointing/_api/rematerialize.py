@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import os
 from collections.abc import Callable
 from typing import Any, Literal, ParamSpec, TypeVar
@@ -9,14 +10,17 @@ from typing import Any, Literal, ParamSpec, TypeVar
 from torch import nn
 
 from .._engine.loop import Settings
-from .._record.region import recording
-from .._record.report import Report
+from .._errors import CheckpointError
 from .._storage import open_tier
+from .._tape.region import recording
+from .._tape.report import Report
 from .launch import outside_dynamo
 from .options import require_callable, settings_of
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+_RUNS_LATER = (inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction)
 
 
 def rematerialize(
@@ -67,6 +71,12 @@ class Rematerializing:
 
     def __call__(self, fn: Callable[P, R]) -> Callable[P, R]:
         require_callable(fn, "fn")
+        body = fn.forward if isinstance(fn, nn.Module) else fn
+        if any(runs_later(body) for runs_later in _RUNS_LATER):
+            raise CheckpointError(
+                "rematerialize cannot decorate a generator or a coroutine, whose body runs after "
+                "the call has returned. Put `with rematerialize():` around the code that consumes it."
+            )
 
         @functools.wraps(fn, updated=() if isinstance(fn, nn.Module) else ("__dict__",))
         def rematerialized(*args: P.args, **kwargs: P.kwargs) -> R:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._record.operators import Operator, describe
+from .._operators import Operator, describe
 from .._replay import scope
 from .._replay.generators import GeneratorSaver, default_generators, generator_saver
 from .._replay.savers import fork

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from .._errors import CheckpointError, add_note
-from .._record.region import suspended
 from .._replay import scope
 from .._replay.compare import REMEDIES
 from .._replay.generators import ConditionDraws
 from .._replay.inventory import SPARE_BYTES
 from .._replay.proxies import ProxyMode
 from .._replay.state import ReplayState
+from .._tape.region import suspended
 from .._torch.graph import Node
 from .block import BlockCall
 from .loop import Loop

@@ -27,7 +27,7 @@ _CAUSES = (
     "The body reads something that has changed since, or draws from a generator that was not "
     f"restored. {REMEDIES} A generator, a tensor that is updated in place, or an object with a "
     "state_dict can also be passed in preserve=[...]. If the body's kernels are not deterministic "
-    "and the loop amplifies that, use torch.use_deterministic_algorithms(True) or verify=False."
+    "and the loop amplifies that, use torch.use_deterministic_algorithms(True)."
 )
 
 
@@ -151,6 +151,8 @@ def _check(entry: _Pending) -> None:
     actual = value_of(entry.actual).to(expected.dtype)
     if actual.is_meta or torch.equal(expected, actual):
         return
+    if not torch.equal(expected.isnan(), actual.isnan()):
+        raise entry.refusal(math.inf)
     # An overflowed norm leaves the projections to be compared with each other.
     scale = torch.maximum(expected.abs(), actual.abs()).nan_to_num(0, 0, 0).amax()
     difference = (expected - actual).abs().nan_to_num(0, math.inf).amax()

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._tensors import checksum, dense_part, finite
+from .._tensors import dense_part, finite
 from .._torch.objects import without_autocast
 from .._tree import Nest, Structure
 from .readback import (
@@ -92,29 +92,6 @@ def sketch_steps(sequence: Tensor, dim: int, most_steps: int = sys.maxsize) -> S
         else:
             sketches.append(_sketch(rows))
     return sketches[0] if len(sketches) == 1 else derived(lambda *all: torch.cat(all), *sketches)
-
-
-def sketch_storage(base: Tensor) -> Tensor | None:
-    """The sums over stretches of the whole storage of `base`. A CPU's integers get a checksum.
-
-    That is one operator and one pass. The number of stretches is odd, so that they seldom line up
-    with the tensor's rows, whose sums may be fixed, as after a softmax.
-    """
-    if base.is_complex():
-        base = torch.view_as_real(base)
-    size = base.element_size()
-    count = base.untyped_storage().nbytes() // size
-    if not count:
-        return None
-    is_float = size >= 2 and base.is_floating_point()
-    if not is_float and (base.is_cpu or base.is_floating_point()):
-        return checksum(base.as_strided((count,), (1,), 0)).to(
-            torch.float64 if base.is_cpu else torch.float32
-        )
-    rows = min(count, max(7, min(count // _WIDTH, math.isqrt(count) // 4) | 1))
-    stride = count // rows  # The stretches overlap a little, so that the last one reaches the end.
-    stretches = base.as_strided((rows, count - stride * (rows - 1)), (stride, 1), 0)
-    return stretches.sum(1, dtype=torch.float64 if base.dtype is torch.float64 else torch.float32)
 
 
 def _sketch(rows: Tensor) -> Tensor:

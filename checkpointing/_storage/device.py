@@ -47,7 +47,7 @@ class _OnDevice:
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self._tensors = [duplicate(tensor) for tensor in tensors]
 
-    def prefetch(self) -> None:
+    def prefetch(self, *, together: bool = False) -> None:
         pass
 
     def get(self) -> list[Tensor]:
@@ -61,9 +61,9 @@ class _Scattered:
         self._places = places
         self._parts = parts
 
-    def prefetch(self) -> None:
+    def prefetch(self, *, together: bool = False) -> None:
         for part in self._parts.values():
-            part.prefetch()
+            part.prefetch(together=together)
 
     def get(self) -> list[Tensor]:
         groups = {place: iter(part.get()) for place, part in self._parts.items()}

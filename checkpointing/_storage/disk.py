@@ -62,9 +62,13 @@ class DiskTier:
                 unwrap(write.result())
 
     def prefetch(
-        self, device: torch.device, slot: Slot[_Read], read: Callable[[], list[Tensor] | Failure]
+        self,
+        device: torch.device,
+        slot: Slot[_Read],
+        read: Callable[[], list[Tensor] | Failure],
+        together: bool,
     ) -> None:
-        self._prefetches.fill(device, slot, lambda: self._worker().submit(read))
+        self._prefetches.fill(device, slot, lambda: self._worker().submit(read), together)
 
     def _offload(self, device: torch.device, tensors: list[Tensor]) -> Held:
         if device in self._writes:
@@ -104,8 +108,8 @@ class _InFile:
         self._read = functools.partial(_read, file.path, layouts, write)
         self._slot: Slot[_Read] = Slot()
 
-    def prefetch(self) -> None:
-        self._tier.prefetch(self._device, self._slot, self._read)
+    def prefetch(self, *, together: bool = False) -> None:
+        self._tier.prefetch(self._device, self._slot, self._read, together)
 
     def get(self) -> list[Tensor]:
         self._tier.raise_failed_write()

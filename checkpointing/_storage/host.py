@@ -104,8 +104,8 @@ class _OnHost:
         self._prefetches = prefetches
         self._slot: Slot[_Reload] = Slot()
 
-    def prefetch(self) -> None:
-        self._prefetches.fill(self._copy.device, self._slot, self._copy.reload)
+    def prefetch(self, *, together: bool = False) -> None:
+        self._prefetches.fill(self._copy.device, self._slot, self._copy.reload, together)
 
     def get(self) -> list[Tensor]:
         reload = self._slot.take()

@@ -13,8 +13,8 @@ from torch import Tensor
 class Held(Protocol):
     """One state's tensors, waiting somewhere. Dropping the last reference frees them."""
 
-    def prefetch(self) -> None:
-        """Hint that `get` comes soon. A tier honours only its latest hint."""
+    def prefetch(self, *, together: bool = False) -> None:
+        """Hint that `get` comes soon. That cancels earlier hints, unless `together` is true."""
 
     def get(self) -> list[Tensor]:
         """Return fresh tensors, on their own devices and ready for the current stream."""

@@ -22,13 +22,16 @@ class Slot(Generic[T]):
 
 class Prefetches(Generic[T]):
     def __init__(self) -> None:
-        self._latest: dict[torch.device, weakref.ref[Slot[T]]] = {}
+        self._latest: dict[torch.device, list[weakref.ref[Slot[T]]]] = {}
 
-    def fill(self, device: torch.device, slot: Slot[T], start: Callable[[], T]) -> None:
-        """Start a prefetch into `slot`, unless it has one, in place of the device's last."""
+    def fill(
+        self, device: torch.device, slot: Slot[T], start: Callable[[], T], together: bool
+    ) -> None:
+        """Start a prefetch into `slot`, unless it has one: beside the device's last, or instead."""
         if slot.value is None:
-            self._evict(device)
-            self._latest[device] = weakref.ref(slot)
+            if not together:
+                self._evict(device)
+            self._latest.setdefault(device, []).append(weakref.ref(slot))
             slot.value = start()
 
     def clear(self) -> None:
@@ -36,6 +39,6 @@ class Prefetches(Generic[T]):
             self._evict(device)
 
     def _evict(self, device: torch.device) -> None:
-        latest = self._latest.pop(device, None)
-        if latest is not None and (slot := latest()) is not None:
-            slot.take()
+        for latest in self._latest.pop(device, []):
+            if (slot := latest()) is not None:
+                slot.take()

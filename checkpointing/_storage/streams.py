@@ -5,7 +5,7 @@ a reload follows its own offload, and why a host buffer can be reused with no wa
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import torch
 from torch import Tensor
@@ -33,6 +33,16 @@ def current_stream(device: torch.device) -> torch.Stream:
 @functools.cache
 def side_stream(device: torch.device) -> torch.Stream:
     return torch.Stream(device)
+
+
+def join(device: torch.device, used: Collection[torch.Stream]) -> None:
+    """Order all later work on those streams after all earlier work on them, with no host wait."""
+    current = current_stream(device)
+    others = [stream for stream in used if stream != current]
+    for other in others:
+        current.wait_stream(other)
+    for other in others:
+        other.wait_stream(current)
 
 
 def enqueue(side: torch.Stream, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:

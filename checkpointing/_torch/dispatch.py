@@ -1,13 +1,16 @@
 """Dispatch modes, which see each operator below autograd."""
 
 import contextlib
-from collections.abc import Callable
+import functools
+import types
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T")
 
 
 class DispatchMode(TorchDispatchMode):
@@ -27,3 +30,37 @@ def hidden_from_dynamo(function: F) -> F:
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     return function
+
+
+def methods_hidden_from_dynamo(cls: type[T]) -> type[T]:
+    for method in vars(cls).values():
+        if isinstance(method, types.FunctionType):
+            hidden_from_dynamo(method)
+    return cls
+
+
+@contextlib.contextmanager
+def as_without_a_mode(op: Any) -> Iterator[None]:
+    """Gives back to the kernel of `op` the dispatch keys that a mode takes from it.
+
+    Without them, the operators that it calls would ignore lazy conjugation, negation and zeros, and
+    an operator that leaves it to them to raise the versions would raise none.
+    """
+    native: Any = torch._C
+    keys = [
+        native.DispatchKey.Conjugate,
+        native.DispatchKey.Negative,
+        native.DispatchKey.ZeroTensor,
+    ]
+    with native._PreserveDispatchKeyGuard():
+        for key in keys + [native.DispatchKey.ADInplaceOrView] * _leaves_versions_to_others(op):
+            native._dispatch_tls_set_dispatch_key_excluded(key, False)
+        yield
+
+
+@functools.cache
+def _leaves_versions_to_others(op: Any) -> bool:
+    schema = getattr(op, "_schema", None)
+    if schema is None or not schema.is_mutable:
+        return False
+    return not torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "ADInplaceOrView")

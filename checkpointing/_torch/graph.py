@@ -46,6 +46,11 @@ def node_number(node: Node) -> int:
     return node._sequence_nr()
 
 
+def is_saving_its_tensors(node: Node) -> bool:
+    """Whether it is a Python Function's node, and autograd has not finished saving for it."""
+    return getattr(node, "to_save", None) is not None
+
+
 def function_of(node: Node) -> Any:
     """The Python Function that made `node`, if one did."""
     return getattr(node, "_forward_cls", None)

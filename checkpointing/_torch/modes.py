@@ -9,6 +9,9 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
+# A pack hook and an unpack hook.
+Hooks = tuple[Callable[..., Any], Callable[..., Any]]
+
 _FORWARD_HOOKS = ("forward_pre_hooks", "forward_hooks")
 _BACKWARD_HOOKS = ("backward_pre_hooks", "backward_hooks")
 _HOOK_OPTIONS = ("forward_hooks_with_kwargs", "forward_hooks_always_called")
@@ -117,6 +120,24 @@ def pushed_dispatch_mode(mode: Any) -> Iterator[None]:
         torch._C._pop_torch_dispatch_stack(None)
 
 
+def push_dispatch_mode(mode: Any) -> None:
+    torch._C._push_on_torch_dispatch_stack(mode)
+
+
+def remove_dispatch_mode(mode: Any) -> None:
+    """Takes `mode` off this thread's stack, wherever it is, if it is there."""
+    if any(other is mode for other in dispatch_modes()):
+        above = []
+        while (top := torch._C._pop_torch_dispatch_stack(None)) is not mode:
+            above.append(top)
+        for other in reversed(above):
+            push_dispatch_mode(other)
+
+
+def set_multithreading(is_enabled: bool) -> None:
+    torch._C._set_multithreading_enabled(is_enabled)
+
+
 @functools.cache
 def mode_switches() -> tuple[Any, Any, Any]:
     """Contexts that hide operators from function modes, dispatch modes and `torch.func`."""
@@ -149,9 +170,36 @@ def allows_saved_tensor_hooks() -> bool:
     return torch._C._autograd._saved_tensors_hooks_get_disabled_error_message() is None
 
 
-def saved_tensor_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
+def saved_tensor_hooks() -> Hooks | None:
     """The pack and unpack hooks that are in force."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
+def push_saved_tensor_hooks(hooks: Hooks) -> None:
+    torch._C._autograd._push_saved_tensors_default_hooks(*hooks)
+
+
+def remove_saved_tensor_hooks(hooks: Hooks) -> None:
+    """Takes them off this thread's stack, wherever they are, if they are there."""
+    above = []
+    while (top := saved_tensor_hooks()) is not None:
+        torch._C._autograd._pop_saved_tensors_default_hooks()
+        if top == hooks:
+            break
+        above.append(top)
+    for other in reversed(above):
+        push_saved_tensor_hooks(other)
+
+
+@contextlib.contextmanager
+def without_top_saved_tensor_hooks() -> Iterator[None]:
+    hooks = saved_tensor_hooks()
+    assert hooks is not None
+    remove_saved_tensor_hooks(hooks)
+    try:
+        yield
+    finally:
+        push_saved_tensor_hooks(hooks)
 
 
 @contextlib.contextmanager

@@ -176,6 +176,27 @@ def has_no_memory(tensor: Tensor) -> bool:
     return tensor.is_meta or tensor._is_zerotensor()
 
 
+def has_one_owner(storage: torch.UntypedStorage) -> bool:
+    """Whether no tensor lies on it, so that only its Python object holds it."""
+    return torch._C._storage_Use_Count(storage._cdata) == 1
+
+
+def dispatches_in_python(kind: type[Tensor]) -> bool:
+    """Whether that class has a `__torch_dispatch__` of its own."""
+    return kind.__torch_dispatch__ is not torch._C._disabled_torch_dispatch_impl
+
+
+def sparse_parts(tensor: Tensor) -> list[Tensor]:
+    """The strided tensors that hold the indices and the values of a sparse or nested one."""
+    if tensor.is_sparse:
+        return [tensor._indices(), tensor._values()]
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+    return [tensor.values()] if tensor.is_nested and tensor.layout == torch.strided else []
+
+
 def is_in_custom_function() -> bool:
     """Whether a Function's `forward` is running, which alone turns forward-mode gradients off."""
     return not torch._C._is_fwd_grad_enabled()

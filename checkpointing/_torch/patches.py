@@ -9,6 +9,7 @@ import math
 import re
 import threading
 import warnings
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -29,29 +30,44 @@ class _Patch:
     def __init__(self, install: Callable[[contextlib.ExitStack], None]) -> None:
         self.thread = _Listeners()
         self._install, self._undo = install, contextlib.ExitStack()
-        self._lock, self._users = threading.Lock(), 0
+        # The lock is reentrant, because the cycle collector can release a user while it is held.
+        self._lock = threading.RLock()
+        self._users: set[object] = set()
+
+    def acquire(self, user: object) -> None:
+        with self._lock:
+            is_first = not self._users
+            self._users.add(user)
+            if is_first:
+                self._install(self._undo)
+
+    def release(self, user: object) -> None:
+        with self._lock:
+            self._users.discard(user)
+            if not self._users:
+                self._undo.close()
 
     @contextlib.contextmanager
     def listening(self, callback: Callable[..., Any]) -> Iterator[None]:
-        outer = self.thread.callbacks
+        outer, user = self.thread.callbacks, object()
         try:
-            with self._lock:
-                self._users += 1
-                if self._users == 1:
-                    self._install(self._undo)
+            self.acquire(user)
             self.thread.callbacks = (*outer, callback)
             yield
         finally:
             self.thread.callbacks = outer
-            with self._lock:
-                self._users -= 1
-                if not self._users:
-                    self._undo.close()
+            self.release(user)
 
 
 def _replace(undo: contextlib.ExitStack, owner: Any, name: str, old: Any, new: Any) -> None:
-    setattr(owner, name, new)
     undo.callback(setattr, owner, name, old)
+    setattr(owner, name, new)
+
+
+def _override(undo: contextlib.ExitStack, owner: type, name: str, new: Any) -> None:
+    """Hides an attribute that `owner` inherits."""
+    undo.callback(lambda: vars(owner).get(name) is new and delattr(owner, name))
+    setattr(owner, name, new)
 
 
 # Dynamo guards on the keys of the global hooks, so a new key for each loop would recompile.
@@ -216,3 +232,73 @@ def allowing_saved_tensor_hooks(
     The hooks must leave its wrapped tensors alone. This patch can go once PyTorch does so itself.
     """
     return _hook_allowance.listening(when)
+
+
+def _install_numpy_watch(undo: contextlib.ExitStack) -> None:
+    original = Tensor.numpy
+
+    @functools.wraps(original)
+    def numpy(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            for callback in _numpy.thread.callbacks:
+                callback(tensor)
+        return original(tensor, *args, **kwargs)
+
+    if "numpy" in vars(Tensor):
+        _replace(undo, Tensor, "numpy", original, numpy)
+    else:
+        _override(undo, Tensor, "numpy", numpy)
+
+
+_numpy = _Patch(_install_numpy_watch)
+
+
+def watching_numpy(callback: Callable[[Tensor], None]) -> contextlib.AbstractContextManager[None]:
+    """Shows `callback` each tensor that this thread is about to share with NumPy."""
+    return _numpy.listening(callback)
+
+
+_recorders: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+def _identity_of(saved: Any) -> Any:
+    owner = getattr(getattr(saved, "unpack_hook", None), "__self__", None)
+    recorder = _recorders.get(id(owner))
+    return None if recorder is None else recorder.identity(saved.data)
+
+
+def _with_identity(tensor: Tensor, identity: Any) -> Tensor:
+    if isinstance(
+        identity, tuple
+    ):  # The original has died, and only its class and attributes live.
+        tensor.__class__, tensor.__dict__ = identity
+    return identity if isinstance(identity, Tensor) else tensor
+
+
+def _install_originals(undo: contextlib.ExitStack) -> None:
+    native = vars(torch._C._FunctionBase)["saved_tensors"]
+
+    def saved_tensors(ctx: Any) -> tuple[Tensor, ...]:
+        # These come first, since a Function may ask for its tensors to be cleared on access.
+        identities = list(map(_identity_of, ctx._raw_saved_tensors))
+        tensors = native.__get__(ctx)
+        if len(identities) != len(tensors):  # They are the tensors that were saved for `jvp`.
+            return tensors
+        return tuple(map(_with_identity, tensors, identities))
+
+    owner = torch.autograd.function.BackwardCFunction
+    _override(undo, owner, "saved_tensors", property(saved_tensors))
+
+
+_originals = _Patch(_install_originals)
+
+
+def returning_saved_originals(recorder: Any) -> None:
+    """While `recorder` lives, `ctx.saved_tensors` gives the very tensors that it has packed.
+
+    Under saved-tensor hooks, autograd makes a new tensor of whatever the unpack hook returns. This
+    patch can go once it stops doing so.
+    """
+    user, _recorders[id(recorder)] = object(), recorder
+    weakref.finalize(recorder, _originals.release, user)
+    _originals.acquire(user)

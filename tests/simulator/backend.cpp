@@ -62,6 +62,7 @@ struct World {
   std::map<void*, Block> blocks;
   std::map<void*, Block*> arriving;  // The pinned blocks that have unready contents.
   std::map<StreamKey, Clock> streams;
+  std::map<StreamKey, Clock> freed;  // The accesses to the blocks that each stream could reuse.
   Clock host;
   std::map<std::string, long> counts;
   long allocated = 0, peak = 0;
@@ -131,9 +132,10 @@ void release(void* address) {
   std::lock_guard lock(world.mutex);
   Block& block = world.blocks.at(address);
   if (!block.is_pinned) {  // PyTorch's pinned allocator waits for the copies by itself.
-    Clock& owner = world.streams[block.owner];
-    bool is_idle = has_seen(owner, block.write) && has_seen(owner, block.reads);
-    if (!is_idle && !block.waits_when_freed) world.counts["race:freed"]++;
+    if (!block.waits_when_freed) {
+      merge(world.freed[block.owner], block.write);
+      merge(world.freed[block.owner], block.reads);
+    }
     world.allocated -= block.size;
   }
   world.arriving.erase(address);
@@ -156,6 +158,8 @@ struct Allocator : c10::Allocator {
     if (is_pinned) {
       world.counts["pinned"] += size;
     } else {  // A caching allocator hands out memory that its stream may still be using.
+      // It may be a freed block that another stream is still using, unless this one has waited.
+      if (!has_seen(world.streams[stream], std::exchange(world.freed[stream], {}))) world.counts["race:freed"]++;
       block.write = {{stream, ++world.streams[stream][stream]}};
       world.peak = std::max(world.peak, world.allocated += size);
     }

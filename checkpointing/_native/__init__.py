@@ -1,0 +1,35 @@
+"""The work that `rematerialize` does for each operator: observing, pack, unpack and replay.
+
+`csrc/` does it in C++, and `twin/` does the same in Python, for a machine that cannot build that.
+`extension.pyi` declares what both provide. Neither decides anything: they call the `Policy` of
+`protocol.py`, which `_tape/` implements.
+"""
+
+import functools
+import os
+from typing import Any
+
+from .._errors import warn
+
+
+@functools.cache
+def implementation() -> Any:
+    """The extension if it can be had, and otherwise its twin."""
+    from . import build
+
+    choice = os.environ.get("CHECKPOINTING_RECORDER") or None
+    if choice not in (None, "python"):
+        raise ValueError(f"CHECKPOINTING_RECORDER must be 'python' or unset, not {choice!r}")
+    if choice is None:
+        try:
+            return build.load()
+        except build.BuildError as error:
+            warn(
+                f"rematerialize could not build its native recorder: {error}. It records in Python "
+                "instead, with the same results but more slowly. Install a C++20 compiler and "
+                "Python's headers, and check with `python -m checkpointing build`. Or set "
+                "CHECKPOINTING_RECORDER=python to choose the Python recorder without this warning."
+            )
+    from . import twin
+
+    return twin

@@ -1,0 +1,133 @@
+// The half of the recorder that autograd calls: its saved-tensor hooks.
+#include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/python_variable.h>
+
+#include "recorder.h"
+
+namespace checkpointing {
+namespace {
+
+// A tensor is often saved by several nodes in a row, and by every step if it is loop-invariant.
+c10::intrusive_ptr<SavedTensor> find_entry(const Saved& saved, const at::Tensor& tensor) {
+  const size_t first = saved.tensors.size() - std::min<size_t>(saved.tensors.size(), 4);
+  for (size_t index = first; index < saved.tensors.size(); ++index) {
+    if (auto entry = saved.tensors[index].lock(); entry && entry->tensor.is_same(tensor)) {
+      return entry;
+    }
+  }
+  return {};
+}
+
+}  // namespace
+
+py::object Recorder::pack(py::handle object, const SaveSite* site) {
+  TORCH_CHECK_TYPE(THPVariable_Check(object.ptr()), "Only a tensor can be packed.");
+  const at::Tensor& tensor = THPVariable_Unpack(object.ptr());
+  raise_deferred();
+  // A node must not hold its own output, which holds the node.
+  const auto& node = tensor.grad_fn();
+  const bool is_output = node && (!site || node->sequence_nr() >= site->first_node);
+  if (!is_plain(tensor)) {
+    return call_method(policy_, "pack_unusual", object, is_output);
+  }
+  const auto saved = site ? saved_for(tensor) : c10::intrusive_ptr<Saved>();
+  auto entry = saved && !is_output ? find_entry(*saved, tensor) : c10::intrusive_ptr<SavedTensor>();
+  if (!entry) {
+    entry = c10::make_intrusive<SavedTensor>();
+    entry->saved = saved;
+    entry->tensor = is_output ? at::Tensor(tensor.tensor_data()) : tensor;
+    if (saved) {
+      saved->tensors.emplace_back(entry);
+    }
+  }
+  if (site && site->is_function && !is_output) {
+    entry->identity = py::make_tuple(py::type::handle_of(object), object.attr("__dict__"));
+  }
+  return wrap({std::move(entry), version_of(tensor), latest_position(), counts_->mass});
+}
+
+void Recorder::introduce(const at::Tensor& tensor) {
+  // The inputs of a recorded call have all been met, so any other storage is one of its results.
+  if (open_ && open_->operation && is_plain(tensor) && !storages_.find(tensor.storage())) {
+    auto result = c10::make_intrusive<Value>(tensor.storage().nbytes(), open_->operation,
+                                             Value::kUnknownResult);
+    open_->saved_results.push_back(result);
+    storages_.meet(tensor.storage()).set_value(std::move(result));
+  }
+}
+
+// Returns null for a tensor from outside the region, which is not worth following.
+c10::intrusive_ptr<Saved> Recorder::saved_for(const at::Tensor& tensor) {
+  const c10::Storage& storage = tensor.storage();
+  introduce(tensor);
+  if (storages_.find(storage) == nullptr) {
+    if (py::object why = null_if_none(call_method(policy_, "why_unknown", tensor))) {
+      storages_.meet(storage).set_unknown(storage, std::move(why));
+    }
+  }
+  Memory& memory = checked(tensor);
+  const bool is_in_a_dataset = !storage.resizable() && 2 * tensor.nbytes() < storage.nbytes();
+  if (memory.is_input || is_in_a_dataset) {
+    return {};
+  }
+  const auto value = memory.current(storage);
+  if (!value->why_kept) {
+    store_if_needed(tensor, memory, value, /*readers=*/0);
+  }
+  auto saved = memory.saved.lock();
+  if (!saved) {
+    saved = saved_->add(tensor, value, latest_position());
+    memory.saved = saved;
+  }
+  return saved;
+}
+
+py::object Recorder::unpack(py::handle object, bool checks_version, bool is_recording) {
+  raise_deferred();
+  const Packed* packed = as_packed(object);
+  if (packed == nullptr) {
+    return call_method(policy_, "unpack_unusual", object, checks_version);
+  }
+  const SavedTensor& entry = *packed->entry;
+  if (checks_version && entry.version() != packed->version) {
+    const at::IntArrayRef shape = entry.tensor.defined() ? entry.tensor.sizes() : entry.view->sizes;
+    refuse(policy_, "version", shape.vec());
+  }
+  if (entry.tensor.defined()) {
+    return py::cast(entry.tensor);
+  }
+  const auto saved = entry.saved;
+  while (!saved->storage) {  // Another thread may drop it again at once.
+    call_method(policy_, "restore", object, packed->position, packed->mass,
+                saved->value->is_stored());
+  }
+  if (is_recording && storages_.find(saved->storage) == nullptr) {
+    Memory& memory = storages_.meet(saved->storage);
+    memory.value = saved->value;
+    memory.saved = saved;
+  }
+  return py::cast(entry.get());
+}
+
+py::object Recorder::identity(py::handle object) const {
+  const Packed* packed = as_packed(object);
+  if (packed == nullptr) {
+    return call_method(policy_, "identity_of_unusual", object);
+  }
+  const SavedTensor& entry = *packed->entry;
+  return entry.identity && entry.tensor.defined() ? py::cast(entry.tensor)
+                                                  : none_if_null(entry.identity);
+}
+
+std::unique_ptr<Replay> Recorder::plan_replay(py::handle object, int64_t first_position,
+                                              int64_t first_mass, bool makes_room) {
+  const Packed* packed = as_packed(object);
+  TORCH_CHECK_TYPE(packed && packed->entry->saved, "Only a dropped tensor can be replayed.");
+  const auto wanted = neighbours_of(*packed, first_position, first_mass);
+  if (makes_room) {
+    saved_->drop_all_but(policy_, wanted);
+  }
+  return std::make_unique<Replay>(policy_, counts_, wanted);
+}
+
+}  // namespace checkpointing

@@ -1,0 +1,96 @@
+// The extension's Python interface, which `extension.pyi` declares.
+#include <pybind11/stl.h>
+#include <torch/csrc/Exceptions.h>
+
+#include "observer.h"
+
+namespace checkpointing {
+namespace {
+
+void bind_record(py::module_& module) {
+  py::class_<Counts, std::shared_ptr<Counts>>(module, "Counts", py::module_local())
+      .def(py::init())
+      .def_readonly("operators", &Counts::operators)
+      .def_readonly("recomputed", &Counts::recomputed)
+      .def_readonly("mass", &Counts::mass)
+      .def_readonly("saved", &Counts::saved)
+      .def_readonly("most_saved", &Counts::most_saved)
+      .def_readonly("resident", &Counts::resident)
+      .def_readonly("largest", &Counts::largest)
+      .def_readonly("storages", &Counts::storages)
+      .def_readwrite("has_emptied", &Counts::has_emptied)
+      .def_readwrite("due_mass", &Counts::due_mass)
+      .def_readwrite("due_position", &Counts::due_position);
+
+  py::class_<Value, c10::intrusive_ptr<Value>>(module, "Value", py::module_local())
+      .def_readonly("nbytes", &Value::nbytes)
+      .def_property_readonly("position", &Value::position)
+      .def_property_readonly("why_kept", [](Value& value) { return none_if_null(value.why_kept); })
+      .def_property(
+          "stored", [](Value& value) { return none_if_null(value.stored); },
+          [](Value& value, py::object stored) { value.stored = null_if_none(std::move(stored)); })
+      .def("sever", [](Value& value) { value.operation.reset(); });
+
+  py::class_<Replay>(module, "Replay", py::module_local())
+      .def("masses", &Replay::masses)
+      .def("crossing_bytes", &Replay::crossing_bytes)
+      .def("run", &Replay::run)
+      .def("restored_on_devices", &Replay::restored_on_devices);
+}
+
+void bind_recorder(py::module_& module) {
+  using Holder = c10::intrusive_ptr<Recorder>;
+  const auto unpacker = [](bool checks_version) {
+    return [=](Recorder& recorder, py::handle packed) {
+      return recorder.unpack(packed, checks_version, save_site(recorder) != nullptr);
+    };
+  };
+  py::class_<Recorder, Holder>(module, "Recorder", py::module_local())
+      .def(py::init([](py::object policy, std::shared_ptr<Counts> counts, bool verify) {
+        return c10::make_intrusive<Recorder>(std::move(policy), std::move(counts), verify);
+      }))
+      .def("start", &start_observing)
+      .def("stop", &stop_observing)
+      .def("close", &Recorder::close)
+      .def("pack", [](Recorder& recorder,
+                      py::handle tensor) { return recorder.pack(tensor, save_site(recorder)); })
+      .def("introduce", &Recorder::introduce)
+      .def("unpack", unpacker(true))
+      .def("unpack_unchecked", unpacker(false))
+      .def("identity", &Recorder::identity)
+      .def("cut", &Recorder::cut)
+      .def("drop", &Recorder::drop)
+      .def("history", &Recorder::history)
+      .def("before_foreign_write", &Recorder::before_foreign_write)
+      .def("plan_replay", &Recorder::plan_replay)
+      .def_property(
+          "why_paused", [](Recorder& recorder) { return none_if_null(recorder.why_paused); },
+          [](Recorder& recorder, py::object why) {
+            recorder.why_paused = null_if_none(std::move(why));
+          });
+}
+
+// PyTorch's errors keep their own classes, such as `torch.OutOfMemoryError`.
+void translate_error(std::exception_ptr error) {
+  try {
+    std::rethrow_exception(error);
+  } catch (const c10::Error&) {
+    torch::translate_exception_to_python(error);
+  } catch (const python_error&) {
+    torch::translate_exception_to_python(error);
+  }
+}
+
+}  // namespace
+}  // namespace checkpointing
+
+PYBIND11_MODULE(extension, module) {
+  using namespace checkpointing;
+  py::register_local_exception_translator(translate_error);
+  create_packed_type();
+  bind_record(module);
+  bind_recorder(module);
+  module.attr("NAME") = "native";
+  module.def("has_callbacks", &has_callbacks);
+  module.def("is_pool_installed", &is_pool_installed);
+}

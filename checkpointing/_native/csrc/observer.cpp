@@ -1,0 +1,158 @@
+#include "observer.h"
+
+#include <ATen/SequenceNumber.h>
+#include <ATen/record_function.h>
+
+namespace checkpointing {
+namespace {
+
+// Which calls inside an open call are recorded in their own right.
+enum class Nested : uint8_t {
+  kAll,            // No call is open.
+  kAboveAutograd,  // Those that autograd makes, such as the clone that `mul_` saves.
+  kNone,           // Autograd has no part in the open call, so all are its kernel's.
+};
+
+struct ThreadState {
+  // It owns a reference. A smart pointer would release that without the GIL when the thread ends.
+  Recorder* recorder = nullptr;
+  at::CallbackHandle handle = at::INVALID_CALLBACK_HANDLE;
+  bool was_enabled = false;
+  Nested nested = Nested::kAll;
+  SaveSite site;
+};
+thread_local ThreadState this_thread;
+
+// One observed call or range, and what to restore when it ends.
+struct Frame final : at::ObserverContext {
+  const ThreadState* thread = &this_thread;
+  Nested outer_nested = this_thread.nested;
+  SaveSite outer_site = this_thread.site;
+  int exceptions = std::uncaught_exceptions();
+  c10::intrusive_ptr<Recorder>
+      recorder;  // This and `call` are set for a call that the recorder sees.
+  std::optional<OpenCall> call;
+};
+
+c10::DispatchKeySet keys_of(c10::ArrayRef<c10::IValue> arguments) {
+  c10::DispatchKeySet keys;
+  for (const c10::IValue& argument : arguments) {
+    if (argument.isTensor()) {
+      keys = keys | argument.toTensor().key_set();
+    } else if (argument.isList() && !argument.isIntList()) {
+      keys = keys | keys_of(argument.toListRef());
+    }
+  }
+  return keys;
+}
+
+// PyTorch would log an exception from a callback and carry on.
+template <class Work>
+void with_gil_and_deferred_errors(Recorder& recorder, Work&& work) {
+  py::gil_scoped_acquire gil;
+  py::error_scope pending_error;
+  try {
+    work();
+  } catch (...) {
+    recorder.defer(std::current_exception());
+  }
+}
+
+std::unique_ptr<at::ObserverContext> on_start(const at::RecordFunction& observed) {
+  ThreadState& thread = this_thread;
+  if (thread.recorder == nullptr || thread.nested == Nested::kNone || Unobserved::is_active()) {
+    return nullptr;
+  }
+  const auto local = c10::impl::tls_local_dispatch_key_set();
+  if (thread.nested == Nested::kAboveAutograd &&
+      local.excluded_.has(c10::DispatchKey::AutogradFunctionality)) {
+    return nullptr;
+  }
+  const Operator* op = nullptr;
+  try {
+    op = operator_of(observed);
+  } catch (...) {
+    with_gil_and_deferred_errors(*thread.recorder, [] { throw; });
+  }
+  if (op && op->is_view && op->written.empty()) {
+    return nullptr;
+  }
+  auto frame = std::make_unique<Frame>();
+  thread.site = {at::sequence_number::peek(), /*is_function=*/op == nullptr};
+  if (op == nullptr) {
+    return frame;
+  }
+  // A boxed call, as TorchScript makes, shows the interpreter's whole stack.
+  const auto arguments = observed.inputs().slice(observed.inputs().size() - op->arguments);
+  const auto keys = (keys_of(arguments) | local.included_) - local.excluded_;
+  if (op->dispatches_again(keys)) {
+    return frame;
+  }
+  const bool has_autograd = keys.has_any(c10::autograd_dispatch_keyset);
+  thread.nested = has_autograd ? Nested::kAboveAutograd : Nested::kNone;
+  with_gil_and_deferred_errors(*thread.recorder, [&] {
+    TensorArguments tensors = tensors_among(*op, arguments);
+    frame->recorder = c10::intrusive_ptr<Recorder>::reclaim_copy(thread.recorder);
+    frame->call.emplace().op = op;
+    frame->recorder->begin(*frame->call, arguments, std::move(tensors));
+  });
+  return frame;
+}
+
+void on_end(const at::RecordFunction& observed, at::ObserverContext* context) {
+  auto* frame = static_cast<Frame*>(context);
+  if (frame == nullptr || frame->thread != &this_thread) {  // A range may end on another thread.
+    return;
+  }
+  this_thread.site = frame->outer_site;
+  if (!frame->call) {
+    return;
+  }
+  this_thread.nested = frame->outer_nested;
+  py::gil_scoped_acquire gil;
+  with_gil_and_deferred_errors(*frame->recorder, [&] {
+    const c10::ArrayRef outputs(observed.outputs());
+    const size_t count = frame->call->op->returns;
+    if (std::uncaught_exceptions() > frame->exceptions || outputs.size() < count) {
+      frame->recorder->end(*frame->call, nullptr);
+    } else {
+      const auto results = outputs.slice(outputs.size() - count);
+      frame->recorder->end(*frame->call, &results);
+    }
+  });
+  frame->call.reset();
+  frame->recorder.reset();
+}
+
+}  // namespace
+
+void start_observing(c10::intrusive_ptr<Recorder> recorder) {
+  ThreadState& thread = this_thread;
+  TORCH_CHECK(thread.recorder == nullptr, "This thread already has a recorder.");
+  thread.handle = at::addThreadLocalCallback(at::RecordFunctionCallback(on_start, on_end)
+                                                 .needsInputs(true)
+                                                 .needsOutputs(true)
+                                                 .scopes({at::RecordScope::FUNCTION}));
+  thread.was_enabled = at::isRecordFunctionEnabled();
+  at::enableRecordFunction(true);
+  thread.site = {};
+  thread.recorder = recorder.release();
+}
+
+void stop_observing(const Recorder& recorder) {
+  ThreadState& thread = this_thread;
+  if (thread.recorder == &recorder) {
+    at::removeCallback(thread.handle);
+    at::enableRecordFunction(thread.was_enabled);
+    c10::intrusive_ptr<Recorder>::reclaim(std::exchange(thread.recorder, nullptr));
+  }
+}
+
+const SaveSite* save_site(const Recorder& recorder) {
+  return this_thread.recorder == &recorder && !Unobserved::is_active() ? &this_thread.site
+                                                                       : nullptr;
+}
+
+bool has_callbacks() { return at::hasThreadLocalCallbacks(); }
+
+}  // namespace checkpointing

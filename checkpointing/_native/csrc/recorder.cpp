@@ -1,0 +1,370 @@
+// The half of the recorder that turns observed calls into operations.
+#include "recorder.h"
+
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <c10/util/hash.h>
+#include <torch/csrc/jit/python/pybind_utils.h>
+
+#include <algorithm>
+
+namespace checkpointing {
+namespace {
+
+// Whether writing all of `target` replaces all of its storage, which the call does not also read.
+bool covers_its_storage(const at::Tensor& target, const TensorArguments& tensors) {
+  const auto uses = std::ranges::count_if(
+      tensors, [&](auto& other) { return other.tensor.storage().is_alias_of(target.storage()); });
+  return uses == 1 && target.nbytes() == target.storage().nbytes() &&
+         target.is_non_overlapping_and_dense();
+}
+
+}  // namespace
+
+Recorder::Recorder(py::object policy, std::shared_ptr<Counts> counts, bool verify)
+    : policy_(std::move(policy)),
+      foreign_(policy_.attr("FOREIGN")),
+      counts_(std::move(counts)),
+      saved_(c10::make_intrusive<SavedStorages>(counts_, verify)),
+      storages_(policy_.attr("INPUT")) {}
+
+void Recorder::begin(OpenCall& call, c10::ArrayRef<c10::IValue> arguments,
+                     TensorArguments tensors) {
+  const Operator& op = *call.op;
+  call.outer = std::exchange(open_, &call);
+  call.why_kept = foreign_;  // This holds if anything below fails.
+  find_targets(call, tensors);
+  if (!op.is_view) {
+    note_streams(arguments, tensors);
+    if (call.outer == nullptr && !why_paused) {
+      storages_.sweep_if_grown();
+      if (counts_->mass >= counts_->due_mass || counts_->operators >= counts_->due_position ||
+          counts_->has_emptied) {
+        call_method(policy_, "on_due", context_of(op));
+      }
+    }
+    if (py::object why = why_not_recorded(op, tensors)) {
+      call.why_kept = std::move(why);
+    } else {
+      record(call, arguments, tensors);
+    }
+  }
+  for (const OpenCall::Target& target : call.targets) {
+    before_write(storages_.of(target.storage));
+  }
+  call.first_serial = storages_.next_serial();
+}
+
+void Recorder::find_targets(OpenCall& call, const TensorArguments& tensors) {
+  const auto add = [&](const at::Tensor& tensor) {
+    call.targets.push_back({tensor, tensor.storage(), version_of(tensor)});
+  };
+  for (const TensorArgument& argument : tensors) {
+    if (argument.access == Access::kRead) {
+      continue;
+    }
+    if (is_plain(argument.tensor)) {
+      add(argument.tensor);
+      continue;
+    }
+    for (py::handle part : call_method(policy_, "parts", argument.tensor)) {
+      add(part.cast<at::Tensor>());
+    }
+  }
+}
+
+void Recorder::note_streams(c10::ArrayRef<c10::IValue> arguments, const TensorArguments& tensors) {
+  const auto note = [&](c10::Device device) {
+    if (device.is_cpu() || device.is_meta()) {
+      return;
+    }
+    const c10::Stream stream = c10::impl::getDeviceGuardImpl(device.type())->getStream(device);
+    if (!std::ranges::count(streams_, stream)) {
+      call_method(policy_, "note_stream", stream.device());
+      streams_.push_back(stream);
+    }
+  };
+  for (const TensorArgument& argument : tensors) {
+    if (is_plain(argument.tensor)) {
+      note(argument.tensor.device());
+    }
+  }
+  for (const c10::IValue& argument : arguments) {
+    if (argument.isDevice()) {
+      note(argument.toDevice());
+    }
+  }
+}
+
+// Also finds out which of the targets the operator overwrites whole.
+py::object Recorder::why_not_recorded(const Operator& op, TensorArguments& tensors) {
+  if (op.why_kept || why_paused) {
+    return op.why_kept ? op.why_kept : why_paused;
+  }
+  if (!c10::GradMode::is_enabled()) {
+    if (py::object why = null_if_none(call_method(policy_, "why_not_recorded_without_grad"))) {
+      return why;
+    }
+  }
+  if (!std::ranges::all_of(tensors, [](auto& argument) { return is_plain(argument.tensor); })) {
+    return policy_.attr("UNUSUAL");
+  }
+  for (auto& [tensor, position, index, access] : tensors) {
+    if (access != Access::kUpdate) {
+      continue;
+    }
+    Memory& memory = checked(tensor);
+    if (!tensor.storage().resizable()) {
+      return foreign_;
+    }
+    if (op.overwrites && covers_its_storage(tensor, tensors)) {
+      access = Access::kOverwrite;
+      continue;
+    }
+    if (memory.contents &&
+        !call_method(memory.contents, "allows_write", tensor, op.overwrites).cast<bool>()) {
+      return foreign_;
+    }
+    const auto value = memory.current(tensor.storage());
+    if (!memory.was_read && value->position() < cut_position_) {
+      if (py::object why = null_if_none(call_method(policy_, "why_not_copied", value, tensor))) {
+        return why;
+      }
+    }
+  }
+  return py::object();
+}
+
+void Recorder::record(OpenCall& call, c10::ArrayRef<c10::IValue> arguments,
+                      TensorArguments& tensors) {
+  const Operator& op = *call.op;
+  auto operation = c10::make_intrusive<Operation>();
+  operation->position = counts_->operators++;
+  operation->mass = counts_->mass;
+  contexts_.push_back(context_of(op));
+  changes_.push_back(0);
+  operation->inputs.reserve(tensors.size());
+  for (TensorArgument& argument : tensors) {
+    const bool is_read = argument.access == Access::kRead || argument.access == Access::kUpdate;
+    auto value = is_read ? read(argument, *operation) : c10::intrusive_ptr<Value>();
+    operation->inputs.push_back({std::move(value), argument.tensor.storage_offset()});
+  }
+  operation->call = intern_call(calls_, policy_, op, arguments, tensors);
+  if (op.is_random) {
+    py::list given;
+    for (const c10::IValue& argument : arguments) {
+      given.append(torch::jit::toPyObject(argument));
+    }
+    operation->repeat = null_if_none(call_method(policy_, "before_draw", op.facts, given));
+  }
+  auto target = call.targets.begin();
+  for (int slot = 0; slot < std::ssize(tensors); ++slot) {
+    if (tensors[slot].access != Access::kRead) {
+      (target++)->slot = tensors[slot].access == Access::kStatistics ? -1 : slot;
+    }
+  }
+  call.operation = std::move(operation);
+}
+
+// It may put a snapshot in the place of the argument's tensor.
+c10::intrusive_ptr<Value> Recorder::read(TensorArgument& argument, const Operation& operation) {
+  at::Tensor& tensor = argument.tensor;
+  Memory* memory = &checked(tensor);
+  if (argument.access == Access::kRead) {
+    memory->was_read = true;
+    if (memory->contents && !call_method(memory->contents, "allows_read", tensor).cast<bool>()) {
+      memory->set_unknown(tensor.storage(), foreign_);
+    }
+    // PyTorch marks memory that NumPy shares as not resizable.
+    if (!tensor.storage().resizable() && !memory->is_trusted) {
+      const py::object snapshot = call_method(policy_, "snapshot", tensor);
+      memory->is_trusted = snapshot.is_none();
+      tensor = memory->is_trusted ? tensor : snapshot.cast<at::Tensor>();
+      memory = &storages_.of(tensor.storage());
+    }
+  }
+  auto value = memory->current(tensor.storage());
+  store_if_needed(tensor, *memory, value, operation.inputs.size());
+  if (!value->why_kept) {
+    const int64_t first = operation.position + 1 - std::ssize(contexts_);
+    if (value->last_read + 1 >= first) {
+      changes_[value->last_read + 1 - first] += value->nbytes;
+    }
+    changes_.back() -= value->nbytes;
+  }
+  value->last_read = operation.position;
+  return value;
+}
+
+void Recorder::store_if_needed(const at::Tensor& tensor, Memory& memory,
+                               const c10::intrusive_ptr<Value>& value, size_t readers) {
+  const bool crosses_a_cut = !value->why_kept && value->last_read < cut_position_;
+  if (!crosses_a_cut && (value->operation || value->stored)) {
+    return;
+  }
+  call_method(policy_, "store", value, tensor, readers);
+  if (value->stored) {
+    memory.owned.reset();
+  }
+  // Autograd may be reading the target of an outer call, whose kernel is yet to run.
+  for (const OpenCall* call = open_ ? open_->outer : nullptr; call; call = call->outer) {
+    for (const OpenCall::Target& target : call->targets) {
+      if (!target.is_done && target.storage.is_alias_of(tensor.storage())) {
+        before_write(memory);
+      }
+    }
+  }
+}
+
+// The tensor's memory, with a new value if something other than an operator may have written to it.
+Memory& Recorder::checked(const at::Tensor& tensor) {
+  const c10::Storage& storage = tensor.storage();
+  for (OpenCall* call = open_; call; call = call->outer) {
+    for (OpenCall::Target& target : call->targets) {
+      if (target.storage.is_alias_of(storage) && version_of(target.tensor) != target.version) {
+        finish_write(*call, target);  // Its kernel has run.
+      }
+    }
+  }
+  Memory& memory = storages_.of(storage);
+  const int64_t version = version_of(tensor);
+  bool has_changed = memory.version >= 0 && version > memory.version;
+  memory.version = std::max(memory.version, version);
+  if (const auto value = memory.value.lock()) {
+    has_changed |= value->nbytes != static_cast<int64_t>(storage.nbytes());
+    has_changed |= !value->why_kept && !storage.resizable();
+  }
+  if (has_changed) {
+    memory.set_unknown(storage, foreign_);
+  }
+  return memory;
+}
+
+void Recorder::before_write(Memory& memory) {
+  if (const auto value = memory.value.lock(); value && value->stored) {
+    call_method(value->stored, "copy");
+  }
+}
+
+void Recorder::end(OpenCall& call, const c10::ArrayRef<c10::IValue>* results) {
+  open_ = call.outer;
+  if (results == nullptr) {
+    call.operation.reset();
+  }
+  for (OpenCall::Target& target : call.targets) {
+    finish_write(call, target);
+  }
+  if (results != nullptr && !call.op->is_view) {
+    previous_op_ = call.op;
+    previous_bytes_ = 0;
+    int index = 0;
+    for_each_result(*results, [&](const c10::IValue& result) {
+      if (result.isTensor() && result.toTensor().defined() && is_plain(result.toTensor())) {
+        note_result(call, result.toTensor(), index);
+      }
+      ++index;
+    });
+  }
+  for (const auto& value : call.saved_results) {
+    if (value->result == Value::kUnknownResult) {
+      value->operation.reset();
+      value->why_kept = foreign_;
+    }
+  }
+}
+
+void Recorder::finish_write(OpenCall& call, OpenCall::Target& target) {
+  if (std::exchange(target.is_done, true)) {
+    return;
+  }
+  Memory& memory = storages_.of(target.storage);
+  // Below a dispatch mode, the version rises only after this call has ended.
+  memory.version = std::max({memory.version + 1, target.version + 1, version_of(target.tensor)});
+  if (call.op->is_view) {
+    return;
+  }
+  if (!call.operation || target.slot < 0) {
+    memory.set_unknown(target.storage, call.why_kept);
+    return;
+  }
+  const py::object contents = std::exchange(memory.contents, {});
+  memory.set_unknown(target.storage, foreign_);  // This holds if the policy fails.
+  if (contents && call.operation->call->slots[target.slot].access == Access::kUpdate) {
+    memory.contents = null_if_none(call_method(contents, "after_write", target.tensor));
+  }
+  memory.set_value(
+      c10::make_intrusive<Value>(target.storage.nbytes(), call.operation, ~target.slot));
+}
+
+void Recorder::note_result(OpenCall& call, const at::Tensor& tensor, int index) {
+  const c10::Storage& storage = tensor.storage();
+  Memory* memory = storages_.find(storage);
+  auto value = memory ? memory->owned : c10::intrusive_ptr<Value>();
+  if (value && value->result == Value::kUnknownResult && value->operation == call.operation) {
+    value->result = index;
+  } else if (memory &&
+             (memory->serial < call.first_serial || (call.operation && !memory->is_input))) {
+    return;  // It is an alias of an input, or one of autograd's own calls has made it.
+  } else {
+    memory = memory ? memory : &storages_.meet(storage);
+    memory->is_input = false;
+    if (!call.operation) {
+      memory->set_unknown(storage, call.why_kept);
+      return;
+    }
+    const bool is_in_function = !c10::AutogradState::get_tls_state().get_fw_grad_mode();
+    memory->contents = is_in_function ? call.op->contents_in_function : call.op->contents;
+    value = c10::make_intrusive<Value>(storage.nbytes(), call.operation, index);
+    memory->set_value(value);
+  }
+  value->is_workspace = index > 0 && call.op->has_workspace;
+  memory->version = version_of(tensor);
+  previous_bytes_ += value->nbytes;
+}
+
+// A place in the program is recognised by the operators around it and the size of a result.
+int64_t Recorder::context_of(const Operator& op) const {
+  return static_cast<int64_t>(c10::get_hash(&op, previous_op_, previous_bytes_));
+}
+
+std::pair<std::vector<int64_t>, std::vector<int64_t>> Recorder::history(size_t length) {
+  if (contexts_.size() > length) {
+    const auto excess = static_cast<ptrdiff_t>(contexts_.size() - length);
+    contexts_.erase(contexts_.begin(), contexts_.begin() + excess);
+    changes_.erase(changes_.begin(), changes_.begin() + excess);
+  }
+  return {contexts_, changes_};
+}
+
+void Recorder::cut(bool sever) {
+  cut_position_ = counts_->operators;
+  storages_.sweep(sever);
+}
+
+void Recorder::before_foreign_write(const at::Tensor& tensor) {
+  Memory* memory = is_plain(tensor) ? storages_.find(tensor.storage()) : nullptr;
+  const auto value = memory ? memory->value.lock() : c10::intrusive_ptr<Value>();
+  if (value && value->stored) {
+    call_method(value->stored, "copy_unless_weight");
+  }
+}
+
+void Recorder::defer(std::exception_ptr error) {
+  if (!deferred_) {
+    deferred_ = std::move(error);
+  }
+}
+
+void Recorder::raise_deferred() {
+  if (deferred_) {
+    std::rethrow_exception(std::exchange(deferred_, nullptr));
+  }
+}
+
+void Recorder::close() {
+  storages_.clear();
+  calls_.clear();
+  raise_deferred();
+  saved_->settle(policy_);
+}
+
+}  // namespace checkpointing

@@ -1,0 +1,261 @@
+#include "saved.h"
+
+#include <c10/util/flat_hash_map.h>
+
+#include <algorithm>
+
+namespace checkpointing {
+namespace {
+
+// A storage that has ever been seen from Python has one more owner: its Python object.
+bool has_one_owner(const c10::Storage& storage) {
+  const auto* slot = storage.unsafeGetStorageImpl()->pyobj_slot();
+  return storage.use_count() == 1 || (storage.use_count() == 2 && slot->has_unique_reference());
+}
+
+}  // namespace
+
+void Saved::release_resources() {
+  if (!owner) {
+    return;
+  }
+  if (earlier) {
+    earlier->later = later;
+  }
+  (later ? later->earlier : owner->latest_) = earlier;
+  owner->set_state(*this, State::kDropped);
+  Counts& counts = *owner->counts_;
+  counts.saved -= nbytes;
+  counts.has_emptied |= --counts.storages == 0;
+  owner.reset();
+  follow({});
+  storage = c10::Storage();
+  sketch = {};
+}
+
+void Saved::follow(c10::intrusive_ptr<Value> next) {
+  if (value && value->saved == this) {
+    value->saved = nullptr;
+  }
+  if (next) {
+    next->saved = this;
+  }
+  value = std::move(next);
+  sketch = {};
+}
+
+void SavedTensor::release_resources() {
+  tensor.reset();
+  identity = py::object();
+  saved.reset();
+  view.reset();
+  counter = {};
+}
+
+at::Tensor SavedTensor::get() const {
+  if (tensor.defined()) {
+    return tensor;
+  }
+  at::Tensor equal = view->on(saved->storage, offset);
+  if (!equal.is_inference()) {
+    equal.unsafeGetTensorImpl()->set_version_counter(counter);
+  }
+  return equal;
+}
+
+c10::intrusive_ptr<Saved> SavedStorages::add(const at::Tensor& tensor,
+                                             c10::intrusive_ptr<Value> value, int64_t position) {
+  auto saved = c10::make_intrusive<Saved>();
+  saved->owner = c10::intrusive_ptr<SavedStorages>::reclaim_copy(this);
+  saved->nbytes = value->nbytes;
+  saved->follow(std::move(value));
+  saved->storage = tensor.storage();
+  saved->dtype = tensor.scalar_type();
+  saved->position = position;
+  saved->mass = counts_->mass += saved->nbytes;
+  saved->earlier = std::exchange(latest_, saved.get());
+  if (saved->earlier) {
+    saved->earlier->later = saved.get();
+  }
+  ++counts_->storages;
+  counts_->saved += saved->nbytes;
+  counts_->most_saved = std::max(counts_->most_saved, counts_->saved);
+  counts_->largest = std::max(counts_->largest, saved->nbytes);
+  make_resident(saved);
+  return saved;
+}
+
+void SavedStorages::set_state(Saved& saved, Saved::State state) {
+  const int change = (state == Saved::State::kResident) - (saved.state == Saved::State::kResident);
+  counts_->resident += change * saved.nbytes;
+  saved.state = state;
+}
+
+void SavedStorages::make_resident(const c10::intrusive_ptr<Saved>& saved) {
+  if (std::ssize(resident_) > 1024 + 2 * counts_->storages) {
+    std::erase_if(resident_, [](const auto& weak) { return weak.expired(); });
+  }
+  set_state(*saved, Saved::State::kResident);
+  resident_.emplace_back(saved);
+}
+
+void SavedStorages::drop(py::handle policy, int64_t allowance) {
+  // The program may hold any number of them for good, so the cost of retrying is spread out.
+  retry_credit_ += 64;
+  if (retry_credit_ >= shared_.size()) {
+    retry_shared(policy);
+  }
+  while (counts_->resident > allowance && !resident_.empty()) {
+    const auto saved = resident_.front().lock();
+    resident_.pop_front();
+    try_to_drop(policy, saved);
+    retry_credit_ += 4;
+  }
+}
+
+void SavedStorages::drop_all_but(py::handle policy,
+                                 const std::vector<c10::intrusive_ptr<Saved>>& spared) {
+  ska::flat_hash_set<Saved*> is_spared;
+  for (const auto& saved : spared) {
+    if (saved->state == Saved::State::kResident) {
+      is_spared.insert(saved.get());
+    }
+  }
+  retry_shared(policy);
+  for (const auto& weak : std::exchange(resident_, {})) {
+    if (const auto saved = weak.lock(); is_spared.count(saved.get())) {
+      resident_.push_back(weak);
+    } else {
+      try_to_drop(policy, saved);
+    }
+  }
+}
+
+void SavedStorages::retry_shared(py::handle policy) {
+  retry_credit_ = 0;
+  for (const auto& weak : std::exchange(shared_, {})) {
+    try_to_drop(policy, weak.lock());
+  }
+}
+
+void SavedStorages::settle(py::handle policy) {
+  retry_shared(policy);
+  for (const auto& weak : Queue(resident_)) {
+    if (const auto saved = weak.lock(); saved && saved->state == Saved::State::kResident) {
+      release_tensors(policy, *saved);
+      keep_if_not_recomputable(policy, *saved);
+    }
+  }
+}
+
+void SavedStorages::try_to_drop(py::handle policy, const c10::intrusive_ptr<Saved>& saved) {
+  if (!saved || saved->state == Saved::State::kKept || saved->state == Saved::State::kDropped) {
+    return;
+  }
+  set_state(*saved, Saved::State::kShared);
+  release_tensors(policy, *saved);
+  if (keep_if_not_recomputable(policy, *saved)) {
+    return;
+  }
+  if (has_one_owner(saved->storage) && !take_sketch(policy, *saved)) {
+    keep(policy, *saved, policy.attr("FOREIGN"));
+  } else if (has_one_owner(saved->storage)) {  // Another thread may have unpacked it meanwhile.
+    set_state(*saved, Saved::State::kDropped);
+    std::exchange(saved->storage, {});
+  } else {
+    saved->sketch = {};
+    shared_.emplace_back(saved);
+  }
+}
+
+bool SavedStorages::keep_if_not_recomputable(py::handle policy, Saved& saved) {
+  const Value& value = *saved.value;
+  if (value.why_kept || (!value.operation && !value.is_stored())) {
+    keep(policy, saved, value.why_kept);
+  } else if (value.is_incomplete || !saved.storage.resizable() ||
+             static_cast<int64_t>(saved.storage.nbytes()) != value.nbytes) {
+    keep(policy, saved, policy.attr("FOREIGN"));
+  }
+  return saved.state == Saved::State::kKept;
+}
+
+void SavedStorages::keep(py::handle policy, Saved& saved, py::object why) {
+  set_state(saved, Saved::State::kKept);
+  if (!saved.value->why_kept) {
+    saved.follow(c10::make_intrusive<Value>(saved.storage.nbytes(), std::move(why)));
+  }
+  if (const auto value = saved.value; !value->stored) {
+    call_method(policy, "keep", value, flat_tensor(saved.storage));
+  }
+}
+
+void SavedStorages::release_tensors(py::handle policy, Saved& saved) {
+  using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
+  c10::SmallVector<std::pair<c10::intrusive_ptr<SavedTensor>, WeakTensor>, 4> released;
+  for (const auto& weak : std::exchange(saved.tensors, {})) {
+    const auto entry = weak.lock();
+    if (!entry) {
+      continue;
+    }
+    const at::Tensor& tensor = entry->tensor;
+    if (!is_plain(tensor) || !tensor.storage().is_alias_of(saved.storage)) {
+      // The program has assigned to its `.data`, so it stays, and the policy's token counts it.
+      entry->identity = call_method(policy, "keep_reassigned", tensor);
+      entry->saved.reset();
+      continue;
+    }
+    Key key;
+    View::append_key(tensor, key);
+    entry->view = views_.get(key, [&] { return c10::make_intrusive<View>(tensor); });
+    entry->offset = tensor.storage_offset();
+    entry->counter = tensor.unsafeGetTensorImpl()->version_counter();
+    released.emplace_back(entry, WeakTensor(tensor.getIntrusivePtr()));
+  }
+  // A view holds its base, so all are released before any is looked for again.
+  for (auto& [entry, weak] : released) {
+    std::exchange(entry->tensor, {});
+  }
+  for (auto& [entry, weak] : released) {
+    if (auto survivor = weak.lock()) {
+      entry->tensor = at::Tensor(std::move(survivor));
+      saved.tensors.emplace_back(entry);
+    }
+  }
+}
+
+// Returns false if backward has visibly written to the storage since it was restored.
+bool SavedStorages::take_sketch(py::handle policy, Saved& saved) {
+  if (!verify_ || saved.value->is_workspace) {
+    return true;
+  }
+  if (saved.storage.device_type() != c10::kCPU) {
+    saved.sketch = call_method(policy, "sketch", flat_tensor(saved.storage, saved.dtype));
+    return true;
+  }
+  const HostSketch sketch = sketch_on_host(saved.storage, saved.dtype);
+  const auto* before = std::get_if<HostSketch>(&saved.sketch);
+  const bool is_unchanged = !before || is_identical(*before, sketch);
+  saved.sketch = sketch;
+  return is_unchanged;
+}
+
+void SavedStorages::restore(py::handle policy, const c10::intrusive_ptr<Saved>& saved,
+                            c10::Storage storage, const Operator* op) {
+  const auto verify = [&](auto&& expected, auto&& actual) {
+    call_method(policy, "verify", expected, actual, saved->dtype, op ? op->facts : py::none());
+  };
+  if (auto* on_host = std::get_if<HostSketch>(&saved->sketch)) {
+    const HostSketch actual = sketch_on_host(storage, saved->dtype);
+    if (!is_identical(*on_host, actual)) {
+      verify(*on_host, actual);
+      saved->sketch = actual;
+    }
+  } else if (auto* elsewhere = std::get_if<py::object>(&saved->sketch)) {
+    verify(py::object(*elsewhere),
+           call_method(policy, "sketch", flat_tensor(storage, saved->dtype)));
+  }
+  saved->storage = std::move(storage);
+  make_resident(saved);
+}
+
+}  // namespace checkpointing

@@ -1,0 +1,22 @@
+"""The extension's work in plain Python, for a machine that cannot build it.
+
+It is written to be read. Its files and names follow those of `csrc/`, and `extension.pyi` documents
+what it provides. It observes through a dispatch mode, so it sees each operator below autograd, and
+no call is ever open while autograd saves a tensor.
+"""
+
+from ..._torch.modes import dispatch_modes
+from .hooks import Recorder
+from .record import Counts
+
+__all__ = ["NAME", "Counts", "Recorder", "has_callbacks", "is_pool_installed"]
+
+NAME = "python"
+
+
+def has_callbacks() -> bool:
+    return bool(dispatch_modes())
+
+
+def is_pool_installed() -> bool:
+    return False

@@ -1,0 +1,139 @@
+"""The half of the recorder that autograd calls: its saved-tensor hooks."""
+
+import weakref
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ..._tensors import storage_behind
+from ..._torch import modes
+from ..._torch.dispatch import hidden_from_dynamo
+from ..._torch.graph import is_saving_its_tensors, next_node_number, node_number
+from ..._torch.objects import version
+from .record import Counts
+from .recorder import Observer
+from .replay import Replay
+from .saved import Saved, SavedStorages, SavedTensor
+
+
+class Packed(NamedTuple):
+    """What a node of autograd holds in place of one saved tensor."""
+
+    entry: SavedTensor
+    version: int  # Autograd leaves the check of versions to the hooks.
+    position: int  # The latest operation when it was saved.
+    mass: int  # The bytes that had been saved by then.
+
+
+class Recorder(Observer):
+    def __init__(self, policy: Any, counts: Counts, verify: bool) -> None:
+        super().__init__(policy, counts)
+        self._saved = SavedStorages(policy, counts, verify)
+
+    def drop(self, allowance: int) -> None:
+        self._saved.drop(allowance)
+
+    def close(self) -> None:
+        self._storages.clear()
+        with modes.without_modes():
+            self._saved.settle()
+
+    def introduce(self, tensor: Tensor) -> None:
+        """Every result is known by the time that autograd saves it."""
+
+    @hidden_from_dynamo
+    def pack(self, tensor: Tensor) -> Any:
+        with modes.without_modes():
+            is_output, is_plain = self._is_output(tensor), storage_behind(tensor) is not None
+        if not is_plain:
+            return self._policy.pack_unusual(tensor, is_output)
+        with modes.without_modes():
+            saved = self._saved_for(tensor) if self._is_open else None
+            if is_output:  # A node must not hold its own output, which holds the node.
+                entry = SavedTensor(saved, tensor.detach(), None)
+            else:
+                entry = SavedTensor(saved, tensor, (type(tensor), vars(tensor)))
+            if saved is not None:
+                saved.tensors.add(entry)
+            return Packed(entry, version(tensor), self._latest_position(), self._counts.mass)
+
+    def unpack(self, packed: Any) -> Tensor:
+        return self._unpack(packed, checks_version=True)
+
+    def unpack_unchecked(self, packed: Any) -> Tensor:
+        return self._unpack(packed, checks_version=False)
+
+    def identity(self, packed: Any) -> Any:
+        if not isinstance(packed, Packed):
+            return self._policy.identity_of_unusual(packed)
+        entry = packed.entry
+        return entry.identity if entry.tensor is None or entry.identity is None else entry.tensor
+
+    def plan_replay(
+        self, packed: Packed, first_position: int, first_mass: int, makes_room: bool
+    ) -> Replay:
+        assert packed.entry.saved is not None
+        last_position = (
+            packed.position + 1
+        )  # The same node may save more during the next operation.
+        wanted = {packed.entry.saved} | {
+            saved
+            for saved in self._saved.all
+            if first_position <= saved.position <= last_position
+            and saved.mass > first_mass
+            and not 0 <= saved.value.position < first_position
+        }
+        if makes_room:
+            self._saved.drop_all_but(wanted)
+        return Replay(self._policy, self._counts, self._saved, wanted)
+
+    def _latest_position(self) -> int:
+        return max(self._cut_position, self._counts.operators - 1)
+
+    def _is_output(self, tensor: Tensor) -> bool:
+        """Whether the node that is saving `tensor` may be the one that has made it.
+
+        Autograd makes a node, saves its inputs, runs the operator, and then saves its outputs.
+        """
+        if (node := tensor.grad_fn) is None:
+            return False
+        is_after_the_operator = next_node_number() == self._node_at_latest_operator
+        is_newest = node_number(node) + 1 >= next_node_number()
+        return is_after_the_operator or is_newest or is_saving_its_tensors(node)
+
+    def _saved_for(self, tensor: Tensor) -> Saved | None:
+        """Returns None for a tensor from outside the region, which is not worth following."""
+        storage = tensor.untyped_storage()
+        if self._storages.find(storage) is None and (why := self._policy.why_unknown(tensor)):
+            self._storages.meet(storage).set_unknown(storage, why)
+        memory = self._checked(tensor)
+        is_in_a_dataset = not storage.resizable() and 2 * tensor.nbytes < storage.nbytes()
+        if memory.is_input or is_in_a_dataset:
+            return None
+        value = memory.current(storage)
+        if value.why_kept is None:
+            self._store_if_needed(tensor, memory, value, readers=0)
+        if (saved := memory.saved()) is None:
+            saved = self._saved.add(tensor, value, self._latest_position())
+            memory.saved = weakref.ref(saved)
+        return saved
+
+    @hidden_from_dynamo
+    def _unpack(self, packed: Any, checks_version: bool) -> Tensor:
+        if not isinstance(packed, Packed):
+            return self._policy.unpack_unusual(packed, checks_version)
+        entry, saved = packed.entry, packed.entry.saved
+        with modes.without_modes():
+            tensor, view = entry.tensor, entry.view
+            if checks_version and entry.version() != packed.version:
+                shape = view.shape if tensor is None and view else entry.tensor.shape  # type: ignore[union-attr]
+                raise self._policy.refusal("version", shape)
+            if tensor is not None:
+                return tensor
+            assert saved is not None and view is not None
+            while (storage := saved.storage) is None:  # Another thread may drop it again at once.
+                self._policy.restore(packed, packed.position, packed.mass, saved.value.is_stored)
+            if self._is_open and self._storages.find(storage) is None:
+                memory = self._storages.meet(storage)
+                memory.value, memory.saved = weakref.ref(saved.value), weakref.ref(saved)
+            return view.on(storage, entry.witness)

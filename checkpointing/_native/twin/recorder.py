@@ -1,0 +1,298 @@
+"""The half of the recorder that turns observed calls into operations."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._operators import Operator, describe, flat_results
+from ..._tensors import may_repeat_elements, storage_behind
+from ..._torch import modes
+from ..._torch.dispatch import DispatchMode, as_without_a_mode, hidden_from_dynamo
+from ..._torch.graph import next_node_number
+from ..._torch.objects import dispatches_in_python, is_in_custom_function, version
+from .record import Access, Blank, Counts, Input, Operation, Value
+from .storages import Memory, Storages
+from .views import view_of
+
+
+@dataclasses.dataclass
+class _Argument:
+    """One tensor among a call's arguments."""
+
+    tensor: Tensor
+    position: int
+    index_in_list: int | None
+    access: Access
+
+
+def _tensors_among(operator: Operator, arguments: Sequence[Any]) -> Iterator[_Argument]:
+    is_training = operator.training < 0 or arguments[operator.training]
+    for position, argument in enumerate(arguments):
+        access = Access.UPDATE if position in operator.written else Access.READ
+        if is_training and position in operator.statistics:
+            access = Access.STATISTICS
+        for index, item in enumerate(flat_results(argument)):
+            if isinstance(item, Tensor):
+                yield _Argument(item, position, None if item is argument else index, access)
+
+
+def _covers_its_storage(target: Tensor, tensors: Sequence[_Argument]) -> bool:
+    """Whether writing all of `target` replaces all of its storage, which the call does not read."""
+    storage = target.untyped_storage()
+    uses = sum(other.tensor.untyped_storage() is storage for other in tensors)
+    return uses == 1 and target.nbytes == storage.nbytes() and not may_repeat_elements(target)
+
+
+def _with_index(argument: Any) -> Any:
+    """A device without an index means the current one, which may be another in a replay."""
+    if not isinstance(argument, torch.device) or argument.type in ("cpu", "meta"):
+        return argument
+    if argument.index is not None:
+        return argument
+    return torch.device(argument.type, torch.accelerator.current_device_index())
+
+
+class Observer(DispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, policy: Any, counts: Counts) -> None:
+        super().__init__()
+        self.why_paused: str | None = None
+        self._policy, self._counts, self._storages = policy, counts, Storages(policy.INPUT)
+        self._is_open, self._cut_position = False, 0
+        self._node_at_latest_operator = -1  # The number that the next node had then.
+        # For each of the latest operations, its context and how the bytes in use change before it.
+        self._contexts: list[int] = []
+        self._changes = [0]
+        self._previous = (0, 0)  # The latest operator, and the size of its results.
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # Otherwise `torch.compile` would run everything eagerly.
+
+    def start(self) -> None:
+        self._is_open = True
+        modes.push_dispatch_mode(self)
+
+    def stop(self) -> None:
+        self._is_open = False
+        modes.remove_dispatch_mode(self)
+
+    def cut(self, sever: bool) -> None:
+        self._cut_position = self._counts.operators
+        if sever:
+            self._storages.sever()
+
+    def history(self, length: int) -> tuple[list[int], list[int]]:
+        excess = max(0, len(self._contexts) - length)
+        del self._contexts[:excess], self._changes[:excess]
+        return self._contexts, self._changes
+
+    def before_foreign_write(self, tensor: Tensor) -> None:
+        storage = storage_behind(tensor)
+        memory = None if storage is None else self._storages.find(storage)
+        if memory and (value := memory.value()) is not None and value.stored is not None:
+            value.stored.copy_unless_weight()
+
+    @hidden_from_dynamo
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        operator, kwargs = describe(op), kwargs or {}
+        if torch.is_grad_enabled():
+            self._node_at_latest_operator = next_node_number()
+        if not self._is_open or (operator.is_view and not operator.written):
+            return operator.call(*args, **kwargs)
+        with modes.without_modes():
+            arguments = operator.in_order(args, kwargs)
+            tensors = list(_tensors_among(operator, arguments))
+            if operator.names and any(map(dispatches_in_python, types)):
+                # The subclass runs first, and the operators that it calls come back here.
+                self._finish_writes(operator, self._before_writes(tensors), self._policy.UNUSUAL)
+                return NotImplemented
+            outcome = self._begin(operator, arguments, tensors)
+            targets = self._before_writes(tensors)
+        try:
+            with as_without_a_mode(op):
+                returned = operator.call(*args, **kwargs)
+        except BaseException:
+            outcome = self._policy.FOREIGN
+            raise
+        finally:
+            with modes.without_modes():
+                self._finish_writes(operator, targets, outcome)
+        if not operator.is_view:
+            with modes.without_modes():
+                self._note_results(operator, flat_results(returned), outcome)
+        return returned
+
+    def _begin(
+        self, operator: Operator, arguments: list[Any], tensors: list[_Argument]
+    ) -> Operation | str:
+        """Returns the call's operation, or else why its results are kept."""
+        if operator.is_view:
+            return self._policy.FOREIGN
+        devices = {one.tensor.device for one in tensors if storage_behind(one.tensor) is not None}
+        devices.update(_with_index(a) for a in arguments if isinstance(a, torch.device))
+        for device in devices:
+            if device.type not in ("cpu", "meta"):
+                self._policy.note_stream(device)
+        counts, context = self._counts, hash((id(operator), self._previous))
+        is_due = counts.mass >= counts.due_mass or counts.operators >= counts.due_position
+        if (is_due or counts.has_emptied) and self.why_paused is None:
+            self._policy.on_due(context)
+        why = self._why_not_recorded(operator, tensors)
+        return why or self._record(operator, arguments, tensors, context)
+
+    def _why_not_recorded(self, operator: Operator, tensors: list[_Argument]) -> str | None:
+        """Also finds out which of the targets the operator overwrites whole."""
+        policy = self._policy
+        if why := operator.why_kept or self.why_paused:
+            return why
+        if not torch.is_grad_enabled() and (why := policy.why_not_recorded_without_grad()):
+            return why
+        if any(storage_behind(one.tensor) is None for one in tensors):
+            return policy.UNUSUAL
+        for target in (one for one in tensors if one.access is Access.UPDATE):
+            tensor, storage = target.tensor, target.tensor.untyped_storage()
+            memory = self._checked(tensor)
+            if not storage.resizable():
+                return policy.FOREIGN
+            if operator.overwrites and _covers_its_storage(tensor, tensors):
+                target.access = Access.OVERWRITE
+                continue
+            contents = memory.contents
+            if contents is not None and not contents.allows_write(tensor, operator.overwrites):
+                return policy.FOREIGN
+            value = memory.current(storage)
+            is_old = not memory.was_read and value.position < self._cut_position
+            if is_old and (why := policy.why_not_copied(value, tensor)):
+                return why
+        return None
+
+    def _record(
+        self, operator: Operator, arguments: list[Any], tensors: list[_Argument], context: int
+    ) -> Operation:
+        counts, policy = self._counts, self._policy
+        constants = [list(a) if type(a) in (list, tuple) else _with_index(a) for a in arguments]
+        if operator.non_blocking >= 0:
+            constants[operator.non_blocking] = False
+        operation = Operation(
+            operator, counts.operators, counts.mass, torch.is_grad_enabled(), constants
+        )
+        counts.operators += 1
+        self._contexts.append(context)
+        self._changes.append(0)
+        for one in tensors:
+            value: Value | Blank = Blank(one.tensor.untyped_storage().nbytes(), one.tensor.device)
+            if one.access in (Access.READ, Access.UPDATE):
+                value = self._read(one, operation)
+            place = one.position, one.index_in_list
+            operation.inputs.append(Input(*place, one.access, value, view_of(one.tensor)))
+            if one.index_in_list is None:
+                constants[one.position] = None
+            else:
+                constants[one.position][one.index_in_list] = None
+        operation.flags = policy.flags(operator, tensors[0].tensor.dtype if tensors else torch.bool)
+        if operator.is_random:
+            operation.repeat = policy.before_draw(operator, arguments)
+        return operation
+
+    def _read(self, argument: _Argument, operation: Operation) -> Value:
+        """It may put a snapshot in the place of the argument's tensor."""
+        tensor = argument.tensor
+        memory = self._checked(tensor)
+        if argument.access is Access.READ:
+            memory.was_read = True
+            if memory.contents is not None and not memory.contents.allows_read(tensor):
+                memory.set_unknown(tensor.untyped_storage(), self._policy.FOREIGN)
+            # PyTorch marks memory that NumPy shares as not resizable.
+            if not tensor.untyped_storage().resizable() and not memory.is_trusted:
+                snapshot = self._policy.snapshot(tensor)
+                memory.is_trusted = snapshot is None
+                tensor = argument.tensor = tensor if snapshot is None else snapshot
+                memory = self._storages.of(tensor.untyped_storage())
+        value = memory.current(tensor.untyped_storage())
+        self._store_if_needed(tensor, memory, value, len(operation.inputs))
+        if value.why_kept is None:
+            first = operation.position + 1 - len(self._contexts)
+            if value.last_read + 1 >= first:
+                self._changes[value.last_read + 1 - first] += value.nbytes
+            self._changes[-1] -= value.nbytes
+        value.last_read = operation.position
+        return value
+
+    def _store_if_needed(self, tensor: Tensor, memory: Memory, value: Value, readers: int) -> None:
+        crosses_a_cut = value.why_kept is None and value.last_read < self._cut_position
+        if crosses_a_cut or (value.operation is None and value.stored is None):
+            self._policy.store(value, tensor, readers)
+            if value.stored is not None:
+                memory.owned = None
+
+    def _checked(self, tensor: Tensor) -> Memory:
+        """Its memory, with a new value if something other than an operator may have written it."""
+        storage = tensor.untyped_storage()
+        memory = self._storages.of(storage)
+        has_changed = 0 <= memory.version < version(tensor)
+        memory.version = max(memory.version, version(tensor))
+        if (value := memory.value()) is not None:
+            has_changed |= value.nbytes != storage.nbytes()
+            has_changed |= value.why_kept is None and not storage.resizable()
+        if has_changed:
+            memory.set_unknown(storage, self._policy.FOREIGN)
+        return memory
+
+    def _before_writes(self, tensors: list[_Argument]) -> list[tuple[int, Tensor, int]]:
+        """Returns each plain tensor that will change, with its place in `tensors` and its version."""
+        targets = []
+        for slot, one in enumerate(tensors):
+            if one.access is not Access.READ:
+                is_plain = storage_behind(one.tensor) is not None
+                parts = [one.tensor] if is_plain else self._policy.parts(one.tensor)
+                targets += [(slot, part, version(part)) for part in parts]
+        for _, tensor, _ in targets:
+            value = self._storages.of(tensor.untyped_storage()).value()
+            if value is not None and value.stored is not None:
+                value.stored.copy()
+        return targets
+
+    def _finish_writes(
+        self, operator: Operator, targets: list[tuple[int, Tensor, int]], outcome: Operation | str
+    ) -> None:
+        for slot, tensor, version_before in targets:
+            storage = tensor.untyped_storage()
+            memory = self._storages.of(storage)
+            # The version usually rises only after this call has ended.
+            memory.version = max(memory.version + 1, version_before + 1, version(tensor))
+            if operator.is_view:
+                continue
+            contents = memory.contents
+            memory.set_unknown(
+                storage, outcome if isinstance(outcome, str) else self._policy.FOREIGN
+            )
+            if isinstance(outcome, str) or outcome.inputs[slot].access is Access.STATISTICS:
+                continue
+            if contents is not None and outcome.inputs[slot].access is Access.UPDATE:
+                memory.contents = contents.after_write(tensor)
+            memory.set_value(Value(storage.nbytes(), outcome, ~slot))
+
+    def _note_results(
+        self, operator: Operator, results: list[Any], outcome: Operation | str
+    ) -> None:
+        nbytes = 0
+        for index, result in enumerate(results):
+            storage = storage_behind(result) if isinstance(result, Tensor) else None
+            if storage is None or self._storages.find(storage) is not None:
+                continue
+            memory = self._storages.meet(storage)
+            if isinstance(outcome, str):
+                memory.set_unknown(storage, outcome)
+                continue
+            in_function = is_in_custom_function()
+            memory.contents = operator.contents_in_function if in_function else operator.contents
+            memory.set_value(value := Value(storage.nbytes(), outcome, index))
+            value.is_workspace = index > 0 and operator.has_workspace
+            memory.version = version(result)
+            nbytes += value.nbytes
+        self._previous = id(operator), nbytes

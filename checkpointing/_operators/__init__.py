@@ -1,0 +1,6 @@
+"""What an operator reads, writes and draws. Both recorders and the compiler's tracer ask here."""
+
+from .contents import Contents
+from .facts import Operator, describe, describe_by_name, flat_results
+
+__all__ = ["Contents", "Operator", "describe", "describe_by_name", "flat_results"]

@@ -1,0 +1,164 @@
+"""The facts about one operator, from its schema and, where that is silent, from its name."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._torch.objects import native_call, schema_of
+from .contents import Contents, KernelBuffer, Uninitialised
+
+# These return memory that something else is meant to fill.
+_UNINITIALISED = frozenset(
+    {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
+)
+# In a custom Function, these often make the buffer that an extension's kernel then adds to.
+_BUFFERS = frozenset({"zeros", "zeros_like", "new_zeros", "full", "full_like", "new_full", "clone"})
+# These write to their first argument without reading it.
+_OVERWRITES = frozenset(
+    {"copy_", "fill_", "zero_", "bernoulli_", "normal_", "uniform_", "random_", "exponential_"}
+)
+_CHANGES_NO_VALUES = frozenset({"_unsafe_view", "_local_scalar_dense", "record_stream", "set_"})
+# Their dropout draws from a buffer of the library's own, which no generator's state restores.
+_HIDDEN_STATE = frozenset({"_cudnn_rnn", "miopen_rnn", "_cudnn_init_dropout_state"})
+# An operator with one of these in its name may choose its kernel by a global flag.
+_FLAGGED = ("conv", "mm", "rnn", "attention", "index", "scatter", "cudnn", "mkldnn")
+# After the first, the results of an operator with one of these in its name may be partly unwritten.
+_WORKSPACES = ("rnn", "lstm", "gru", "attention", "batch_norm", "embedding_bag", "_loss", "log_sig")
+# These update running statistics although they have no `training` argument.
+_ALWAYS_TRAINING = ("with_update", "update_stats", "gather_stats")
+
+
+class Operator(NamedTuple):
+    """The facts about one operator. Arguments are given by position, and -1 stands for none."""
+
+    op: Any
+    call: Callable[..., Any]
+    name: str
+    names: tuple[str, ...] = ()  # The name of each argument.
+    positional: int = 0  # The arguments after this many are keyword-only.
+    is_view: bool = False  # It changes no values and makes no storage.
+    written: tuple[int, ...] = ()  # With `is_view`, only their shapes and versions change.
+    overwrites: bool = False  # It does not read what it writes to.
+    statistics: tuple[int, ...] = ()  # It updates these, and no result depends on them,
+    training: int = -1  # unless this argument is false.
+    non_blocking: int = -1  # A replay sets this to false: it has no record of the program's waits.
+    contents: Contents | None = None  # This is set if its result is yet to be filled.
+    contents_in_function: Contents | None = None  # The same, inside a custom Function.
+    is_random: bool = False
+    is_flagged: bool = False
+    has_workspace: bool = False  # Its results after the first cannot be verified.
+    why_kept: str | None = None  # Why it must never run again, as the report words it.
+
+    def argument(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """What it is given for the argument of that name, or None."""
+        position = self.names.index(name) if name in self.names else len(args)
+        return args[position] if position < len(args) else kwargs.get(name)
+
+    def written_tensors(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[Tensor]:
+        is_training = self.argument("training", args, kwargs) is not False
+        for position in self.written + self.statistics * is_training:
+            items = flat_results(self.argument(self.names[position], args, kwargs))
+            yield from (item for item in items if isinstance(item, Tensor))
+
+    def draws(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+        if not self.is_random:
+            return False
+        if "attention" in self.name:  # It is tagged as random for its dropout, usually off.
+            return bool(self.argument("dropout_p", args, kwargs))
+        return self.argument("train", args, kwargs) is not False
+
+    def in_order(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        """All of its arguments by position, with the defaults filled in."""
+        rest = schema_of(self.op).arguments[len(args) :] if self.names else []
+        return [*args, *(kwargs.get(a.name, a.default_value) for a in rest)]
+
+    def call_in_order(self, arguments: Sequence[Any]) -> Any:
+        keywords = zip(self.names[self.positional :], arguments[self.positional :])
+        return self.call(*arguments[: self.positional], **dict(keywords))
+
+
+def flat_results(returned: Any) -> list[Any]:
+    """What an operator has returned, with the items of its lists in their place."""
+    if not isinstance(returned, (tuple, list)):
+        return [returned]
+    return [item for part in returned for item in flat_results(part)]
+
+
+_known: dict[int, Operator] = {}  # This is keyed by the operator's id, since its own hash is slow.
+
+
+def describe(op: Any) -> Operator:
+    if id(op) not in _known:
+        _known[id(op)] = _describe(op)
+    return _known[id(op)]
+
+
+def describe_by_name(name: str, overload: str) -> Operator:
+    """`name` is such as "aten::add". The native recorder asks by this."""
+    namespace, _, short = name.partition("::")
+    family = getattr(getattr(torch.ops, namespace), short)
+    return describe(getattr(family, overload or "default"))
+
+
+def _describe(op: Any) -> Operator:
+    if (schema := schema_of(op)) is None:
+        return Operator(op, op, op.name(), why_kept="results of higher-order operators")
+    namespace, _, name = schema.name.partition("::")
+    names = tuple(argument.name for argument in schema.arguments)
+    statistics = _statistics(name, names) if namespace == "aten" else ()
+    written = tuple(i for i in _written(namespace, name, schema) if i not in statistics)
+    why_kept = _why_kept(namespace, name)
+    is_view = op.is_view or torch.Tag.inplace_view in op.tags or name in _CHANGES_NO_VALUES
+    uninitialised = Uninitialised() if name in _UNINITIALISED else None
+    return Operator(
+        op,
+        native_call(op),
+        name,
+        names,
+        positional=sum(not argument.kwarg_only for argument in schema.arguments),
+        is_view=(is_view and why_kept is None) or namespace in ("profiler", "prim"),
+        written=written,
+        overwrites=name in _OVERWRITES
+        or (len(written) == 1 and schema.arguments[written[0]].is_out),
+        statistics=statistics,
+        training=names.index("training") if statistics and "training" in names else -1,
+        non_blocking=names.index("non_blocking") if "non_blocking" in names else -1,
+        contents=uninitialised,
+        contents_in_function=KernelBuffer() if name in _BUFFERS else uninitialised,
+        is_random=torch.Tag.nondeterministic_seeded in op.tags,
+        is_flagged=any(word in name for word in _FLAGGED),
+        has_workspace=any(word in name for word in _WORKSPACES),
+        why_kept=why_kept,
+    )
+
+
+def _written(namespace: str, name: str, schema: Any) -> list[int]:
+    if namespace == "c10d" and name.endswith("_"):  # These do not declare their writes.
+        return [i for i, argument in enumerate(schema.arguments) if "Tensor" in str(argument.type)]
+    if name == "record_stream":  # It declares one that it does not make.
+        return []
+    return [i for i, argument in enumerate(schema.arguments) if argument.is_write]
+
+
+def _statistics(name: str, names: tuple[str, ...]) -> tuple[int, ...]:
+    """Batch norm's running statistics, whose update most of its schemas do not declare."""
+    if "batch_norm" not in name or "backward" in name or "functional" in name:
+        return ()
+    if "training" not in names and not any(word in name for word in _ALWAYS_TRAINING):
+        return ()
+    return tuple(i for i, argument in enumerate(names) if argument.startswith("running_"))
+
+
+def _why_kept(namespace: str, name: str) -> str | None:
+    if "c10d" in namespace or namespace == "fsdp":
+        return "results of collectives"
+    if namespace != "aten":
+        return "results of custom operators"
+    if name == "lift_fresh":
+        return "tensors made from Python or NumPy data"
+    # A grouped product leaves the rows after its last group unwritten, and later operators read them.
+    if name in _HIDDEN_STATE or name.startswith("resize") or "grouped_mm" in name:
+        return f"results of {name}"
+    return None

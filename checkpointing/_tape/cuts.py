@@ -1,0 +1,83 @@
+"""Cuts, at which the values in use are stored, and how to find places where those are few."""
+
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .stored import StoredValue
+
+# It gives that many of the latest contexts, and how the bytes in use change before each.
+History = Callable[[int], tuple[list[int], list[int]]]
+
+_FEWEST_REMEMBERED, _MOST_REMEMBERED = 512, 2048  # These are numbers of operations.
+
+
+class Cut:
+    """The values that operations from `position` on read, and that were made before it."""
+
+    def __init__(self, position: int, mass: int) -> None:
+        self.position, self.mass = position, mass
+        self._members: list[weakref.ref[StoredValue]] = []
+
+    def add(self, stored: "StoredValue") -> None:
+        stored.cuts += 1
+        self._members.append(weakref.ref(stored))
+
+    @property
+    def nbytes(self) -> int:
+        """What it holds on the compute device."""
+        return sum(stored.nbytes for stored in self._alive() if stored.is_on_device)
+
+    def prefetch(self) -> None:
+        has_begun = False
+        for stored in self._alive():
+            has_begun |= stored.prefetch(together=has_begun)
+
+    def drop(self) -> None:
+        for stored in self._alive():
+            stored.cuts -= 1
+            if not stored.cuts:
+                stored.release()
+        self._members = []
+
+    def _alive(self) -> list["StoredValue"]:
+        return [stored for member in self._members if (stored := member()) is not None]
+
+
+class CutFinder:
+    """Learns from the latest operations where a cut would have stored little.
+
+    What crosses a cut is known only afterwards. But loops and stacks of layers repeat themselves,
+    so a place is recognised by its *context*: the operators around it and the size of a result.
+    A wrong guess costs memory or time, and never changes a result.
+    """
+
+    def __init__(self) -> None:
+        self.cheapest = self.dearest = 0
+        self.is_repeating = False  # Whether the latest operations were all in known contexts.
+        self._costs: dict[int, int] = {}
+
+    def learn(self, history: History, since_last_cut: int) -> None:
+        length = min(max(_FEWEST_REMEMBERED, 2 * since_last_cut), _MOST_REMEMBERED)
+        contexts, changes = history(length)
+        # The latest places look too cheap, since some of their values are yet to be read.
+        settled, crossing = len(contexts) * 3 // 4, 0
+        costs: dict[int, int] = {}
+        repeated = set()
+        for index in reversed(range(len(contexts))):
+            crossing -= changes[index + 1]
+            if index < settled:
+                if (context := contexts[index]) in costs:
+                    repeated.add(context)
+                costs[context] = max(crossing, costs.get(context, 0))
+        self._costs = costs
+        self.cheapest = min(map(costs.__getitem__, repeated or costs), default=0)
+        self.dearest = max(costs.values(), default=0)
+        self.is_repeating = settled >= 16 and repeated.issuperset(contexts[settled:])
+
+    def is_cheap(self, context: int, slack: float) -> bool:
+        """Whether a cut in that context should store nearly the least, give or take that share."""
+        # A large value that crosses every cut is stored once, and must not make all places alike.
+        spread = min(self.cheapest, self.dearest - self.cheapest)
+        return self._costs.get(context, self.dearest) <= self.cheapest + slack * spread

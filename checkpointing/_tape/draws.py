@@ -1,0 +1,81 @@
+"""Lets a random operator draw the same numbers again."""
+
+import contextlib
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._operators import Operator, describe, flat_results
+from .._replay.generators import turn_at_the_generators
+from .._torch.objects import schema_of
+
+_CPU = torch.device("cpu")
+
+
+class Draw(NamedTuple):
+    """A random operator, with the state of the generator that it was about to draw from."""
+
+    operator: Operator
+    device: torch.device
+    state: Tensor
+    # With an accelerator's default generator: the CPU's state, since a kernel may fall back to it.
+    host_state: Tensor | None = None
+
+    @classmethod
+    def before(cls, operator: Operator, arguments: Sequence[Any]) -> "Draw":
+        if (generator := operator.argument("generator", arguments, {})) is not None:
+            return cls(operator, generator.device, generator.get_state())
+        devices = (argument.device for argument in arguments if isinstance(argument, Tensor))
+        device = torch.device(operator.argument("device", arguments, {}) or next(devices, _CPU))
+        if device.type in ("cpu", "meta"):
+            return cls(operator, _CPU, torch.get_rng_state())
+        if device.index is None:
+            device = torch.device(device.type, torch.accelerator.current_device_index())
+        return cls(operator, device, _get_state(device), torch.get_rng_state())
+
+    def __call__(self, arguments: list[Any]) -> list[Any]:
+        """Calls the operator. It leaves shared generators alone if it can be given its own."""
+        if self.host_state is None and (variant := _taking_a_generator(self.operator.op)):
+            named = dict(zip(self.operator.names, arguments))
+            named["generator"] = torch.Generator(self.device).set_state(self.state)
+            return flat_results(variant.call_in_order([named[name] for name in variant.names]))
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(turn_at_the_generators())
+            for device, state in ((self.device, self.state), (_CPU, self.host_state)):
+                if state is not None:
+                    stack.callback(_set_state, device, _get_state(device))
+                    _set_state(device, state)
+            return flat_results(self.operator.call_in_order(arguments))
+
+
+@functools.cache
+def _taking_a_generator(op: Any) -> Operator | None:
+    """`op`, or the overload of it that differs only by taking a generator. None if it has none."""
+
+    def signature(overload: Any) -> list[tuple[str, str]]:
+        return [(a.name, str(a.type)) for a in schema_of(overload).arguments]
+
+    def without_generator(overload: Any) -> list[tuple[str, str]]:
+        return [argument for argument in signature(overload) if argument[0] != "generator"]
+
+    family = op.overloadpacket
+    for other in (op, *(getattr(family, name) for name in family.overloads())):
+        if signature(other) != without_generator(other) == without_generator(op):
+            return describe(other)
+    return None
+
+
+def _get_state(device: torch.device) -> Tensor:
+    if device.type == "cpu":
+        return torch.get_rng_state()
+    return torch.get_device_module(device).get_rng_state(device)
+
+
+def _set_state(device: torch.device, state: Tensor) -> None:
+    if device.type == "cpu":
+        torch.set_rng_state(state)
+    else:
+        torch.get_device_module(device).set_rng_state(state, device)

@@ -1,0 +1,322 @@
+"""Decides where the record is cut, and how many saved tensors stay in memory."""
+
+import bisect
+import itertools
+import math
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from .._errors import CheckpointError, warn
+from .._schedules import Capacity, Tree
+from .._sizes import format_bytes
+from .cuts import Cut, CutFinder, History
+from .report import Usage
+
+if TYPE_CHECKING:
+    from .._native.extension import Replay, Value
+    from .stored import StoredValue
+
+_SMALLEST_BLOCK = 1 << 19
+_MOST_OPERATIONS = 10_000  # A longer block is ended even if it saves nothing, to free its record.
+_MOST_CUTS = 1000
+_EARLY = 300  # A budget is judged after this many operations, unless they repeat sooner.
+_MANY_INPUTS = 8
+
+
+class Plan(NamedTuple):
+    """A replay restores what was saved from this position on, and after this mass."""
+
+    position: int
+    mass: int
+    cuts: Sequence[int] = ()  # The masses at which it stores states on the way.
+
+
+class Placement:
+    """The default: a block ends when it has saved as much as all stored states take.
+
+    Both then grow as the square root of the work. Each block is replayed once.
+    """
+
+    merges = False  # Whether a stored state may be dropped, and computed again from an earlier one.
+    _patience = 2  # A block that is due may grow to this many times its size.
+
+    def __init__(self, usage: Usage) -> None:
+        self.usage, self.counts, self.finder = usage, usage.counts, CutFinder()
+        self.cuts = [Cut(0, 0)]
+        # A block is due at this position, or once it has this many bytes.
+        self.due_position, self.due_bytes = _MOST_OPERATIONS, _SMALLEST_BLOCK
+        self._least = _SMALLEST_BLOCK
+        self._stored_in_block = 0
+
+    def note_stored(self, nbytes: int) -> None:
+        self._stored_in_block += nbytes
+
+    def bytes_until_due(self) -> int:
+        return self.due_bytes - self._saved_in_block() - self._stored_in_block
+
+    def wants_cut(self, context: int) -> bool:
+        """A block that is due waits for a cheap place, and grows less particular meanwhile."""
+        overdue = 1 - self.bytes_until_due() / self.due_bytes
+        if self.counts.operators >= self.due_position or overdue >= self._patience:
+            return True
+        slack = 0.15 if 2 * overdue < 1 + self._patience else 0.6
+        return overdue >= 1 and self.finder.is_cheap(context, slack)
+
+    def cut(self, history: History, *, is_fresh: bool) -> None:
+        """With `is_fresh`, no saved tensor depends on what lies before this cut."""
+        self._before_cut(history)
+        self.cuts.append(Cut(self.counts.operators, self.counts.mass))
+        self._stored_in_block = 0
+        self._after_cut()
+        if is_fresh:
+            del self.cuts[:-1]
+
+    def allowance(self) -> int:
+        """How many bytes of saved tensors may stay in memory."""
+        return max(self.due_bytes, self._saved_in_block())
+
+    def after_dropping(self, allowance: int) -> int:
+        """A few more are dropped than need be, so that tiny operators seldom call the policy."""
+        return max(allowance - allowance // 8, self._saved_in_block())
+
+    def bytes_until_asked(self, allowance: int) -> int:
+        """How many more bytes autograd may save before the policy is called again."""
+        room = allowance - self.counts.resident + 1
+        return max(0, min(max(room, allowance // 8), self.bytes_until_due()))
+
+    def is_old(self, value: "Value") -> bool:
+        """Whether it was made before the previous block."""
+        return value.position < self.cuts[max(0, len(self.cuts) - 2)].position
+
+    def stores(self, value: "Value", readers: int) -> bool:
+        """Whether to store a value from before the latest cut, for an operator that reads it."""
+        return True
+
+    def is_needed_by_an_earlier_block(self, stored: "StoredValue") -> bool:
+        return stored.last_cut < self.cuts[-1].position
+
+    def add_to_cuts(self, value: "Value", stored: "StoredValue") -> None:
+        if stored.last_cut < self.cuts[-1].position:
+            self.cuts[-1].add(stored)
+        stored.last_cut = self.cuts[-1].position
+
+    def check(self) -> None:
+        """What is held may have reached a new peak."""
+
+    def note_early_use(self, distance: int) -> None:
+        """A gradient inside the region has needed a tensor that was saved that many bytes ago."""
+        self._least = max(self._least, min(2 * self._least, 2 * distance))
+        self.due_bytes = max(self.due_bytes, self._least)
+
+    def plan(self, position: int, mass: int) -> Plan:
+        """How to replay up to the operation at `position`, by when `mass` bytes had been saved."""
+        return Plan(self._cut_before(position).position, -1)
+
+    def plan_load(self, mass: int) -> Plan:
+        """The plan that restores one stored tensor and nothing else."""
+        return Plan(sys.maxsize, mass)
+
+    def choose_cuts(self, replay: "Replay", masses: Sequence[int]) -> set[int]:
+        """For each of `masses`, the index of a nearby operation before which little is in use."""
+        return set()
+
+    def insert_cut(self, position: int, mass: int, state: list["StoredValue"]) -> None:
+        cut = Cut(position, mass)
+        for stored in state:
+            cut.add(stored)
+        bisect.insort(self.cuts, cut, key=_position)
+
+    def prefetch_after(self, plan: Plan) -> None:
+        """Starts to fetch the state that the replay after this one will start from."""
+        if plan.mass >= 0:
+            self.cuts[-1].prefetch()
+        elif plan.position > self.cuts[0].position:
+            self._cut_before(plan.position - 1).prefetch()
+
+    def finish(self, history: History) -> None:
+        """The region has ended without an error."""
+
+    def _before_cut(self, history: History) -> None:
+        # A loop stays the same, so it is looked at less and less often.
+        count, has_waited = len(self.cuts), -4 * self.bytes_until_due() > self.due_bytes
+        if count < 8 or count % 8 == 0 or has_waited:
+            self.finder.learn(history, self.counts.operators - self.cuts[-1].position)
+
+    def _after_cut(self) -> None:
+        self.due_position = self.counts.operators + _MOST_OPERATIONS
+        self.due_bytes = max(self._least, self.usage.stored)
+
+    def _saved_in_block(self) -> int:
+        return self.counts.mass - self.cuts[-1].mass
+
+    def _cut_before(self, position: int) -> Cut:
+        return self.cuts[max(0, bisect.bisect_right(self.cuts, position, key=_position) - 1)]
+
+
+class EveryFewOperators(Placement):
+    """Ends a block after `block_size` operators."""
+
+    def __init__(self, usage: Usage, block_size: int) -> None:
+        super().__init__(usage)
+        self._size, self._last_block = block_size, 0
+        self.due_position, self.due_bytes = block_size, sys.maxsize
+
+    def wants_cut(self, context: int) -> bool:
+        return self.counts.operators >= self.due_position
+
+    def allowance(self) -> int:
+        return max(self._last_block, self._saved_in_block())
+
+    def note_early_use(self, distance: int) -> None:
+        pass
+
+    def _before_cut(self, history: History) -> None:
+        history(0)
+        self._last_block = self._saved_in_block()
+
+    def _after_cut(self) -> None:
+        self.due_position = self.counts.operators + self._size
+
+
+class WithinBudget(Placement):
+    """Holds `limit` for any length.
+
+    On the way forward, stored states get up to half of it, and neighbouring blocks are merged to
+    make room. A replay splits a long block again, by the plan that the loops use for a budget.
+    """
+
+    merges = True
+    _patience = 4
+
+    def __init__(self, usage: Usage, limit: int) -> None:
+        super().__init__(usage)
+        self._limit, self._temporaries = limit, 0
+        self._accepted = self._warned = False
+        self.due_bytes = max(1, limit // 4)
+
+    def allowance(self) -> int:
+        if self._is_crowded():
+            self._merge()
+        # Until something must be dropped, there is no replay to leave room for.
+        is_ample = self.counts.saved + self.usage.fixed <= self._limit
+        return self._limit - self.usage.fixed if is_ample else self._room()
+
+    def after_dropping(self, allowance: int) -> int:
+        return allowance - allowance // 8
+
+    def bytes_until_asked(self, allowance: int) -> int:
+        return max(0, min(allowance - self.counts.resident + 1, self.bytes_until_due()))
+
+    def stores(self, value: "Value", readers: int) -> bool:
+        # Results that were collected in a list, and are now stacked, would crowd out the states.
+        is_collected = readers > _MANY_INPUTS and (self.is_old(value) or self._is_crowded())
+        return value.position < 0 or not is_collected
+
+    def add_to_cuts(self, value: "Value", stored: "StoredValue") -> None:
+        if value.position >= 0:  # Otherwise it could not be computed again once it was dropped.
+            for cut in reversed(self.cuts):  # Every cut that it crosses needs it.
+                if cut.position <= max(stored.last_cut, value.position):
+                    break
+                cut.add(stored)
+        stored.last_cut = self.cuts[-1].position
+
+    def check(self) -> None:
+        usage = self.usage
+        if self._accepted and not self._warned and usage.most_held > self._limit:
+            self._warned = True
+            kept = "".join(
+                f" It keeps {format_bytes(n)} of {why}." for why, n in usage.kept.items() if n
+            )
+            warn(
+                f"rematerialize holds {format_bytes(usage.most_held)}, which is over "
+                f"memory_budget={self._limit} ({format_bytes(self._limit)}), as its tensors have "
+                f"grown or cannot be replayed.{kept}"
+            )
+
+    def note_early_use(self, distance: int) -> None:
+        pass
+
+    def plan(self, position: int, mass: int) -> Plan:
+        while len(self.cuts) > 1 and self.cuts[-1].position > position:
+            self.cuts.pop().drop()  # Backward has passed it.
+        start, state = self.cuts[-1], max(1, self.finder.cheapest)
+        room = self._room()
+        step = max(1, self.counts.largest, room // 64)
+        if room < step:
+            return Plan(0, mass)
+        # The plan counts the state that it starts from, which is stored already.
+        tree = Tree(Capacity(room + state, state, step))
+        masses = [
+            start.mass + step * cut
+            for cut in tree.cuts(0, math.ceil((mass - start.mass) / step), 0)
+        ]
+        return Plan(0, masses[-1], masses[:-1]) if masses else Plan(start.position, -1)
+
+    def choose_cuts(self, replay: "Replay", masses: Sequence[int]) -> set[int]:
+        places, costs, chosen = replay.masses(), replay.crossing_bytes(), set()
+        room = self._room() - self.counts.largest
+        for before, mass in itertools.pairwise([self.cuts[-1].mass, *masses]):
+            reach = min((mass - before) // 2, self._limit // 4)
+            first, last = (bisect.bisect(places, mass + distance) for distance in (-reach, reach))
+            if candidates := range(max(1, first), last):
+                index = min(candidates, key=lambda i: (costs[i], abs(places[i] - mass)))
+                if (room := room - costs[index]) >= 0:
+                    chosen.add(index)
+        return chosen
+
+    def finish(self, history: History) -> None:
+        if not self._accepted:
+            self.finder.learn(history, self.counts.operators)
+            self._require_room()
+
+    def _before_cut(self, history: History) -> None:
+        self.finder.learn(history, self.counts.operators - self.cuts[-1].position)
+
+    def _after_cut(self) -> None:
+        super()._after_cut()
+        # Replaying an operator takes the values in use, and room for its results.
+        needed = self.finder.dearest + self.counts.largest
+        self._temporaries = min(max(self._temporaries, needed), self._limit // 3)
+        if not self._accepted and (self.finder.is_repeating or self.counts.operators >= _EARLY):
+            self._require_room()
+        self._merge()
+        spacing = (self.counts.mass - self.cuts[0].mass) // len(self.cuts)
+        self.due_bytes = max(1, self._limit // 4, spacing)
+
+    def _require_room(self) -> None:
+        if self.counts.most_saved <= self._limit:
+            return
+        self._accepted = True
+        least = 3 * (self.finder.dearest + self.counts.largest)
+        if least > self._limit:
+            enough = (
+                least + least // 8
+            )  # Another budget cuts elsewhere, and may measure a little more.
+            raise CheckpointError(
+                f"memory_budget={self._limit} ({format_bytes(self._limit)}) is too small. The "
+                f"smallest that would do is {enough} bytes ({format_bytes(enough)}), for a stored "
+                f"state, a replay's temporaries and saved tensors of {format_bytes(self.counts.largest)}."
+            )
+
+    def _room(self) -> int:
+        """What is left for saved tensors and more states. Going over beats a quadratic time."""
+        return max(self._limit - self.usage.fixed - self._temporaries, self._limit // 6)
+
+    def _is_crowded(self) -> bool:
+        kept = self.usage.kept.total()
+        return self.usage.fixed - kept > max(self._limit // 2 - kept, self._limit // 4)
+
+    def _merge(self) -> None:
+        """Drops the cuts between the shortest blocks, until the stored states fit."""
+        cuts = self.cuts
+        while len(cuts) > 2 and (self._is_crowded() or len(cuts) > _MOST_CUTS):
+            inner = range(1, len(cuts) - 1)
+            index = min(
+                inner, key=lambda i: (cuts[i + 1].mass - cuts[i - 1].mass) / (1 + cuts[i].nbytes)
+            )
+            cuts.pop(index).drop()
+
+
+def _position(cut: Cut) -> int:
+    return cut.position

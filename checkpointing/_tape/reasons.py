@@ -1,0 +1,13 @@
+"""Why something is kept, as the report words it. The facts about an operator give further reasons."""
+
+INPUT = "input"  # The program itself holds a value from outside, so it is not reported.
+OVERWRITTEN = "inputs that were overwritten"
+FOREIGN = "memory that NumPy or a foreign kernel may have written"
+UNUSUAL = "sparse, nested, quantised or subclassed tensors, and results of them"
+COMPILED = "results of compiled code"
+TORCH_FUNC = "tensors that torch.func saves"
+LOOPS = "results of checkpointed loops"
+WITHOUT_GRAD = "results made without grad while nothing was saved"
+WRITE_ONLY = "buffers that are filled across blocks"
+REASSIGNED = "tensors whose .data was assigned after they were saved"
+OUTER_HOOKS = "tensors that the saved-tensor hooks around the region have taken"
