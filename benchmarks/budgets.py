@@ -28,9 +28,12 @@ def budgets(device: str, rounds: int, names: list[str]) -> None:
             jobs[limit] = job("scan", name, workload, memory_budget=limit * MIB)
             jobs["profile", limit] = functools.partial(_profile, workload, profiles[limit])
         interleaved(jobs, 1, device)  # warms up
-        times, plain_peak = interleaved(jobs, rounds, device), peak("plain", name, device)
+        times, plain_peak = (
+            interleaved(jobs, rounds, device),
+            peak("plain", name, device, in_use=True),
+        )
         for limit in limits:
-            used = peak("scan", name, device, memory_budget=limit * MIB)
+            used = peak("scan", name, device, in_use=True, memory_budget=limit * MIB)
             plans = [plan(found, len(workload.xs), limit * MIB) for found in profiles[limit][1:]]
             case, slowdown = [f"`{name}`", str(limit)], ratio(times[limit], times["plain"])
             measured.append([*case, f"{used:.1f}", f"{plain_peak:.0f}", f"{slowdown:.2f}"])
@@ -52,7 +55,10 @@ def _profile(workload: Workload, profiles: list[Any]) -> None:
 
 
 def lengths(device: str) -> None:
-    peaks = {steps: peak("scan", "wave", device, steps, checkpoints=20) for steps in (1000, 10_000)}
+    peaks = {
+        steps: peak("scan", "wave", device, steps, in_use=True, checkpoints=20)
+        for steps in (1000, 10_000)
+    }
     print_table(
         ["Steps of `wave`, `checkpoints=20`", "Peak (MiB)", "Against 1,000 steps"],
         [[f"{n:,}", f"{used:.1f}", f"{used / peaks[1000]:.2f}"] for n, used in peaks.items()],
@@ -60,7 +66,9 @@ def lengths(device: str) -> None:
 
 
 def second_order(device: str) -> None:
-    plain, ours = (peak(method, "wave", device, order=2) for method in ("plain", "scan"))
+    plain, ours = (
+        peak(method, "wave", device, in_use=True, order=2) for method in ("plain", "scan")
+    )
     print_table(
         ["Hessian-vector product of `wave`", "Peak (MiB)", "Against plain"],
         [["plain", f"{plain:.0f}", "1.00"], ["scan", f"{ours:.0f}", f"{ours / plain:.2f}"]],

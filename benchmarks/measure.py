@@ -22,7 +22,6 @@ Key = TypeVar("Key", bound=Hashable)
 
 MIB = 1 << 20
 _WARM_UP_STEPS = 3
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # These are options of glibc's `mallopt`.
 
 
 def build(name: str, device: str, steps: int | None = None) -> Workload:
@@ -43,8 +42,6 @@ def interleaved(
 ) -> dict[Key, list[float]]:
     """Every job once a round, so that a slow spell of the machine falls on all alike."""
     times: dict[Key, list[float]] = {key: [] for key in jobs}
-    if device == "cpu":
-        _keep_freed_memory()
     gc.collect()
     gc.freeze()  # keeps the collections below short
     for number in range(rounds):
@@ -59,12 +56,30 @@ def ratio(times: list[float], baseline: list[float]) -> float:
     return min(times) / min(baseline)
 
 
-def peak(method: str, name: str, device: str, steps: int | None = None, **options: Any) -> float:
-    """MiB above the level after a warm-up, in a fresh process."""
-    # With a fixed, low threshold glibc returns each freed tensor, so resident size follows use.
-    environment = {**os.environ, "MALLOC_MMAP_THRESHOLD_": "16384"}
-    request = json.dumps([method, name, device, steps, options])
-    command = [sys.executable, "-m", "benchmarks.measure", request]
+def peak(
+    method: str,
+    name: str,
+    device: str,
+    steps: int | None = None,
+    *,
+    in_use: bool = False,
+    **options: Any,
+) -> float:
+    """MiB above the level after a warm-up, in a fresh process.
+
+    With `in_use`, glibc returns each freed tensor at once, so that the figure is what a budget counts.
+    """
+    environment = {**os.environ, "MALLOC_MMAP_THRESHOLD_": "16384"} if in_use else None
+    return in_fresh_process(
+        "benchmarks.measure", [method, name, device, steps, options], environment
+    )
+
+
+def in_fresh_process(
+    module: str, request: Any, environment: Mapping[str, str] | None = None
+) -> float:
+    """The number that the module prints last, given `--peak` and that request."""
+    command = [sys.executable, "-m", module, "--peak", json.dumps(request)]
     done = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True)
     return float(done.stdout.splitlines()[-1])
 
@@ -72,6 +87,7 @@ def peak(method: str, name: str, device: str, steps: int | None = None, **option
 def peak_of(run: Callable[[], object], device: str) -> float:
     """MiB that `run` adds at most, in this process."""
     if device == "cpu":
+        _forget_warm_up()
         Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
         before = _status("VmRSS")
         run()
@@ -97,24 +113,10 @@ def _synchronize(device: str) -> None:
         torch.accelerator.synchronize()
 
 
-def _keep_freed_memory() -> None:
-    """Makes glibc keep what is freed, as an accelerator's caching allocator does.
-
-    Otherwise it returns the plain loop's activations to the system in some rounds and not in
-    others, and the page faults make that loop several times slower.
-    """
-    libc = ctypes.CDLL(None)
-    libc.mallopt(_M_TRIM_THRESHOLD, -1)
-    libc.mallopt(_M_MMAP_MAX, 0)
-
-
-def _plug_heap() -> None:
-    """Fills the holes that compiling leaves. Tensors put there would not show in resident size."""
+def _forget_warm_up() -> None:
+    """Returns the heap's free pages to the system, or tensors put there would add nothing."""
     gc.collect()
-    libc = ctypes.CDLL(None)
-    for _ in range(20_000):
-        libc.malloc(15_000)  # just under the threshold for a mapping of its own
-    libc.malloc_trim(0)
+    ctypes.CDLL(None).malloc_trim(0)
 
 
 def _report_peak(method: str, name: str, device: str, steps: int | None, options: Any) -> None:
@@ -126,7 +128,6 @@ def _report_peak(method: str, name: str, device: str, steps: int | None, options
         "equinox",
     ):  # a shorter loop would leave kernels to be compiled
         run()
-        _plug_heap()
     else:
         short = dataclasses.replace(workload, xs=workload.xs[:_WARM_UP_STEPS])
         job(method, name, short, **options)()
@@ -134,4 +135,4 @@ def _report_peak(method: str, name: str, device: str, steps: int | None, options
 
 
 if __name__ == "__main__":
-    _report_peak(*json.loads(sys.argv[1]))
+    _report_peak(*json.loads(sys.argv[2]))

@@ -7,8 +7,6 @@ import argparse
 import contextlib
 import functools
 import json
-import os
-import subprocess
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -20,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 from checkpointing import rematerialize
 
-from .measure import MIB, interleaved, peak_of, print_table, ratio
+from .measure import MIB, in_fresh_process, interleaved, peak_of, print_table, ratio
 from .scripts import SCRIPTS, Script
 
 BUDGETS = {"spiking": 30, "sampler": 16, "inner_loop": 30}  # MiB
@@ -67,9 +65,7 @@ def build(name: str, device: str, *steps: int) -> Script:
 
 
 def peak(name: str, method: str, device: str) -> float:
-    environment = {**os.environ, "MALLOC_MMAP_THRESHOLD_": "16384"}
-    command = [sys.executable, "-m", __spec__.name, "--peak", json.dumps([name, method, device])]
-    return float(subprocess.check_output(command, env=environment))
+    return in_fresh_process(__spec__.name, [name, method, device])
 
 
 def report(name: str, device: str, rounds: int, *, memory: bool) -> bool:

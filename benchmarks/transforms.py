@@ -5,9 +5,7 @@ python -m benchmarks.transforms [--device cuda]
 
 import argparse
 import functools
-import os
-import subprocess
-import sys
+import json
 from collections.abc import Callable
 
 import torch
@@ -15,7 +13,7 @@ from torch import Tensor, func
 
 from checkpointing import scan
 
-from .measure import interleaved, peak_of, print_table, ratio
+from .measure import in_fresh_process, interleaved, peak_of, print_table, ratio
 
 BLOCK_SIZES = {"Plain loop": 0, "`scan`": None}
 SAMPLES, WIDTH = 64, 64
@@ -40,9 +38,7 @@ def per_sample_gradients(method: str, device: str, steps: int = 1000) -> Callabl
 
 
 def peak(method: str, device: str) -> float:
-    environment = {**os.environ, "MALLOC_MMAP_THRESHOLD_": "16384"}
-    command = [sys.executable, "-m", __spec__.name, "--device", device, "--peak", method]
-    return float(subprocess.check_output(command, env=environment))
+    return in_fresh_process(__spec__.name, [method, device])
 
 
 def main() -> None:
@@ -53,8 +49,9 @@ def main() -> None:
     arguments = parser.parse_args()
     device = arguments.device
     if arguments.peak:
-        per_sample_gradients(arguments.peak, device, 3)()
-        print(peak_of(per_sample_gradients(arguments.peak, device), device))
+        method, device = json.loads(arguments.peak)
+        per_sample_gradients(method, device, 3)()
+        print(peak_of(per_sample_gradients(method, device), device))
         return
     jobs = {method: per_sample_gradients(method, device) for method in BLOCK_SIZES}
     torch.testing.assert_close(*(run() for run in jobs.values()))

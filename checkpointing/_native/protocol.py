@@ -53,13 +53,16 @@ class Policy(Protocol):
     def why_not_copied(self, value: "Value", tensor: Tensor) -> str | None:
         """The operator updates a value from before the latest cut, which nothing has read."""
 
+    def why_not_gathered(self, count: int) -> str | None:
+        """The operator joins tensors, of which that many are from before the latest cut."""
+
     def snapshot(self, tensor: Tensor) -> Tensor | None:
         """What to record in place of a tensor that NumPy may share. None trusts it from now on."""
 
-    def store(self, value: "Value", tensor: Tensor, readers: int) -> None:
+    def store(self, value: "Value", tensor: Tensor, base: Tensor) -> None:
         """The value is needed, and crosses the latest cut or cannot be computed.
 
-        `readers` is the number of tensors that the operator has been given before this one.
+        `base` shares the version counter of `tensor`.
         """
 
     def flags(self, operator: Operator, dtype: torch.dtype) -> Any:
@@ -69,6 +72,9 @@ class Policy(Protocol):
         self, operator: Operator, arguments: Sequence[Any]
     ) -> Callable[[list[Any]], list[Any]] | None:
         """What repeats a random operator with the same draws, unless it draws nothing."""
+
+    def after_draw(self, repeat: Any, result: Tensor) -> Callable[[list[Any]], list[Any]]:
+        """What takes the place of `repeat`, now that the operator has given that first result."""
 
     # These serve the saved-tensor hooks.
 

@@ -46,6 +46,7 @@ class Operator(NamedTuple):
     non_blocking: int = -1  # A replay sets this to false: it has no record of the program's waits.
     contents: Contents | None = None  # This is set if its result is yet to be filled.
     contents_in_function: Contents | None = None  # The same, inside a custom Function.
+    gathers: bool = False  # Its result is a copy of a list of tensors.
     is_random: bool = False
     is_flagged: bool = False
     has_workspace: bool = False  # Its results after the first cannot be verified.
@@ -127,6 +128,7 @@ def _describe(op: Any) -> Operator:
         non_blocking=names.index("non_blocking") if "non_blocking" in names else -1,
         contents=uninitialised,
         contents_in_function=KernelBuffer() if name in _BUFFERS else uninitialised,
+        gathers=name in ("cat", "stack"),
         is_random=torch.Tag.nondeterministic_seeded in op.tags,
         is_flagged=any(word in name for word in _FLAGGED),
         has_workspace=any(word in name for word in _WORKSPACES),

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 # It gives that many of the latest contexts, and how the bytes in use change before each.
 History = Callable[[int], tuple[list[int], list[int]]]
 
-_FEWEST_REMEMBERED, _MOST_REMEMBERED = 512, 2048  # These are numbers of operations.
+_FEWEST_REMEMBERED, _MOST_REMEMBERED = 512, 1024  # These are numbers of operations.
 
 
 class Cut:

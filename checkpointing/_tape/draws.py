@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from .._operators import Operator, describe, flat_results
 from .._replay.generators import turn_at_the_generators
 from .._torch.objects import schema_of
+from .report import Usage
 
 _CPU = torch.device("cpu")
 
@@ -49,6 +51,52 @@ class Draw(NamedTuple):
                     stack.callback(_set_state, device, _get_state(device))
                     _set_state(device, state)
             return flat_results(self.operator.call_in_order(arguments))
+
+
+class Mask:
+    """The outcome of `bernoulli_` on a CPU, at one bit an element.
+
+    A CPU draws one number at a time, so dropout can be half of a forward pass. Unpacking the bits
+    is many times quicker.
+    """
+
+    def __init__(self, mask: Tensor, usage: Usage) -> None:
+        self._usage, self._nbytes = usage, 0
+        # The product gathers the low bits of a word's eight bytes in its top byte.
+        words = _in_memory_order(mask).ne(0).view(torch.int64)
+        self._bits = words.mul_(0x0102040810204080).bitwise_right_shift_(56).to(torch.uint8)
+        self._nbytes = self._bits.nbytes
+        usage.masks += self._nbytes
+
+    @staticmethod
+    def can_stand_for(draw: Draw, result: Tensor) -> bool:
+        return (
+            draw.operator.name == "bernoulli_"
+            and result.is_cpu
+            and result.is_floating_point()
+            and result.numel() % 8 == 0
+            and 0 < result.nbytes == result.untyped_storage().nbytes()
+            and not result.is_neg()
+            and sys.byteorder == "little"
+        )
+
+    def __call__(self, arguments: list[Any]) -> list[Any]:
+        target = arguments[0]
+        rows = _in_memory_order(target).view(-1, 8)
+        torch.index_select(_bits_of_each_byte(target.dtype), 0, self._bits.int(), out=rows)
+        return [target]
+
+    def __del__(self) -> None:
+        self._usage.masks -= self._nbytes
+
+
+def _in_memory_order(dense: Tensor) -> Tensor:
+    return dense.detach().as_strided((dense.numel(),), (1,))
+
+
+@functools.cache
+def _bits_of_each_byte(dtype: torch.dtype) -> Tensor:
+    return (torch.arange(256, device=_CPU)[:, None] >> torch.arange(8, device=_CPU) & 1).to(dtype)
 
 
 @functools.cache

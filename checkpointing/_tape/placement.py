@@ -7,6 +7,8 @@ import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+from torch import Tensor
+
 from .._errors import CheckpointError, warn
 from .._schedules import Capacity, Tree
 from .._sizes import format_bytes
@@ -21,7 +23,6 @@ _SMALLEST_BLOCK = 1 << 19
 _MOST_OPERATIONS = 10_000  # A longer block is ended even if it saves nothing, to free its record.
 _MOST_CUTS = 1000
 _EARLY = 300  # A budget is judged after this many operations, unless they repeat sooner.
-_MANY_INPUTS = 8
 
 
 class Plan(NamedTuple):
@@ -77,21 +78,20 @@ class Placement:
         return max(self.due_bytes, self._saved_in_block())
 
     def after_dropping(self, allowance: int) -> int:
-        """A few more are dropped than need be, so that tiny operators seldom call the policy."""
-        return max(allowance - allowance // 8, self._saved_in_block())
+        """More are dropped than need be, so that the policy is called only twice a block."""
+        return max(allowance // 2, self._saved_in_block())
 
     def bytes_until_asked(self, allowance: int) -> int:
         """How many more bytes autograd may save before the policy is called again."""
-        room = allowance - self.counts.resident + 1
-        return max(0, min(max(room, allowance // 8), self.bytes_until_due()))
+        return max(0, min(allowance - self.counts.resident + 1, self.bytes_until_due()))
 
     def is_old(self, value: "Value") -> bool:
         """Whether it was made before the previous block."""
         return value.position < self.cuts[max(0, len(self.cuts) - 2)].position
 
-    def stores(self, value: "Value", readers: int) -> bool:
-        """Whether to store a value from before the latest cut, for an operator that reads it."""
-        return True
+    def keeps_mask(self, mask: Tensor) -> bool:
+        """Whether to hold the bits of a random mask. All of them take no more than the states."""
+        return self.usage.masks + mask.numel() // 8 <= self.due_bytes
 
     def is_needed_by_an_earlier_block(self, stored: "StoredValue") -> bool:
         return stored.last_cut < self.cuts[-1].position
@@ -140,7 +140,7 @@ class Placement:
     def _before_cut(self, history: History) -> None:
         # A loop stays the same, so it is looked at less and less often.
         count, has_waited = len(self.cuts), -4 * self.bytes_until_due() > self.due_bytes
-        if count < 8 or count % 8 == 0 or has_waited:
+        if count.bit_count() == 1 or (has_waited and count % 4 == 0):
             self.finder.learn(history, self.counts.operators - self.cuts[-1].position)
 
     def _after_cut(self) -> None:
@@ -167,6 +167,9 @@ class EveryFewOperators(Placement):
 
     def allowance(self) -> int:
         return max(self._last_block, self._saved_in_block())
+
+    def keeps_mask(self, mask: Tensor) -> bool:
+        return False
 
     def note_early_use(self, distance: int) -> None:
         pass
@@ -205,13 +208,8 @@ class WithinBudget(Placement):
     def after_dropping(self, allowance: int) -> int:
         return allowance - allowance // 8
 
-    def bytes_until_asked(self, allowance: int) -> int:
-        return max(0, min(allowance - self.counts.resident + 1, self.bytes_until_due()))
-
-    def stores(self, value: "Value", readers: int) -> bool:
-        # Results that were collected in a list, and are now stacked, would crowd out the states.
-        is_collected = readers > _MANY_INPUTS and (self.is_old(value) or self._is_crowded())
-        return value.position < 0 or not is_collected
+    def keeps_mask(self, mask: Tensor) -> bool:
+        return False
 
     def add_to_cuts(self, value: "Value", stored: "StoredValue") -> None:
         if value.position >= 0:  # Otherwise it could not be computed again once it was dropped.

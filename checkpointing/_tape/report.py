@@ -17,6 +17,7 @@ class Usage:
         self.counts, self.recorder = counts, recorder
         self.stored = 0  # Stored states, wherever they are.
         self.fixed = 0  # Stored states and kept tensors, on the compute device.
+        self.masks = 0  # The bits of random masks, which spare a replay the draws.
         self.unfollowed = 0  # The kept tensors that are not among the recorder's own counts.
         self.kept: Counter[str] = Counter()
         self.most_saved = self.most_held = 0
@@ -40,7 +41,9 @@ class Usage:
     def note_peak(self, temporaries: int = 0) -> None:
         counts = self.counts
         self.most_saved = max(self.most_saved, counts.most_saved, counts.saved + self.unfollowed)
-        self.most_held = max(self.most_held, counts.resident + self.fixed + temporaries)
+        self.most_held = max(
+            self.most_held, counts.resident + self.fixed + self.masks + temporaries
+        )
 
 
 class Counted:

@@ -5,10 +5,10 @@ import weakref
 from torch import Tensor, nn
 
 from .._storage import Held, Tier
-from .._tensors import SMALL, whole
+from .._tensors import SMALL
 from .._torch.dispatch import hidden_from_dynamo
 from .._torch.modes import without_modes
-from .._torch.objects import base_of, version, version_witness_below_autograd
+from .._torch.objects import base_of, version
 from . import errors, reasons
 from .report import Usage
 
@@ -19,20 +19,24 @@ def is_weight(tensor: Tensor) -> bool:
 
 
 class StoredValue:
-    """Keeps one value for replays: where it is until that is written to, as a copy, or in a tier."""
+    """Keeps one value for replays: in place until that is written to, as a copy, or in a tier."""
 
-    def __init__(self, tensor: Tensor, why_kept: str | None, usage: Usage) -> None:
-        """The value is all of the storage of `tensor`."""
-        self.is_held, self._counted = True, False
-        self.nbytes, self.why_kept = tensor.untyped_storage().nbytes(), why_kept
-        self.is_weight = is_weight(tensor)
+    __slots__ = (
+        *("is_held", "nbytes", "why_kept", "is_weight", "cuts", "last_cut", "_usage", "_counted"),
+        *("_base", "_in_tier", "_version", "_owner", "__weakref__"),
+    )
+
+    def __init__(self, tensor: Tensor, base: Tensor, why_kept: str | None, usage: Usage) -> None:
+        """`base` is the whole storage of the program's `tensor`, and has its version counter."""
+        self.is_held, self._counted, self._usage = True, False, usage
+        self.nbytes, self.why_kept = base.nbytes, why_kept
+        self.is_weight = why_kept == reasons.INPUT and is_weight(tensor)
         self.cuts = 0  # The number of cuts that need it.
         self.last_cut = -1  # The position of the latest of them.
-        self._usage = usage
         self._base: Tensor | None = None
         self._in_tier: Held | None = None
-        self._witness: Tensor | None = None  # It has the version counter of the program's tensor.
-        self.share(tensor)
+        self._version: int | None = None  # This is set while the memory is the program's.
+        self.share(tensor, base)
 
     @property
     def is_on_device(self) -> bool:
@@ -41,20 +45,21 @@ class StoredValue:
     @property
     def shares_memory(self) -> bool:
         """Whether a write by the program would change it."""
-        return self._witness is not None
+        return self._version is not None
 
     @property
     def is_in_use(self) -> bool:
         """Whether the program still has the tensor whose memory it shares."""
         return self.shares_memory and self._owner() is not None
 
-    def share(self, tensor: Tensor) -> None:
-        self._move(whole(tensor.untyped_storage()), None, version_witness_below_autograd(tensor))
-        self._version, self._owner = version(tensor), weakref.ref(base_of(tensor))
+    def share(self, tensor: Tensor, base: Tensor) -> None:
+        self._move(base, None)
+        self._version, self._owner = version(base), weakref.ref(base_of(tensor))
 
     def offload(self, tier: Tier) -> None:
         if self._base is not None and self.nbytes > SMALL and tier.offloads(self._base):
-            self._move(None, tier.put([self._base]))
+            with without_modes():
+                self._move(None, tier.put([self._base]))
 
     def prefetch(self, *, together: bool) -> bool:
         """Returns whether it has anything to fetch."""
@@ -74,27 +79,26 @@ class StoredValue:
 
     def copy_in_case(self) -> None:
         """Stops sharing the program's memory, unless it is too late for that."""
-        if self.shares_memory and not self._is_freed() and not self._is_updated():
-            self._move(self.get().clone(), None)
+        if self.shares_memory:
+            with without_modes():
+                if not self._is_freed() and not self._is_updated():
+                    self._move(self.get().clone(), None)
 
     @hidden_from_dynamo
     def copy(self) -> None:
         if self.why_kept == reasons.INPUT:
             self.why_kept = reasons.OVERWRITTEN
             self._count(1)
-        if self.shares_memory:
-            with without_modes():
-                self.copy_in_case()
+        self.copy_in_case()
 
     def copy_unless_weight(self) -> None:
         """Weights are often handed to NumPy for a log, and seldom to be written to."""
         if not self.is_weight:
-            with without_modes():
-                self.copy_in_case()
+            self.copy_in_case()
 
     def release(self) -> None:
         self._count(-1)
-        self.is_held, self._base, self._in_tier, self._witness = False, None, None, None
+        self.is_held, self._base, self._in_tier, self._version = False, None, None, None
 
     __del__ = release
 
@@ -102,13 +106,11 @@ class StoredValue:
         return self._base is not None and self._base.untyped_storage().nbytes() < self.nbytes
 
     def _is_updated(self) -> bool:
-        return self._witness is not None and version(self._witness) != self._version
+        return self._base is not None and self._version not in (None, version(self._base))
 
-    def _move(
-        self, base: Tensor | None, in_tier: Held | None, witness: Tensor | None = None
-    ) -> None:
+    def _move(self, base: Tensor | None, in_tier: Held | None) -> None:
         self._count(-1)
-        self._base, self._in_tier, self._witness = base, in_tier, witness
+        self._base, self._in_tier, self._version = base, in_tier, None
         self._count(1)
 
     def _count(self, sign: int) -> None:

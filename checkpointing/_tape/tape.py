@@ -16,7 +16,7 @@ from .._torch.compiler import is_called_by_compiled_code
 from .._torch.dispatch import methods_hidden_from_dynamo
 from .._torch.functorch import is_wrapped
 from .._torch.graph import backward_id
-from .._torch.modes import kernel_flags, set_kernel_flags, without_modes
+from .._torch.modes import kernel_flags, set_kernel_flags, without_function_modes, without_modes
 from .._torch.objects import (
     is_capturing_a_graph,
     is_in_custom_function,
@@ -33,6 +33,8 @@ from .stored import StoredValue
 
 if TYPE_CHECKING:
     from .._native.extension import Recorder, Value
+
+_MANY_RESULTS = 8
 
 
 class _Unusual(NamedTuple):
@@ -106,38 +108,40 @@ class Tape:
             is_a_part = 2 * tensor.nbytes <= value.nbytes
         return reasons.WRITE_ONLY if is_a_part and self._placement.is_old(value) else None
 
+    def why_not_gathered(self, count: int) -> str | None:
+        """The result is no larger than the results that were collected for it, and is one value."""
+        return reasons.GATHERED if count > _MANY_RESULTS else None
+
     def snapshot(self, tensor: Tensor) -> Tensor | None:
         with without_modes():
             snapshot = self._latest_snapshot = self._snapshots.take(tensor)
             return None if snapshot is None else snapshot.get()
 
-    def store(self, value: "Value", tensor: Tensor, readers: int) -> None:
+    def store(self, value: "Value", tensor: Tensor, base: Tensor) -> None:
         snapshot, self._latest_snapshot = self._latest_snapshot, None
-        with without_modes():
+        with without_function_modes():
             if snapshot is not None and snapshot.is_copy(tensor):
                 value.stored = snapshot
             elif value.why_kept is None:
-                self._store_state(value, tensor, readers)
+                self._store_state(value, tensor, base)
             else:
-                stored = self._share(value, tensor)
+                stored = self._share(value, tensor, base)
                 if value.why_kept == reasons.INPUT:
                     self._input_copies.consider(stored, is_read_whole=tensor.nbytes >= value.nbytes)
 
-    def _store_state(self, value: "Value", tensor: Tensor, readers: int) -> None:
+    def _store_state(self, value: "Value", tensor: Tensor, base: Tensor) -> None:
         placement, stored = self._placement, value.stored
         if stored is None or not stored.is_held:
-            if not placement.stores(value, readers):
-                return
-            stored = self._share(value, tensor)
+            stored = self._share(value, tensor, base)
             stored.offload(self._tier)
         elif not stored.is_on_device and placement.is_needed_by_an_earlier_block(stored):
-            stored.share(tensor)  # It is loop-invariant, and would cross the bus for every block.
+            stored.share(tensor, base)  # It is loop-invariant, and would cross the bus every block.
         placement.add_to_cuts(value, stored)
         if not placement.merges:
             value.sever()
 
-    def _share(self, value: "Value", tensor: Tensor) -> StoredValue:
-        stored = value.stored = StoredValue(tensor, value.why_kept, self._usage)
+    def _share(self, value: "Value", tensor: Tensor, base: Tensor) -> StoredValue:
+        stored = value.stored = StoredValue(tensor, base, value.why_kept, self._usage)
         self._stored.add(stored)
         if value.why_kept != reasons.INPUT:
             self._placement.note_stored(value.nbytes)
@@ -154,6 +158,12 @@ class Tape:
     def before_draw(self, operator: Operator, arguments: Sequence[Any]) -> draws.Draw | None:
         with without_modes():
             return draws.Draw.before(operator, arguments) if operator.draws(arguments, {}) else None
+
+    def after_draw(self, repeat: draws.Draw, result: Tensor) -> draws.Draw | draws.Mask:
+        with without_modes():
+            if draws.Mask.can_stand_for(repeat, result) and self._placement.keeps_mask(result):
+                return draws.Mask(result, self._usage)
+        return repeat
 
     def why_unknown(self, tensor: Tensor) -> str | None:
         is_compiled = not tensor.requires_grad and is_called_by_compiled_code()
@@ -176,8 +186,8 @@ class Tape:
         return packed.tensor if packed.is_original else None
 
     def keep(self, value: "Value", base: Tensor) -> None:
-        with without_modes():
-            self._share(value, base)
+        with without_function_modes():
+            self._share(value, base, base)
 
     def keep_reassigned(self, tensor: Tensor) -> Counted:
         return Counted(self._usage, tensor.numel() * tensor.element_size(), reasons.REASSIGNED)
@@ -234,7 +244,7 @@ class Tape:
     def store_state(self, position: int, mass: int, state: list[tuple["Value", Tensor]]) -> None:
         for value, base in state:
             if value.stored is None or not value.stored.is_held:
-                value.stored = StoredValue(base, None, self._usage)
+                value.stored = StoredValue(base, base, None, self._usage)
                 value.stored.offload(self._tier)
         self._placement.insert_cut(position, mass, [value.stored for value, _ in state])
 

@@ -137,7 +137,7 @@ def test_a_preallocated_output_is_not_copied_for_each_block():
 
 def test_a_large_input_that_changes_before_backward_is_refused():
     for change, words in ((lambda t: t, "updated in place"), (lambda t: t.data, "another result")):
-        h, bias = leaf(128, 128), torch.randn(128, 128)
+        h, bias = leaf(400, 400), torch.randn(400, 400)
         with rematerialize(block_size=4):
             for _ in range(9):
                 h = torch.sin(h + bias)
@@ -178,7 +178,7 @@ def test_under_torch_func_grad_it_is_refused():
 
 @pytest.mark.parametrize("through", [torch.detach, lambda t: t.data])
 def test_an_input_that_only_changes_saved_indices(through):
-    w, target, h = leaf(128, 128), torch.randn(128, 128), 0
+    w, target, h = leaf(400, 400), torch.randn(400, 400), 0
     with rematerialize(block_size=3):
         for _ in range(9):
             h = h + (w + target.detach()).max(1).values

@@ -182,6 +182,9 @@ c10::intrusive_ptr<Call> intern_call(Interned<Call>& calls, py::handle policy, c
     }
     const auto dtype = tensors.empty() ? c10::kBool : tensors[0].tensor.scalar_type();
     call->flags = call_method(policy, "flags", op.facts, dtype);
+    call->is_tiny = !tensors.empty() && std::ranges::all_of(tensors, [](const auto& argument) {
+      return argument.tensor.is_cpu() && argument.tensor.numel() <= 4096;
+    });
     call->autocast = autocast;
     call->grad_mode = c10::GradMode::is_enabled();
     return call;

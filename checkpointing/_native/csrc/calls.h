@@ -59,6 +59,7 @@ struct Call final : c10::intrusive_ptr_target {
   py::object flags;  // The global settings that choose kernels, as the policy gave them.
   // A kernel that has no autocast rule of its own may call others that have one.
   std::optional<std::pair<c10::DeviceType, c10::ScalarType>> autocast;
+  bool is_tiny = false;    // It has tensors, and all are small and on the CPU.
   bool grad_mode = false;  // Some kernels make a workspace only with grad enabled.
 };
 

@@ -59,9 +59,10 @@ void Recorder::introduce(const at::Tensor& tensor) {
 // Returns null for a tensor from outside the region, which is not worth following.
 c10::intrusive_ptr<Saved> Recorder::saved_for(const at::Tensor& tensor) {
   const c10::Storage& storage = tensor.storage();
-  introduce(tensor);
   if (storages_.find(storage) == nullptr) {
-    if (py::object why = null_if_none(call_method(policy_, "why_unknown", tensor))) {
+    if (open_ && open_->operation) {
+      introduce(tensor);
+    } else if (py::object why = null_if_none(call_method(policy_, "why_unknown", tensor))) {
       storages_.meet(storage).set_unknown(storage, std::move(why));
     }
   }
@@ -72,7 +73,7 @@ c10::intrusive_ptr<Saved> Recorder::saved_for(const at::Tensor& tensor) {
   }
   const auto value = memory.current(storage);
   if (!value->why_kept) {
-    store_if_needed(tensor, memory, value, /*readers=*/0);
+    store_if_needed(tensor, memory, value);
   }
   auto saved = memory.saved.lock();
   if (!saved) {

@@ -38,25 +38,51 @@ void bind_record(py::module_& module) {
       .def("restored_on_devices", &Replay::restored_on_devices);
 }
 
+// Autograd calls a hook for every save, so the hooks are bare methods, which pybind11 does not
+// wrap.
+template <py::object (*kHook)(Recorder&, py::handle)>
+void define_hook(py::handle type, const char* name) {
+  static PyMethodDef definition = {
+      name,
+      [](PyObject* self, PyObject* argument) -> PyObject* {
+        try {
+          auto* instance = reinterpret_cast<py::detail::instance*>(self);
+          return kHook(*instance->get_value_and_holder().value_ptr<Recorder>(), argument)
+              .release()
+              .ptr();
+        } catch (py::error_already_set& error) {
+          error.restore();
+        } catch (const std::exception&) {
+          torch::translate_exception_to_python(std::current_exception());
+        }
+        return nullptr;
+      },
+      METH_O, nullptr};
+  type.attr(name) = py::reinterpret_steal<py::object>(
+      PyDescr_NewMethod(reinterpret_cast<PyTypeObject*>(type.ptr()), &definition));
+}
+
+py::object pack_hook(Recorder& recorder, py::handle tensor) {
+  return recorder.pack(tensor, save_site(recorder));
+}
+
+template <bool kChecksVersion>
+py::object unpack_hook(Recorder& recorder, py::handle packed) {
+  return recorder.unpack(packed, kChecksVersion, /*is_recording=*/save_site(recorder) != nullptr);
+}
+
 void bind_recorder(py::module_& module) {
-  using Holder = c10::intrusive_ptr<Recorder>;
-  const auto unpacker = [](bool checks_version) {
-    return [=](Recorder& recorder, py::handle packed) {
-      return recorder.unpack(packed, checks_version, save_site(recorder) != nullptr);
-    };
-  };
-  py::class_<Recorder, Holder>(module, "Recorder", py::module_local())
-      .def(py::init([](py::object policy, std::shared_ptr<Counts> counts, bool verify) {
+  py::class_<Recorder, c10::intrusive_ptr<Recorder>> type(module, "Recorder", py::module_local());
+  define_hook<pack_hook>(type, "pack");
+  define_hook<unpack_hook<true>>(type, "unpack");
+  define_hook<unpack_hook<false>>(type, "unpack_unchecked");
+  type.def(py::init([](py::object policy, std::shared_ptr<Counts> counts, bool verify) {
         return c10::make_intrusive<Recorder>(std::move(policy), std::move(counts), verify);
       }))
       .def("start", &start_observing)
       .def("stop", &stop_observing)
       .def("close", &Recorder::close)
-      .def("pack", [](Recorder& recorder,
-                      py::handle tensor) { return recorder.pack(tensor, save_site(recorder)); })
       .def("introduce", &Recorder::introduce)
-      .def("unpack", unpacker(true))
-      .def("unpack_unchecked", unpacker(false))
       .def("identity", &Recorder::identity)
       .def("cut", &Recorder::cut)
       .def("drop", &Recorder::drop)

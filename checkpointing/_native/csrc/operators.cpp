@@ -23,6 +23,7 @@ Operator::Operator(c10::OperatorHandle op, py::object python_facts)
       non_blocking(facts.attr("non_blocking").cast<int>()),
       is_view(facts.attr("is_view").cast<bool>()),
       overwrites(facts.attr("overwrites").cast<bool>()),
+      gathers(facts.attr("gathers").cast<bool>()),
       is_random(facts.attr("is_random").cast<bool>()),
       is_flagged(facts.attr("is_flagged").cast<bool>()),
       has_workspace(facts.attr("has_workspace").cast<bool>()) {}

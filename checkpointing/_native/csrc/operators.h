@@ -31,6 +31,7 @@ struct Operator {
   int non_blocking;
   bool is_view;
   bool overwrites;
+  bool gathers;
   bool is_random;
   bool is_flagged;
   bool has_workspace;

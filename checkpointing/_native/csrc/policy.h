@@ -1,11 +1,12 @@
 // The way back into Python, where every decision is made. `_native/protocol.py` describes it.
 //
-// The GIL is the only lock on the record. Everything in this extension holds it, except the kernels
-// of a replay, sketches, the allocator, and the observer while it sorts out calls to ignore.
+// The GIL is the only lock on the record. Everything in this extension holds it, except the
+// allocator, large kernels in a replay, and the observer while it sorts out the calls to ignore.
 #pragma once
 
 #include <torch/csrc/utils/pybind.h>
 
+#include <new>
 #include <utility>
 
 namespace checkpointing {
@@ -24,6 +25,16 @@ class Unobserved {
 
  private:
   static inline thread_local int depth_ = 0;
+};
+
+// The base of the record's many small objects. Python's allocator packs them without headers, and
+// keeps them out of the heap that autograd's nodes are in. It needs the GIL.
+struct SmallObject {
+  static void* operator new(size_t size) {
+    void* memory = PyObject_Malloc(size);
+    return memory ? memory : throw std::bad_alloc();
+  }
+  static void operator delete(void* memory) { PyObject_Free(memory); }
 };
 
 // Calls a method of a Python object, which may run operators of its own.

@@ -17,7 +17,7 @@ namespace checkpointing {
 struct Saved;
 struct Value;
 
-struct Operation final : c10::intrusive_ptr_target {
+struct Operation final : c10::intrusive_ptr_target, SmallObject {
   struct Input {
     c10::intrusive_ptr<Value> value;  // This is null if the operator does not read the tensor.
     int64_t offset;
@@ -32,7 +32,7 @@ struct Operation final : c10::intrusive_ptr_target {
   int64_t mass = 0;                   // The bytes that autograd had saved before it.
 };
 
-struct Value final : c10::intrusive_ptr_target {
+struct Value final : c10::intrusive_ptr_target, SmallObject {
   // Autograd saves a result before the call has shown which of its results that is.
   static constexpr int kUnknownResult = std::numeric_limits<int>::max();
 

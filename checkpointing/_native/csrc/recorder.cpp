@@ -108,6 +108,18 @@ py::object Recorder::why_not_recorded(const Operator& op, TensorArguments& tenso
   if (!std::ranges::all_of(tensors, [](auto& argument) { return is_plain(argument.tensor); })) {
     return policy_.attr("UNUSUAL");
   }
+  if (op.gathers && tensors.size() > 1) {
+    const auto is_old = [&](const TensorArgument& argument) {
+      const Memory* memory = storages_.find(argument.tensor.storage());
+      const auto value = memory ? memory->value.lock() : c10::intrusive_ptr<Value>();
+      return memory && !memory->is_input && (!value || value->last_read < cut_position_);
+    };
+    if (const auto count = std::ranges::count_if(tensors, is_old); count > 1) {
+      if (py::object why = null_if_none(call_method(policy_, "why_not_gathered", count))) {
+        return why;
+      }
+    }
+  }
   for (auto& [tensor, position, index, access] : tensors) {
     if (access != Access::kUpdate) {
       continue;
@@ -183,7 +195,7 @@ c10::intrusive_ptr<Value> Recorder::read(TensorArgument& argument, const Operati
     }
   }
   auto value = memory->current(tensor.storage());
-  store_if_needed(tensor, *memory, value, operation.inputs.size());
+  store_if_needed(tensor, *memory, value);
   if (!value->why_kept) {
     const int64_t first = operation.position + 1 - std::ssize(contexts_);
     if (value->last_read + 1 >= first) {
@@ -196,12 +208,12 @@ c10::intrusive_ptr<Value> Recorder::read(TensorArgument& argument, const Operati
 }
 
 void Recorder::store_if_needed(const at::Tensor& tensor, Memory& memory,
-                               const c10::intrusive_ptr<Value>& value, size_t readers) {
+                               const c10::intrusive_ptr<Value>& value) {
   const bool crosses_a_cut = !value->why_kept && value->last_read < cut_position_;
   if (!crosses_a_cut && (value->operation || value->stored)) {
     return;
   }
-  call_method(policy_, "store", value, tensor, readers);
+  call_method(policy_, "store", value, tensor, versioned_base(tensor));
   if (value->stored) {
     memory.owned.reset();
   }
@@ -269,6 +281,10 @@ void Recorder::end(OpenCall& call, const c10::ArrayRef<c10::IValue>* results) {
       value->operation.reset();
       value->why_kept = foreign_;
     }
+  }
+  if (call.operation && call.operation->repeat && !results->empty() && (*results)[0].isTensor()) {
+    py::object& repeat = call.operation->repeat;
+    repeat = call_method(policy_, "after_draw", repeat, (*results)[0].toTensor());
   }
 }
 

@@ -72,7 +72,7 @@ class Recorder final : public c10::intrusive_ptr_target {
   void record(OpenCall& call, c10::ArrayRef<c10::IValue> arguments, TensorArguments& tensors);
   c10::intrusive_ptr<Value> read(TensorArgument& argument, const Operation& operation);
   void store_if_needed(const at::Tensor& tensor, Memory& memory,
-                       const c10::intrusive_ptr<Value>& value, size_t readers);
+                       const c10::intrusive_ptr<Value>& value);
   Memory& checked(const at::Tensor& tensor);
   void before_write(Memory& memory);
   void finish_write(OpenCall& call, OpenCall::Target& target);

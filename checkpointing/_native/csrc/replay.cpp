@@ -203,7 +203,11 @@ c10::SmallVector<c10::Storage, 4> Replay::call(const Operation& operation,
                           : c10::IValue());
     }
   } else {
-    py::gil_scoped_release no_gil;
+    // Giving up the GIL would cost a tiny operator a tenth of its time.
+    std::optional<py::gil_scoped_release> no_gil;
+    if (!operation.call->is_tiny) {
+      no_gil.emplace();
+    }
     operation.call->op->handle.callBoxed(stack);
   }
   c10::SmallVector<c10::Storage, 4> results;

@@ -16,40 +16,9 @@
 namespace checkpointing {
 
 class SavedStorages;
-struct SavedTensor;
-
-// One storage that autograd has saved, perhaps several times. As in plain autograd it stands for
-// the storage and not for one version of it, so `value` follows later writes.
-struct Saved final : c10::intrusive_ptr_target {
-  enum class State : uint8_t {
-    kResident,  // It waits for its turn to be dropped.
-    kShared,    // Its turn has come, but the program or a stored value still holds the memory.
-    kDropped,
-    kKept,  // It cannot be computed again.
-  };
-
-  ~Saved() override { release_resources(); }
-  void release_resources() override;
-
-  void follow(c10::intrusive_ptr<Value> next);
-
-  c10::intrusive_ptr<SavedStorages> owner;
-  c10::intrusive_ptr<Value> value;
-  c10::Storage storage;  // This is null exactly while it is dropped.
-  std::vector<c10::weak_intrusive_ptr<SavedTensor>> tensors;  // Those that still hold a tensor.
-  // The contents when they were last dropped or restored. The policy sketches an accelerator's.
-  std::variant<std::monostate, HostSketch, py::object> sketch;
-  Saved* earlier = nullptr;  // The owner's list, in the order of the first saves.
-  Saved* later = nullptr;
-  int64_t nbytes = 0;
-  int64_t position = 0;  // The latest operation at the first save.
-  int64_t mass = 0;      // The bytes that had been saved by then, with its own.
-  c10::ScalarType dtype = c10::kByte;
-  State state = State::kKept;
-};
 
 // One tensor that autograd has saved, perhaps several times.
-struct SavedTensor final : c10::intrusive_ptr_target {
+struct SavedTensor final : c10::intrusive_ptr_target, SmallObject {
   void release_resources() override;
 
   int64_t version() const {
@@ -65,6 +34,37 @@ struct SavedTensor final : c10::intrusive_ptr_target {
   int64_t offset = 0;
   c10::VariableVersion counter;
   py::object identity;  // The class and the attributes of a tensor that a custom Function saved.
+};
+
+// One storage that autograd has saved, perhaps several times. As in plain autograd it stands for
+// the storage and not for one version of it, so `value` follows later writes.
+struct Saved final : c10::intrusive_ptr_target, SmallObject {
+  enum class State : uint8_t {
+    kResident,  // It waits for its turn to be dropped.
+    kShared,    // Its turn has come, but the program or a stored value still holds the memory.
+    kDropped,
+    kKept,  // It cannot be computed again.
+  };
+
+  ~Saved() override { release_resources(); }
+  void release_resources() override;
+
+  void follow(c10::intrusive_ptr<Value> next);
+
+  c10::intrusive_ptr<SavedStorages> owner;
+  c10::intrusive_ptr<Value> value;
+  c10::Storage storage;  // This is null exactly while it is dropped.
+  c10::SmallVector<c10::weak_intrusive_ptr<SavedTensor>, 2>
+      tensors;  // Those that still hold a tensor.
+  // The contents when they were last dropped or restored. The policy sketches an accelerator's.
+  std::variant<std::monostate, HostSketch, py::object> sketch;
+  Saved* earlier = nullptr;  // The owner's list, in the order of the first saves.
+  Saved* later = nullptr;
+  int64_t nbytes = 0;
+  int64_t position = 0;  // The latest operation at the first save.
+  int64_t mass = 0;      // The bytes that had been saved by then, with its own.
+  c10::ScalarType dtype = c10::kByte;
+  State state = State::kKept;
 };
 
 // All the storages that autograd has saved in one region.

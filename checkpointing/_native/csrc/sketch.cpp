@@ -1,5 +1,9 @@
 #include "sketch.h"
 
+#include <ATen/EmptyTensor.h>
+#include <ATen/TensorIterator.h>
+#include <ATen/core/Tensor.h>
+
 #include <algorithm>
 #include <cmath>
 #include <cstring>
@@ -13,6 +17,13 @@ constexpr size_t kWidth = 512;
 // Independent sums of this number let the compiler use vector instructions.
 constexpr size_t kLanes = 16;
 constexpr size_t kProjections = 4;
+// A storage is sketched in chunks of this many bytes, which threads share out.
+constexpr size_t kChunk = 1 << 16;
+
+struct Chunk {
+  std::span<const char> bytes;
+  size_t offset;
+};
 
 uint64_t scramble(uint64_t number) {
   number = (number ^ (number >> 31)) * 0x9E3779B97F4A7C15;
@@ -39,7 +50,7 @@ const std::array<Sum, kWidth>& column_weights() {
 }
 
 template <class Sum, class Element, class Convert>
-HostSketch project(std::span<const Element> elements, Convert&& convert) {
+HostSketch project(std::span<const Element> elements, size_t offset, Convert&& convert) {
   const std::array<Sum, kWidth>& weights = column_weights<Sum>();
   HostSketch sketch{};
   for (size_t start = 0; start < elements.size(); start += kWidth) {
@@ -61,7 +72,7 @@ HostSketch project(std::span<const Element> elements, Convert&& convert) {
     for (; column < row.size(); ++column) {
       add(column, column % kLanes);
     }
-    const double row_weight = random_weight(kWidth + start);
+    const double row_weight = random_weight(kWidth + offset + start);
     for (size_t lane = 0; lane < kProjections; ++lane) {
       const auto total = [&](const Sum* sums) {
         return (sums[lane] + sums[lane + 4]) + (sums[lane + 8] + sums[lane + 12]);
@@ -70,22 +81,22 @@ HostSketch project(std::span<const Element> elements, Convert&& convert) {
       sketch[kProjections] += total(squares);
     }
   }
-  sketch[kProjections] = std::sqrt(sketch[kProjections]);
   return sketch;
 }
 
 template <class Element, class Sum>
-HostSketch sketch_floats(const c10::Storage& storage) {
-  const std::span elements(static_cast<const Element*>(storage.data()),
-                           storage.nbytes() / sizeof(Element));
-  HostSketch sketch = project<Sum>(elements, [](Element x) { return static_cast<Sum>(x); });
+HostSketch sketch_floats(Chunk chunk) {
+  const std::span elements(reinterpret_cast<const Element*>(chunk.bytes.data()),
+                           chunk.bytes.size() / sizeof(Element));
+  HostSketch sketch =
+      project<Sum>(elements, chunk.offset, [](Element x) { return static_cast<Sum>(x); });
   if (std::isfinite(sketch[kProjections])) {
     return sketch;
   }
   // An infinity, or a mask of the lowest float, would hide all the other elements.
   constexpr double kHuge = 1e18;
   bool has_nan = false;
-  sketch = project<double>(elements, [](Element x) {
+  sketch = project<double>(elements, chunk.offset, [](Element x) {
     const auto element = static_cast<double>(x);
     return std::abs(element) < kHuge ? element : element > 0 ? 1.3 : -1.9;
   });
@@ -96,39 +107,90 @@ HostSketch sketch_floats(const c10::Storage& storage) {
   return sketch;
 }
 
-HostSketch checksum(const c10::Storage& storage) {
-  const auto* bytes = static_cast<const char*>(storage.data());
+HostSketch checksum(Chunk chunk) {
   uint64_t sum = 0;
   const auto add = [&](size_t start, size_t size) {
     uint64_t word = 0;
-    std::memcpy(&word, bytes + start, size);
-    sum += scramble(word + start * 0x9E3779B97F4A7C15);
+    std::memcpy(&word, chunk.bytes.data() + start, size);
+    sum += scramble(word + (chunk.offset + start) * 0x9E3779B97F4A7C15);
   };
-  const size_t rest = storage.nbytes() % sizeof(sum);
-  for (size_t start = 0; start < storage.nbytes() - rest; start += sizeof(sum)) {
+  const size_t rest = chunk.bytes.size() % sizeof(sum);
+  for (size_t start = 0; start < chunk.bytes.size() - rest; start += sizeof(sum)) {
     add(start, sizeof(sum));
   }
   if (rest) {
-    add(storage.nbytes() - rest, rest);
+    add(chunk.bytes.size() - rest, rest);
   }
   return {static_cast<double>(sum >> 32), static_cast<double>(sum & 0xFFFFFFFF)};
+}
+
+HostSketch sketch_chunk(Chunk chunk, c10::ScalarType dtype) {
+  switch (c10::toRealValueType(dtype)) {
+    case c10::kDouble:
+      return sketch_floats<double, double>(chunk);
+    case c10::kFloat:
+      return sketch_floats<float, float>(chunk);
+    case c10::kHalf:
+      return sketch_floats<c10::Half, float>(chunk);
+    case c10::kBFloat16:
+      return sketch_floats<c10::BFloat16, float>(chunk);
+    default:
+      return checksum(chunk);
+  }
+}
+
+#ifdef __x86_64__
+// The cache may be shared with an older processor, so wider instructions are chosen at run time.
+[[gnu::target("avx2,fma"), gnu::flatten]] HostSketch sketch_chunk_with_avx2(Chunk chunk,
+                                                                            c10::ScalarType dtype) {
+  return sketch_chunk(chunk, dtype);
+}
+#endif
+
+HostSketch sketch_nth_chunk(const c10::Storage& storage, c10::ScalarType dtype, size_t index) {
+  const size_t offset = index * kChunk;
+  const Chunk chunk{{static_cast<const char*>(storage.data()) + offset,
+                     std::min(kChunk, storage.nbytes() - offset)},
+                    offset};
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    return sketch_chunk_with_avx2(chunk, dtype);
+  }
+#endif
+  return sketch_chunk(chunk, dtype);
+}
+
+// Calls `work` with each index below `count`, on PyTorch's own threads. `at::parallel_for` would
+// need this extension to be linked with the same OpenMP library as PyTorch.
+void for_each_in_parallel(size_t count, c10::function_ref<void(size_t)> work) {
+  constexpr int64_t kFewestForAThread = 2;
+  if (count < 2 * kFewestForAThread) {
+    for (size_t index = 0; index < count; ++index) {
+      work(index);
+    }
+    return;
+  }
+  const at::Tensor places = at::detail::empty_cpu({static_cast<int64_t>(count)}, c10::kByte);
+  const auto loop = [&](char** data, const int64_t* /*strides*/, int64_t length) {
+    for (int64_t step = 0; step < length; ++step) {
+      work(data[0] - static_cast<const char*>(places.const_data_ptr()) + step);
+    }
+  };
+  at::TensorIterator::borrowing_nullary_op(places).for_each(loop, kFewestForAThread);
 }
 
 }  // namespace
 
 HostSketch sketch_on_host(const c10::Storage& storage, c10::ScalarType dtype) {
-  switch (c10::toRealValueType(dtype)) {
-    case c10::kDouble:
-      return sketch_floats<double, double>(storage);
-    case c10::kFloat:
-      return sketch_floats<float, float>(storage);
-    case c10::kHalf:
-      return sketch_floats<c10::Half, float>(storage);
-    case c10::kBFloat16:
-      return sketch_floats<c10::BFloat16, float>(storage);
-    default:
-      return checksum(storage);
+  c10::SmallVector<HostSketch, 4> parts((storage.nbytes() + kChunk - 1) / kChunk);
+  for_each_in_parallel(
+      parts.size(), [&](size_t index) { parts[index] = sketch_nth_chunk(storage, dtype, index); });
+  HostSketch sketch{};
+  for (const HostSketch& part : parts) {
+    std::ranges::transform(sketch, part, sketch.begin(), std::plus());
   }
+  sketch[kProjections] = std::sqrt(sketch[kProjections]);
+  return sketch;
 }
 
 bool is_identical(const HostSketch& one, const HostSketch& other) {

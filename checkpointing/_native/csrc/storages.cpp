@@ -37,11 +37,18 @@ void Memory::set_unknown(const c10::Storage& storage, py::object why) {
 
 Memory* Storages::find(const c10::Storage& storage) {
   const auto found = memories_.find(storage.unsafeGetStorageImpl());
-  return found == memories_.end() ? nullptr : &found->second;
+  return found == memories_.end() ? nullptr : found->second.get();
 }
 
 Memory& Storages::meet(const c10::Storage& storage) {
-  Memory& memory = memories_[storage.unsafeGetStorageImpl()];
+  // Most storages die young, and are far cheaper to forget while they are in the processor's cache.
+  const auto young = memories_.find(
+      std::exchange(latest_[next_serial_ % latest_.size()], storage.unsafeGetStorageImpl()));
+  if (young != memories_.end() && young->second->pin.expired()) {
+    const std::unique_ptr<Memory> dead = std::move(young->second);
+    memories_.erase(young);
+  }
+  Memory& memory = *(memories_[storage.unsafeGetStorageImpl()] = std::make_unique<Memory>());
   memory.pin = storage.getWeakStorageImpl();
   memory.serial = next_serial_++;
   return memory;
@@ -61,7 +68,7 @@ void Storages::sweep(bool sever) {
   // Freeing a value can run Python, which must not find the table in the middle of a change.
   std::vector<c10::intrusive_ptr<Value>> freed;
   for (auto entry = memories_.begin(); entry != memories_.end();) {
-    Memory& memory = entry->second;
+    Memory& memory = *entry->second;
     const bool has_died = memory.pin.expired();
     if (memory.owned && (has_died || sever)) {
       freed.push_back(std::move(memory.owned));

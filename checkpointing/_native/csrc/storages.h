@@ -1,14 +1,17 @@
 // Follows each live storage from version to version.
 #pragma once
 
-#include <unordered_map>
+#include <c10/util/flat_hash_map.h>
+
+#include <array>
+#include <memory>
 
 #include "saved.h"
 
 namespace checkpointing {
 
 // What is known of one storage.
-struct Memory {
+struct Memory : SmallObject {
   // Its present version. A new value stands for one that nothing has needed so far.
   c10::intrusive_ptr<Value> current(const c10::Storage& storage);
 
@@ -56,7 +59,8 @@ class Storages {
 
  private:
   py::object input_reason_;
-  std::unordered_map<const c10::StorageImpl*, Memory> memories_;
+  ska::flat_hash_map<const c10::StorageImpl*, std::unique_ptr<Memory>> memories_;
+  std::array<const c10::StorageImpl*, 16> latest_{};  // These are indexed by their serial numbers.
   int64_t next_serial_ = 0;
   size_t size_after_sweep_ = 0;
 };

@@ -28,6 +28,15 @@ at::Tensor flat_tensor(const c10::Storage& storage, c10::ScalarType dtype) {
   return flat;
 }
 
+at::Tensor versioned_base(const at::Tensor& tensor) {
+  at::Tensor base = flat_tensor(tensor.storage());
+  if (!base.is_inference() && !tensor.is_inference()) {
+    base.unsafeGetTensorImpl()->set_version_counter(
+        tensor.unsafeGetTensorImpl()->version_counter());
+  }
+  return base;
+}
+
 View::View(const at::Tensor& tensor)
     : sizes(tensor.sizes()),
       strides(tensor.strides()),

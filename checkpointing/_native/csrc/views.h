@@ -17,6 +17,9 @@ int64_t version_of(const at::Tensor& tensor);
 // All of the storage, as a one-dimensional tensor.
 at::Tensor flat_tensor(const c10::Storage& storage, c10::ScalarType dtype = c10::kByte);
 
+// All of the tensor's storage as bytes, with the tensor's own version counter.
+at::Tensor versioned_base(const at::Tensor& tensor);
+
 // A description that is equal for two things exactly if one can stand for the other.
 using Key = c10::SmallVector<int64_t, 48>;
 

@@ -112,7 +112,7 @@ class Recorder(Observer):
             return None
         value = memory.current(storage)
         if value.why_kept is None:
-            self._store_if_needed(tensor, memory, value, readers=0)
+            self._store_if_needed(tensor, memory, value)
         if (saved := memory.saved()) is None:
             saved = self._saved.add(tensor, value, self._latest_position())
             memory.saved = weakref.ref(saved)

@@ -15,7 +15,7 @@ from ..._torch.graph import next_node_number
 from ..._torch.objects import dispatches_in_python, is_in_custom_function, version
 from .record import Access, Blank, Counts, Input, Operation, Value
 from .storages import Memory, Storages
-from .views import view_of
+from .views import versioned_base, view_of
 
 
 @dataclasses.dataclass
@@ -154,6 +154,9 @@ class Observer(DispatchMode):
             return why
         if any(storage_behind(one.tensor) is None for one in tensors):
             return policy.UNUSUAL
+        old = sum(self._is_old(one.tensor) for one in tensors) if operator.gathers else 0
+        if old > 1 and (why := policy.why_not_gathered(old)):
+            return why
         for target in (one for one in tensors if one.access is Access.UPDATE):
             tensor, storage = target.tensor, target.tensor.untyped_storage()
             memory = self._checked(tensor)
@@ -170,6 +173,12 @@ class Observer(DispatchMode):
             if is_old and (why := policy.why_not_copied(value, tensor)):
                 return why
         return None
+
+    def _is_old(self, tensor: Tensor) -> bool:
+        """Whether the region has made it, and has not used it since the latest cut."""
+        if (memory := self._storages.find(tensor.untyped_storage())) is None or memory.is_input:
+            return False
+        return (value := memory.value()) is None or value.last_read < self._cut_position
 
     def _record(
         self, operator: Operator, arguments: list[Any], tensors: list[_Argument], context: int
@@ -214,7 +223,7 @@ class Observer(DispatchMode):
                 tensor = argument.tensor = tensor if snapshot is None else snapshot
                 memory = self._storages.of(tensor.untyped_storage())
         value = memory.current(tensor.untyped_storage())
-        self._store_if_needed(tensor, memory, value, len(operation.inputs))
+        self._store_if_needed(tensor, memory, value)
         if value.why_kept is None:
             first = operation.position + 1 - len(self._contexts)
             if value.last_read + 1 >= first:
@@ -223,10 +232,10 @@ class Observer(DispatchMode):
         value.last_read = operation.position
         return value
 
-    def _store_if_needed(self, tensor: Tensor, memory: Memory, value: Value, readers: int) -> None:
+    def _store_if_needed(self, tensor: Tensor, memory: Memory, value: Value) -> None:
         crosses_a_cut = value.why_kept is None and value.last_read < self._cut_position
         if crosses_a_cut or (value.operation is None and value.stored is None):
-            self._policy.store(value, tensor, readers)
+            self._policy.store(value, tensor, versioned_base(tensor))
             if value.stored is not None:
                 memory.owned = None
 
@@ -296,3 +305,5 @@ class Observer(DispatchMode):
             memory.version = version(result)
             nbytes += value.nbytes
         self._previous = id(operator), nbytes
+        if isinstance(outcome, Operation) and outcome.repeat and isinstance(results[0], Tensor):
+            outcome.repeat = self._policy.after_draw(outcome.repeat, results[0])

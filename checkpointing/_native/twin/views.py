@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..._tensors import whole
-from ..._torch.objects import with_negative_bit
+from ..._torch.objects import version_witness_below_autograd, with_negative_bit
 
 
 class View(NamedTuple):
@@ -26,6 +26,13 @@ class View(NamedTuple):
             tensor.data = data
         tensor = tensor.conj() if self.is_conj else tensor
         return with_negative_bit(tensor) if self.is_neg else tensor
+
+
+def versioned_base(tensor: Tensor) -> Tensor:
+    """All of the tensor's storage as bytes, with the tensor's own version counter."""
+    base = version_witness_below_autograd(tensor)
+    base.data = whole(tensor.untyped_storage())
+    return base
 
 
 def view_of(tensor: Tensor) -> View:
