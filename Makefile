@@ -3,14 +3,19 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 VENV ?= .venv
 BIN := $(VENV)/bin
+TAPE_TESTS := tests/tape tests/contract/test_rematerialize.py tests/contract/test_recording.py \
+	tests/fuzz/test_programs.py::test_any_rematerialized_program_matches_the_plain_loop
 
-.PHONY: demo test test-slow test-simulator test-ecosystem test-gpu lint benchmark
+.PHONY: demo test test-twin test-slow test-simulator test-ecosystem test-gpu lint benchmark
 
 demo: $(VENV)/.has-examples
 	$(BIN)/python examples/distillation.py
 
 test: $(VENV)/.has-test
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile -m "not ecosystem and not slow"
+
+test-twin: $(VENV)/.has-test
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --twin $(TAPE_TESTS) -m "not slow"
 
 test-slow: $(VENV)/.has-test
 	$(BIN)/python -m pytest -m "slow and not ecosystem"
@@ -19,6 +24,7 @@ test-simulator: $(VENV)/.has-test
 	OMP_NUM_THREADS=1 FUZZ_CASES=100 $(BIN)/python -m pytest -n 2 --dist loadfile --simulator \
 		-o faulthandler_timeout=600 -o faulthandler_exit_on_timeout=true \
 		-m "(anywhere or gpu or simulator) and not slow"
+	$(BIN)/python -m pytest --simulator --twin tests/simulator/test_streams.py
 
 test-ecosystem: $(VENV)/.has-test $(VENV)/.has-ecosystem
 	$(BIN)/python -m pytest -m ecosystem
@@ -30,6 +36,8 @@ lint: $(VENV)/.has-test $(VENV)/.has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run -Werror checkpointing/_native/csrc/*
+	CHECKPOINTING_CXXFLAGS="-O0 -Wall -Wextra -Werror" $(BIN)/python -m checkpointing build
 
 benchmark: $(VENV)/.has-equinox
 	$(BIN)/python -m benchmarks

@@ -8,15 +8,21 @@ import pytest
 import torch
 
 from checkpointing._compile import kernels
+from checkpointing._native import build
 from tests import simulator
 
 
 def pytest_addoption(parser):
+    parser.addoption("--twin", action="store_true", help="record with the Python recorder")
     parser.addoption("--simulator", action="store_true", help="run on the simulated accelerator")
     parser.addoption("--accelerator", action="store_true", help="run on the real accelerator")
 
 
 def pytest_configure(config):
+    if config.getoption("--twin"):
+        os.environ["CHECKPOINTING_RECORDER"] = "python"
+    elif not os.environ.get("CHECKPOINTING_RECORDER") and shutil.which("g++"):
+        build.load()  # A build that fails must fail the tests, and not send them to the twin.
     if config.getoption("--simulator") and shutil.which("g++"):
         simulator.install()
 

@@ -19,6 +19,6 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
-      - run: make test test-slow
+      - run: make test test-twin test-slow
       - run: make lint test-simulator test-ecosystem
         if: matrix.python == '3.11'

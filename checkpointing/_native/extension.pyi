@@ -18,7 +18,7 @@ class Counts:
     saved: int  # The part of those that it would hold now.
     most_saved: int
     resident: int  # The part of `saved` that is in memory and waits to be dropped.
-    largest: int  # The largest storage that autograd has saved.
+    largest: int  # The largest storage that it has saved since the policy cleared this.
     storages: int  # The number of those that it would hold now.
     has_emptied: bool  # That number has fallen to zero since the policy cleared this.
     due_mass: int  # `on_due` is called before each operator while either of these is reached.
@@ -77,7 +77,10 @@ class Recorder:
         """Unpacks a tensor even if it has been updated in place."""
 
     def identity(self, packed: Any, /) -> Tensor | tuple[type, dict[str, Any]] | None:
-        """An input that a custom Function saved, or its class and attributes if it has died."""
+        """An input that a custom Function saved, or its class and attributes if it has died.
+
+        It is called before that Function's backward is given the tensor, which it may write to.
+        """
 
     def cut(self, sever: bool, /) -> None:
         """Ends a block. With `sever`, the operations that no saved tensor needs are freed."""

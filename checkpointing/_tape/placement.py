@@ -195,10 +195,12 @@ class WithinBudget(Placement):
     def __init__(self, usage: Usage, limit: int) -> None:
         super().__init__(usage)
         self._limit, self._temporaries = limit, 0
+        self._largest = 0  # The size of the largest saved storage that replays leave room for.
         self._accepted = self._warned = False
         self.due_bytes = max(1, limit // 4)
 
     def allowance(self) -> int:
+        self._note_largest()
         if self._is_crowded():
             self._merge()
         # Until something must be dropped, there is no replay to leave room for.
@@ -240,7 +242,7 @@ class WithinBudget(Placement):
             self.cuts.pop().drop()  # Backward has passed it.
         start, state = self.cuts[-1], max(1, self.finder.cheapest)
         room = self._room()
-        step = max(1, self.counts.largest, room // 64)
+        step = max(1, self._largest, room // 64)
         if room < step:
             return Plan(0, mass)
         # The plan counts the state that it starts from, which is stored already.
@@ -253,7 +255,7 @@ class WithinBudget(Placement):
 
     def choose_cuts(self, replay: "Replay", masses: Sequence[int]) -> set[int]:
         places, costs, chosen = replay.masses(), replay.crossing_bytes(), set()
-        room = self._room() - self.counts.largest
+        room = self._room() - self._largest
         for before, mass in itertools.pairwise([self.cuts[-1].mass, *masses]):
             reach = min((mass - before) // 2, self._limit // 4)
             first, last = (bisect.bisect(places, mass + distance) for distance in (-reach, reach))
@@ -264,6 +266,7 @@ class WithinBudget(Placement):
         return chosen
 
     def finish(self, history: History) -> None:
+        self._note_largest()
         if not self._accepted:
             self.finder.learn(history, self.counts.operators)
             self._require_room()
@@ -273,8 +276,9 @@ class WithinBudget(Placement):
 
     def _after_cut(self) -> None:
         super()._after_cut()
+        self._note_largest()
         # Replaying an operator takes the values in use, and room for its results.
-        needed = self.finder.dearest + self.counts.largest
+        needed = self.finder.dearest + self._largest
         self._temporaries = min(max(self._temporaries, needed), self._limit // 3)
         if not self._accepted and (self.finder.is_repeating or self.counts.operators >= _EARLY):
             self._require_room()
@@ -282,11 +286,17 @@ class WithinBudget(Placement):
         spacing = (self.counts.mass - self.cuts[0].mass) // len(self.cuts)
         self.due_bytes = max(1, self._limit // 4, spacing)
 
+    def _note_largest(self) -> None:
+        """Leaving room for one of over half the budget would only make every other replay tiny."""
+        nbytes, self.counts.largest = self.counts.largest, 0
+        if not self._accepted or 2 * nbytes <= self._limit:
+            self._largest = max(self._largest, nbytes)
+
     def _require_room(self) -> None:
         if self.counts.most_saved <= self._limit:
             return
         self._accepted = True
-        least = 3 * (self.finder.dearest + self.counts.largest)
+        least = 3 * (self.finder.dearest + self._largest)
         if least > self._limit:
             enough = (
                 least + least // 8
@@ -294,7 +304,7 @@ class WithinBudget(Placement):
             raise CheckpointError(
                 f"memory_budget={self._limit} ({format_bytes(self._limit)}) is too small. The "
                 f"smallest that would do is {enough} bytes ({format_bytes(enough)}), for a stored "
-                f"state, a replay's temporaries and saved tensors of {format_bytes(self.counts.largest)}."
+                f"state, a replay's temporaries and saved tensors of {format_bytes(self._largest)}."
             )
 
     def _room(self) -> int:

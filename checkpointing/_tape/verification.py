@@ -15,6 +15,7 @@ from .._torch.modes import rounding_of
 from . import errors
 
 _FEWEST_ROWS = 32
+_HUGE = 1e18
 _CHUNK = 1 << 20  # A CPU converts this many bytes at a time.
 
 
@@ -32,8 +33,10 @@ def sketch(base: Tensor) -> Sketch:
     if not is_float:
         return torch.cat([_project(part.double()) for part in base.view(torch.uint8).split(_CHUNK)])
     rows, last = _project(base), 0.0
-    if not rows.isfinite().all():  # One such element would hide the rest of its stretch.
-        rows, last = _project(finite(base)), math.nan if base.isnan().any() else math.inf
+    # An infinity, or a mask of the lowest float, would hide all the other elements.
+    if not rows.double().norm() < _HUGE:
+        tamed = finite(base.where(base.abs() < min(_HUGE, torch.finfo(base.dtype).max), math.inf))
+        rows, last = _project(tamed), math.nan if base.isnan().any() else math.inf
     return torch.cat([rows, rows.new_full((1,), last)]).double()
 
 

@@ -298,7 +298,7 @@ CASES = {
         make=stack,
     ),
     "rematerialize-collective": with_a_collective,
-    "resharded_layers": case(rematerialized, wrap=shard_layers, inside=False, make=stack),
+    "rematerialize-layers": case(rematerialized, wrap=shard_layers, inside=False, make=stack),
 }
 
 

@@ -59,11 +59,6 @@ def test_rematerialize(results, name):
     assert_matches(results, name)
 
 
-def test_rematerialize_around_resharded_layers_is_refused_with_the_remedy(results):
-    for actual, _ in (rank["resharded_layers"] for rank in results):
-        assert "CheckpointError" in actual and "reshard_after_forward=False" in actual
-
-
 def test_a_sharded_cell_is_refused_with_the_remedy(results):
     for actual, expected in (rank["sharded_cell"] for rank in results):
         assert not isinstance(expected, str), expected

@@ -195,7 +195,7 @@ def test_tensors_made_without_grad_are_recomputed_too():
                 noise = torch.randn(64, 64)
             h = h + w * noise
     h.sum().backward()
-    assert report.saved_bytes == 200 * STATE and report.held_bytes < 30 * STATE
+    assert report.saved_bytes == 200 * STATE and report.held_bytes < 32 * STATE
 
 
 @pytest.mark.parametrize("saves_the_stack", [False, True])

@@ -116,6 +116,9 @@ py::object Recorder::identity(py::handle object) const {
     return call_method(policy_, "identity_of_unusual", object);
   }
   const SavedTensor& entry = *packed->entry;
+  if (entry.saved) {
+    saved_->expect_unseen_writes(*entry.saved);
+  }
   return entry.identity && entry.tensor.defined() ? py::cast(entry.tensor)
                                                   : none_if_null(entry.identity);
 }

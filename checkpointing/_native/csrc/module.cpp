@@ -16,7 +16,7 @@ void bind_record(py::module_& module) {
       .def_readonly("saved", &Counts::saved)
       .def_readonly("most_saved", &Counts::most_saved)
       .def_readonly("resident", &Counts::resident)
-      .def_readonly("largest", &Counts::largest)
+      .def_readwrite("largest", &Counts::largest)
       .def_readonly("storages", &Counts::storages)
       .def_readwrite("has_emptied", &Counts::has_emptied)
       .def_readwrite("due_mass", &Counts::due_mass)

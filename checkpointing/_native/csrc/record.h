@@ -66,7 +66,7 @@ struct Counts {
   int64_t saved = 0;       // The part of those that it would hold now.
   int64_t most_saved = 0;
   int64_t resident = 0;      // The part of `saved` that is in memory and waits to be dropped.
-  int64_t largest = 0;       // The size of the largest storage that autograd has saved.
+  int64_t largest = 0;       // The largest storage that it has saved since the policy cleared this.
   int64_t storages = 0;      // The number of those that it would hold now.
   bool has_emptied = false;  // That number has fallen to zero since the policy cleared this.
   // The policy is called before the first operator at which either of these has been reached.

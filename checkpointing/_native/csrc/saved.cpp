@@ -146,6 +146,21 @@ void SavedStorages::settle(py::handle policy) {
       keep_if_not_recomputable(policy, *saved);
     }
   }
+  for (Saved* saved = latest_; saved; saved = saved->earlier) {
+    if (saved->storage && !has_one_owner(saved->storage)) {
+      expect_unseen_writes(*saved);
+    }
+  }
+}
+
+void SavedStorages::expect_unseen_writes(Saved& saved) const {
+  const bool is_sketched =
+      verify_ && !saved.value->is_workspace && saved.state != Saved::State::kKept;
+  if (is_sketched && saved.storage && saved.storage.device_type() == c10::kCPU &&
+      static_cast<int64_t>(saved.storage.nbytes()) == saved.nbytes &&
+      std::holds_alternative<std::monostate>(saved.sketch)) {
+    saved.sketch = sketch_on_host(saved.storage, saved.dtype);
+  }
 }
 
 void SavedStorages::try_to_drop(py::handle policy, const c10::intrusive_ptr<Saved>& saved) {
@@ -163,7 +178,6 @@ void SavedStorages::try_to_drop(py::handle policy, const c10::intrusive_ptr<Save
     set_state(*saved, Saved::State::kDropped);
     std::exchange(saved->storage, {});
   } else {
-    saved->sketch = {};
     shared_.emplace_back(saved);
   }
 }
@@ -223,7 +237,7 @@ void SavedStorages::release_tensors(py::handle policy, Saved& saved) {
   }
 }
 
-// Returns false if backward has visibly written to the storage since it was restored.
+// Returns false if the storage has visibly changed since its last sketch.
 bool SavedStorages::take_sketch(py::handle policy, Saved& saved) {
   if (!verify_ || saved.value->is_workspace) {
     return true;

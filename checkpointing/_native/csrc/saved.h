@@ -56,7 +56,7 @@ struct Saved final : c10::intrusive_ptr_target, SmallObject {
   c10::Storage storage;  // This is null exactly while it is dropped.
   c10::SmallVector<c10::weak_intrusive_ptr<SavedTensor>, 2>
       tensors;  // Those that still hold a tensor.
-  // The contents when they were last dropped or restored. The policy sketches an accelerator's.
+  // The contents when they were last looked at. The policy sketches an accelerator's.
   std::variant<std::monostate, HostSketch, py::object> sketch;
   Saved* earlier = nullptr;  // The owner's list, in the order of the first saves.
   Saved* later = nullptr;
@@ -84,6 +84,10 @@ class SavedStorages final : public c10::intrusive_ptr_target {
 
   // Lets go of the tensors that the program has let go of, and reports what has to be kept.
   void settle(py::handle policy);
+
+  // Sketches a CPU storage before someone else can write to it, so that it is kept if it changes.
+  // An accelerator would have to be waited for, so there verification refuses the replay instead.
+  void expect_unseen_writes(Saved& saved) const;
 
   // Verifies what a replay has made, and puts it in place. `op` is null if it was only loaded.
   void restore(py::handle policy, const c10::intrusive_ptr<Saved>& saved, c10::Storage storage,

@@ -67,6 +67,9 @@ class Recorder(Observer):
         if not isinstance(packed, Packed):
             return self._policy.identity_of_unusual(packed)
         entry = packed.entry
+        if entry.saved is not None:
+            with modes.without_modes():
+                self._saved.expect_unseen_writes(entry.saved)
         return entry.identity if entry.tensor is None or entry.identity is None else entry.tensor
 
     def plan_replay(

@@ -49,7 +49,7 @@ class Saved:
         self.storage: UntypedStorage | None = tensor.untyped_storage()
         self.dtype, self.position, self.mass = tensor.dtype, position, counts.mass
         self.tensors: weakref.WeakSet[SavedTensor] = weakref.WeakSet()  # Those that hold a tensor.
-        self.sketch: Any = None  # The contents when they were last dropped or restored.
+        self.sketch: Any = None  # The contents when they were last looked at.
         self.value = value
         self.follow(value)
 
@@ -119,6 +119,15 @@ class SavedStorages:
         for saved in [saved for saved in self.all if saved.state is State.RESIDENT]:
             self._release_tensors(saved)
             self._keep_if_not_recomputable(saved)
+        for saved in list(self.all):
+            if saved.storage is not None and not has_one_owner(saved.storage):
+                self.expect_unseen_writes(saved)
+
+    def expect_unseen_writes(self, saved: Saved) -> None:
+        """Sketches a CPU storage before someone else can write to it, so a change is noticed."""
+        storage, is_needed = saved.storage, saved.sketch is None and saved.state is not State.KEPT
+        if is_needed and storage is not None and storage.device.type == "cpu":
+            self._take_sketch(saved, storage)
 
     def restore(self, saved: Saved, storage: UntypedStorage, made_by: Operator | None) -> None:
         """Verifies what a replay has made, and puts it in place."""
@@ -159,7 +168,6 @@ class SavedStorages:
             saved.set_state(State.DROPPED)
             self._note_turnover(saved.nbytes)
         else:
-            saved.sketch = None
             self._shared.add(saved)
 
     def _keep_if_not_recomputable(self, saved: Saved) -> bool:
@@ -202,7 +210,7 @@ class SavedStorages:
         return weakref.ref(tensor)
 
     def _take_sketch(self, saved: Saved, storage: UntypedStorage) -> bool:
-        """Returns False if backward has visibly written to the storage since it was restored."""
+        """Returns False if the storage has visibly changed since its last sketch."""
         if not self._verify or saved.value.is_workspace:
             return True
         before, saved.sketch = saved.sketch, self._policy.sketch(whole(storage, saved.dtype))
