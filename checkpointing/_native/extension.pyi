@@ -82,6 +82,9 @@ class Recorder:
         It is called before that Function's backward is given the tensor, which it may write to.
         """
 
+    def revive(self, packed: Any, tensor: Tensor, /) -> Tensor:
+        """Lets `tensor` take the place of an input that has died, unless another has. Returns that."""
+
     def cut(self, sever: bool, /) -> None:
         """Ends a block. With `sever`, the operations that no saved tensor needs are freed."""
 

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from .._torch.modes import without_modes
+from .._torch.modes import without_dispatch_modes, without_function_modes
 
 _MOST_WINDOWS = 64  # A buffer that is filled in more parts is kept.
 
@@ -78,7 +78,7 @@ def _covers(written: tuple[_Window, ...], window: _Window, nbytes: int) -> bool:
     written = tuple(other for other in written if other.itemsize == window.itemsize)
     if not written:
         return 0 in window.shape
-    with without_modes():
+    with without_function_modes(), without_dispatch_modes():
         marks = torch.zeros(nbytes // window.itemsize, dtype=torch.bool, device="cpu")
         for other in written:
             marks.as_strided(other.shape, other.strides, other.offset).fill_(True)

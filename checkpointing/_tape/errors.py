@@ -12,7 +12,8 @@ _SHARDED = (
 _WHY_DIFFERENT = (
     "A tensor was changed where PyTorch cannot see it: through .data or NumPy after the region, or "
     "by a foreign kernel that writes to an existing tensor. Update a clone, or register the kernel "
-    f"with torch.library.custom_op. {_SHARDED} If kernels are not deterministic and the code "
+    "with torch.library.custom_op. If another thread draws random numbers meanwhile, give it a "
+    f"generator of its own. {_SHARDED} If kernels are not deterministic and the code "
     "amplifies that, use torch.use_deterministic_algorithms(True)."
 )
 

@@ -4,7 +4,7 @@ import contextlib
 import threading
 import weakref
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -25,15 +25,46 @@ if TYPE_CHECKING:
 _NOTICEABLE = 1 << 22  # Keeping fewer bytes is not worth a warning.
 
 
-class _Region(NamedTuple):
-    recorder: "Recorder"
-    hooks: Hooks
-    outer_hooks: Hooks | None
-    usage: Usage
+class _Region:
+    """What an open region has changed on its thread."""
+
+    def __init__(self, recorder: "Recorder", usage: Usage) -> None:
+        from .hooks import AfterOuterHooks  # It uses private names of PyTorch's as it is imported.
+
+        self.recorder, self.usage, self.has_ended = recorder, usage, False
+        self._hooks: Hooks = recorder.pack, recorder.unpack
+        if (outer := modes.saved_tensor_hooks()) is not None:
+            after = AfterOuterHooks(recorder, outer, usage)
+            self._hooks = after.pack, after.unpack
+        self._was_multithreaded = torch.autograd.is_multithreading_enabled()
+        hooks = self._hooks
+        self._listeners = [
+            (patches.hook_allowance, lambda: outer is None and modes.saved_tensor_hooks() == hooks),
+            (patches.numpy_watch, lambda tensor: recorder.before_foreign_write(tensor)),
+        ]
 
     def is_in_force(self) -> bool:
         """Whether its saved-tensor hooks are, with no others on top of them."""
-        return modes.saved_tensor_hooks() == self.hooks
+        return modes.saved_tensor_hooks() == self._hooks
+
+    def open(self) -> None:
+        _thread.region = self
+        modes.set_multithreading(False)  # Otherwise a backward inside would not be recorded.
+        for patch, listener in self._listeners:
+            patch.listen(listener)
+        modes.push_saved_tensor_hooks(self._hooks)
+        self.recorder.start()
+
+    def close(self) -> None:
+        """Undoes however much of `open` is still in force. Another thread cannot do that."""
+        self.has_ended = True
+        if _thread.region is self:
+            self.recorder.stop()
+            modes.remove_saved_tensor_hooks(self._hooks)
+            for patch, listener in self._listeners:
+                patch.stop_listening(listener)
+            modes.set_multithreading(self._was_multithreaded)
+            _thread.region = None
 
 
 class _Thread(threading.local):
@@ -47,13 +78,13 @@ _thread = _Thread()
 def recording(
     budget: int | None, block_size: int | None, tier: Tier, *, verify: bool
 ) -> Iterator[Report]:
-    # These use private names of PyTorch's as they are imported.
-    from .hooks import AfterOuterHooks
-    from .tape import Tape
+    from .tape import Tape  # It uses private names of PyTorch's as it is imported.
 
     if block_size == 0 or torch.is_inference_mode_enabled():
         yield Report(Usage.of_nothing())
         return
+    if _thread.region is not None and _thread.region.has_ended:
+        _thread.region.close()  # A generator that held it was finished on another thread.
     if _thread.region is not None:
         yield Report(_thread.region.usage)
         return
@@ -65,14 +96,16 @@ def recording(
     recorder = native.Recorder(tape, usage.counts, verify)
     tape.recorder = weakref.proxy(recorder)
     patches.returning_saved_originals(recorder)
-    hooks = recorder.pack, recorder.unpack
-    if (outer_hooks := modes.saved_tensor_hooks()) is not None:
-        after = AfterOuterHooks(recorder, outer_hooks, usage)
-        hooks = after.pack, after.unpack
-    with contextlib.ExitStack() as stack:
-        stack.callback(tape.close)
-        _open(_Region(recorder, hooks, outer_hooks, usage), stack)
+    region = _Region(recorder, usage)
+    try:
+        region.open()
         yield Report(usage)
+    finally:
+        try:
+            region.close()
+        finally:
+            region.close()  # An interrupt may have cut the call above short.
+            tape.close()
     placement.finish(recorder.history)
     placement.check()
     tier.flush()
@@ -109,25 +142,6 @@ def _placement(usage: Usage, budget: int | None, block_size: int | None) -> Plac
     if budget is not None:
         return WithinBudget(usage, budget)
     return Placement(usage) if block_size is None else EveryFewOperators(usage, block_size)
-
-
-def _open(region: _Region, stack: contextlib.ExitStack) -> None:
-    """Each change is made after what undoes it is on the stack, since an interrupt may come."""
-    stack.callback(setattr, _thread, "region", None)
-    _thread.region = region
-    # A backward inside would otherwise run on threads that are not recorded.
-    stack.callback(modes.set_multithreading, torch.autograd.is_multithreading_enabled())
-    modes.set_multithreading(False)
-    stack.enter_context(
-        patches.allowing_saved_tensor_hooks(
-            lambda: region.outer_hooks is None and region.is_in_force()
-        )
-    )
-    stack.enter_context(patches.watching_numpy(region.recorder.before_foreign_write))
-    stack.callback(modes.remove_saved_tensor_hooks, region.hooks)
-    modes.push_saved_tensor_hooks(region.hooks)
-    stack.callback(region.recorder.stop)
-    region.recorder.start()
 
 
 def _warn_if_little_is_saved(usage: Usage) -> None:

@@ -5,10 +5,10 @@ import weakref
 from torch import Tensor, nn
 
 from .._storage import Held, Tier
-from .._tensors import SMALL
+from .._tensors import SMALL, storage_behind
 from .._torch.dispatch import hidden_from_dynamo
-from .._torch.modes import without_modes
-from .._torch.objects import base_of, version
+from .._torch.modes import without_dispatch_modes, without_function_modes
+from .._torch.objects import base_of, owners_of, version
 from . import errors, reasons
 from .report import Usage
 
@@ -58,7 +58,7 @@ class StoredValue:
 
     def offload(self, tier: Tier) -> None:
         if self._base is not None and self.nbytes > SMALL and tier.offloads(self._base):
-            with without_modes():
+            with without_function_modes(), without_dispatch_modes():
                 self._move(None, tier.put([self._base]))
 
     def prefetch(self, *, together: bool) -> bool:
@@ -80,7 +80,7 @@ class StoredValue:
     def copy_in_case(self) -> None:
         """Stops sharing the program's memory, unless it is too late for that."""
         if self.shares_memory:
-            with without_modes():
+            with without_function_modes(), without_dispatch_modes():
                 if not self._is_freed() and not self._is_updated():
                     self._move(self.get().clone(), None)
 
@@ -106,7 +106,13 @@ class StoredValue:
         return self._base is not None and self._base.untyped_storage().nbytes() < self.nbytes
 
     def _is_updated(self) -> bool:
-        return self._base is not None and self._version not in (None, version(self._base))
+        if self._base is None or self._version in (None, version(self._base)):
+            return False
+        # After `t.data = other`, the version of `t` counts the updates of other memory.
+        storage = self._base.untyped_storage()
+        if (owner := self._owner()) is not None:
+            return storage_behind(owner) is storage
+        return owners_of(storage) > 1
 
     def _move(self, base: Tensor | None, in_tier: Held | None) -> None:
         self._count(-1)

@@ -16,7 +16,12 @@ from .._torch.compiler import is_called_by_compiled_code
 from .._torch.dispatch import methods_hidden_from_dynamo
 from .._torch.functorch import is_wrapped
 from .._torch.graph import backward_id
-from .._torch.modes import kernel_flags, set_kernel_flags, without_function_modes, without_modes
+from .._torch.modes import (
+    kernel_flags,
+    set_kernel_flags,
+    without_dispatch_modes,
+    without_function_modes,
+)
 from .._torch.objects import (
     is_capturing_a_graph,
     is_in_custom_function,
@@ -60,18 +65,23 @@ class Tape:
             placement,
             tier,
         )
-        self._verifier, self._ordering = verification.Verifier(), Ordering()
+        self._ordering = Ordering()
+        self._verifier = verification.Verifier(self._ordering)
         self._input_copies, self._snapshots = InputCopies(), Snapshots(usage)
         self._latest_snapshot: Snapshot | None = None
         self._stored: weakref.WeakSet[StoredValue] = weakref.WeakSet()
         self._flags = kernel_flags()
         self._is_open = True
         self._unrecorded_backward: int | None = None
-        self._lock = threading.RLock()  # Backward has a thread for each device.
+        self._lock = threading.RLock()  # Backward may run on other threads, even during the region.
         weakref.finalize(self, tier.close)
         weakref.finalize(self, self._ordering.take_back).atexit = False
 
     def on_due(self, context: int) -> None:
+        with self._lock:
+            self._cut_and_drop(context)
+
+    def _cut_and_drop(self, context: int) -> None:
         counts, placement = self._counts, self._placement
         # After a backward has freed the graph, the record starts afresh.
         if counts.has_emptied or placement.wants_cut(context):
@@ -80,9 +90,10 @@ class Tape:
             placement.cut(self.recorder.history, is_fresh=is_fresh)
         allowance = placement.allowance()
         if counts.resident > allowance:
-            with without_modes():
+            with without_function_modes(), without_dispatch_modes():
                 self._ordering.take_back()
                 self.recorder.drop(placement.after_dropping(allowance))
+                self._verifier.flush()
         self._usage.note_peak()
         placement.check()
         counts.due_mass = counts.mass + placement.bytes_until_asked(allowance)
@@ -92,7 +103,7 @@ class Tape:
         self._ordering.note_stream(device)
 
     def parts(self, tensor: Tensor) -> list[Tensor]:
-        with without_modes():
+        with without_function_modes(), without_dispatch_modes():
             return plain_parts(tensor)
 
     def why_not_recorded_without_grad(self) -> str | None:
@@ -104,7 +115,7 @@ class Tape:
 
     def why_not_copied(self, value: "Value", tensor: Tensor) -> str | None:
         """Each block would copy the whole buffer for a write to a part, as in `out[t] = y`."""
-        with without_modes():
+        with without_function_modes(), without_dispatch_modes():
             is_a_part = 2 * tensor.nbytes <= value.nbytes
         return reasons.WRITE_ONLY if is_a_part and self._placement.is_old(value) else None
 
@@ -113,7 +124,7 @@ class Tape:
         return reasons.GATHERED if count > _MANY_RESULTS else None
 
     def snapshot(self, tensor: Tensor) -> Tensor | None:
-        with without_modes():
+        with without_function_modes(), without_dispatch_modes():
             snapshot = self._latest_snapshot = self._snapshots.take(tensor)
             return None if snapshot is None else snapshot.get()
 
@@ -156,11 +167,11 @@ class Tape:
         return self._flags
 
     def before_draw(self, operator: Operator, arguments: Sequence[Any]) -> draws.Draw | None:
-        with without_modes():
+        with without_function_modes(), without_dispatch_modes():
             return draws.Draw.before(operator, arguments) if operator.draws(arguments, {}) else None
 
     def after_draw(self, repeat: draws.Draw, result: Tensor) -> draws.Draw | draws.Mask:
-        with without_modes():
+        with without_function_modes(), without_dispatch_modes():
             if draws.Mask.can_stand_for(repeat, result) and self._placement.keeps_mask(result):
                 return draws.Mask(result, self._usage)
         return repeat
@@ -193,10 +204,8 @@ class Tape:
         return Counted(self._usage, tensor.numel() * tensor.element_size(), reasons.REASSIGNED)
 
     def sketch(self, base: Tensor) -> Any:
-        with without_modes():
-            sketch = verification.sketch(base)
-        self._ordering.join()  # The storage may be freed at once, and belong to another stream.
-        return sketch
+        with without_function_modes(), without_dispatch_modes():
+            return self._verifier.sketch(base)
 
     def verify(
         self, expected: Any, actual: Any, dtype: torch.dtype, made_by: Operator | None
@@ -206,7 +215,7 @@ class Tape:
     def restore(self, packed: Any, position: int, mass: int, is_stored: bool) -> None:
         if is_capturing_a_graph():
             raise errors.capturing()
-        with self._lock, without_modes():
+        with self._lock, without_function_modes(), without_dispatch_modes():
             callers_flags = kernel_flags()
             self._ordering.take_back()
             try:
@@ -217,6 +226,7 @@ class Tape:
                 raise errors.failure(error) from error
             finally:
                 set_kernel_flags(callers_flags)
+                self._verifier.flush()
                 self._ordering.join()
             self._verifier.finish_with_backward()
             self._placement.check()
@@ -231,6 +241,7 @@ class Tape:
         placement = self._placement
         plan = placement.plan_load(mass) if is_stored else placement.plan(position, mass)
         replay = self.recorder.plan_replay(packed, plan.position, plan.mass, not is_stored)
+        self._verifier.flush()  # This frees what has just been dropped.
         before = self._counts.resident
         most = replay.run(placement.choose_cuts(replay, plan.cuts) if plan.cuts else set())
         self._usage.note_peak(max(0, most - (self._counts.resident - before)))
@@ -254,11 +265,12 @@ class Tape:
     def close(self) -> None:
         """The region ends, so later writes go unseen. What the program may write to is copied."""
         self._is_open = False
-        with without_modes():
+        with self._lock, without_function_modes(), without_dispatch_modes():
             self._ordering.join()
             try:
                 self.recorder.close()
             finally:
+                self._verifier.flush()
                 self._snapshots.clear()
                 for stored in [stored for stored in self._stored if stored.is_in_use]:
                     if stored.why_kept is None:

@@ -1,7 +1,6 @@
 """Tells whether a replay has given the saved tensors again, up to rounding."""
 
 import functools
-import math
 from typing import Any
 
 import torch
@@ -9,50 +8,89 @@ from torch import Tensor
 
 from .._operators import Operator
 from .._replay.compare import Comparison
-from .._replay.readback import Sketch, projection_weights, read_back
-from .._tensors import finite
+from .._replay.readback import Readback, Sketch, projection_weights, read_back, value_of
+from .._storage import streams
 from .._torch.modes import rounding_of
 from . import errors
+from .ordering import Ordering
 
-_FEWEST_ROWS = 32
-_HUGE = 1e18
-_CHUNK = 1 << 20  # A CPU converts this many bytes at a time.
+_FEWEST_STRETCHES = 32
+_BATCH_BYTES = 1 << 22  # This much is copied at a time, unless one tensor on a device is larger.
 
 
-def sketch(base: Tensor) -> Sketch:
-    """A random projection of each stretch of a flat tensor. That is one kernel and one pass.
+def _sketches(bases: list[Tensor]) -> Tensor:
+    """For each of these equal flat tensors, a random projection of each of its stretches.
 
     Two projections differ by about the norm of the difference, whatever the order and the sign of
-    the elements. The extension has a quicker sketch of its own for the CPU.
+    the elements. Large elements are compressed first, or an attention mask would hide the others.
+    The extension has a quicker sketch of its own for the CPU.
     """
-    if base.is_complex():
-        base = torch.view_as_real(base).flatten()
-    is_float = base.is_floating_point() and base.element_size() > 1
-    if not base.is_cpu:
-        return read_back(_project(base if is_float else base.float()))
-    if not is_float:
-        return torch.cat([_project(part.double()) for part in base.view(torch.uint8).split(_CHUNK)])
-    rows, last = _project(base), 0.0
-    # An infinity, or a mask of the lowest float, would hide all the other elements.
-    if not rows.double().norm() < _HUGE:
-        tamed = finite(base.where(base.abs() < min(_HUGE, torch.finfo(base.dtype).max), math.inf))
-        rows, last = _project(tamed), math.nan if base.isnan().any() else math.inf
-    return torch.cat([rows, rows.new_full((1,), last)]).double()
+    rows = bases[0][None] if len(bases) == 1 else torch.stack(bases)
+    if rows.is_complex():
+        rows = torch.view_as_real(rows).flatten(1)
+    if rows.is_floating_point() and rows.element_size() > 1:
+        return _project(rows.asinh().nan_to_num_(1000, 100, -100))
+    return _project(rows.view(torch.uint8).double() if rows.is_cpu else rows.float())
 
 
-def _project(flat: Tensor) -> Tensor:
-    weights = projection_weights(flat.device, flat.dtype)
-    widest = min(len(weights), 1 << max(0, (len(flat) // _FEWEST_ROWS).bit_length() - 1))
-    width = math.gcd(len(flat), widest)
-    if 16 * width >= widest:
-        return torch.mv(flat.view(-1, width), weights[:width])
-    rows, rest = flat.split(len(flat) - len(flat) % widest)
-    return torch.cat([torch.mv(rows.view(-1, widest), weights[:widest]), _project(rest)])
+def _project(rows: Tensor) -> Tensor:
+    weights, length = projection_weights(rows.device, rows.dtype), rows.shape[1]
+    width = min(len(weights), 1 << max(0, (length // _FEWEST_STRETCHES).bit_length() - 1))
+    if length % width:
+        rows = torch.nn.functional.pad(rows, (0, -length % width))
+    return torch.mv(rows.reshape(-1, width), weights[:width]).view(
+        len(rows), rows.shape[1] // width
+    )
+
+
+class _Batch:
+    """Equal tensors on an accelerator, which share their kernels and one copy to the host."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.bases: list[Tensor] = []
+        self._streams = frozenset([streams.current_stream(device)])
+
+    def add(self, base: Tensor) -> Readback:
+        self.bases.append(base)
+        return Readback(functools.partial(self._row, len(self.bases) - 1), self._streams)
+
+    def launch(self) -> None:
+        self._sketches = read_back(_sketches(self.bases))
+
+    def _row(self, index: int) -> Tensor:
+        return value_of(self._sketches)[index]
 
 
 class Verifier:
-    def __init__(self) -> None:
-        self._comparison = Comparison()
+    def __init__(self, ordering: Ordering) -> None:
+        self._comparison, self._ordering = Comparison(), ordering
+        self._batches: dict[tuple[torch.device, torch.dtype, int], _Batch] = {}
+        self._batched_bytes = 0
+        self._waiting: list[tuple[Any, ...]] = []  # These comparisons wait for their batches.
+
+    def sketch(self, base: Tensor) -> Sketch:
+        """On an accelerator, `base` is held and must stay as it is until `flush` is called."""
+        if base.is_cpu:
+            parts = base.split(_BATCH_BYTES // base.element_size())
+            return torch.cat([_sketches([part])[0] for part in parts])
+        key = base.device, base.dtype, len(base)
+        if key not in self._batches:
+            self._batches[key] = _Batch(base.device)
+        sketch = self._batches[key].add(base)
+        self._batched_bytes += base.nbytes
+        if self._batched_bytes >= _BATCH_BYTES:
+            self.flush()
+        return sketch
+
+    def flush(self) -> None:
+        for key, batch in list(self._batches.items()):
+            batch.launch()
+            self._ordering.join()  # The storages are freed now, and may belong to other streams.
+            batch.bases = []
+            del self._batches[key]
+        waiting, self._waiting, self._batched_bytes = self._waiting, [], 0
+        for comparison in waiting:
+            self._comparison.compare(*comparison)
 
     def note_precision(self, operator: Operator, dtype: torch.dtype, flags: Any) -> None:
         """On an accelerator, the rounding of a low-precision kernel reaches all later results."""
@@ -70,10 +108,13 @@ class Verifier:
         """The sketches are lists of numbers if the extension has taken them."""
         if isinstance(expected, list):
             expected, actual = torch.tensor([expected, actual], dtype=torch.float64, device="cpu")
-        # On an accelerator, rounding may rightly change a few elements of a mask or an index.
-        is_exact = isinstance(expected, Tensor) or dtype.is_floating_point or dtype.is_complex
         refusal = functools.partial(errors.difference, made_by)
-        self._comparison.compare(expected, actual, dtype if is_exact else torch.float16, refusal)
+        if isinstance(expected, Tensor):
+            self._comparison.compare(expected, actual, dtype, refusal)
+            return
+        # On an accelerator, rounding may rightly change a few elements of a mask or an index.
+        is_float = dtype.is_floating_point or dtype.is_complex
+        self._waiting.append((expected, actual, dtype if is_float else torch.float16, refusal))
 
     def finish_with_backward(self) -> None:
         self._comparison.finish_with_backward()

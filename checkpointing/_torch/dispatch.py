@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -39,23 +39,20 @@ def methods_hidden_from_dynamo(cls: type[T]) -> type[T]:
     return cls
 
 
-@contextlib.contextmanager
-def as_without_a_mode(op: Any) -> Iterator[None]:
+def as_without_a_mode(op: Any) -> contextlib.AbstractContextManager[None]:
     """Gives back to the kernel of `op` the dispatch keys that a mode takes from it.
 
     Without them, the operators that it calls would ignore lazy conjugation, negation and zeros, and
     an operator that leaves it to them to raise the versions would raise none.
     """
     native: Any = torch._C
-    keys = [
-        native.DispatchKey.Conjugate,
-        native.DispatchKey.Negative,
-        native.DispatchKey.ZeroTensor,
-    ]
-    with native._PreserveDispatchKeyGuard():
-        for key in keys + [native.DispatchKey.ADInplaceOrView] * _leaves_versions_to_others(op):
-            native._dispatch_tls_set_dispatch_key_excluded(key, False)
-        yield
+    keys = native.DispatchKey
+    excluded = native._dispatch_tls_local_exclude_set()
+    for key in (keys.Conjugate, keys.Negative, keys.ZeroTensor):
+        excluded = excluded.remove(key)
+    if _leaves_versions_to_others(op):
+        excluded = excluded.remove(keys.ADInplaceOrView)
+    return native._ForceDispatchKeyGuard(native._dispatch_tls_local_include_set(), excluded)
 
 
 @functools.cache

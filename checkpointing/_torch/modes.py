@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -149,21 +150,29 @@ def without_function_modes() -> contextlib.AbstractContextManager[None]:
     return mode_switches()[0]()
 
 
+@functools.cache
+def _mode_keys() -> Any:
+    native: Any = torch._C
+    # A backward with `is_grads_batched` runs in `VmapMode`, which forbids random numbers.
+    names = ["Python", "PythonTLSSnapshot", "PreDispatch", "VmapMode"]
+    names += ["FuncTorchDynamicLayerFrontMode", "FuncTorchDynamicLayerBackMode"]
+    keys = [native.DispatchKeySet(native._dispatch_key_parse(name)) for name in names]
+    autocast = [k for name, k in native.DispatchKey.__members__.items() if "Autocast" in name]
+    return functools.reduce(operator.or_, [*keys, *map(native.DispatchKeySet, autocast)])
+
+
+def without_dispatch_modes() -> contextlib.AbstractContextManager[None]:
+    """Hides operators from dispatch modes and subclasses, `torch.func` transforms and autocast.
+
+    This context and `without_function_modes` are native, so an interrupt cannot leave them entered.
+    """
+    return torch._C._ExcludeDispatchKeyGuard(_mode_keys())
+
+
 @contextlib.contextmanager
 def without_modes() -> Iterator[None]:
-    """Hides operators from all modes, tensor subclasses, `torch.func` transforms and autocast."""
-    functions, dispatch, transforms = mode_switches()
-    native: Any = torch._C
-    # A backward with `is_grads_batched` runs in an older vmap, which forbids random numbers.
-    levels = native._vmapmode_increment_nesting() - 1
-    try:
-        for _ in range(levels + 1):
-            native._vmapmode_decrement_nesting()
-        with functions(), dispatch(), transforms(), native._DisableAutocast():
-            yield
-    finally:
-        for _ in range(levels):
-            native._vmapmode_increment_nesting()
+    with without_function_modes(), without_dispatch_modes():
+        yield
 
 
 def allows_saved_tensor_hooks() -> bool:

@@ -176,9 +176,9 @@ def has_no_memory(tensor: Tensor) -> bool:
     return tensor.is_meta or tensor._is_zerotensor()
 
 
-def has_one_owner(storage: torch.UntypedStorage) -> bool:
-    """Whether no tensor lies on it, so that only its Python object holds it."""
-    return torch._C._storage_Use_Count(storage._cdata) == 1
+def owners_of(storage: torch.UntypedStorage) -> int:
+    """The number of tensors and the like that hold it, apart from its Python object."""
+    return torch._C._storage_Use_Count(storage._cdata) - 1
 
 
 def dispatches_in_python(kind: type[Tensor]) -> bool:

@@ -47,6 +47,15 @@ class _Patch:
             if not self._users:
                 self._undo.close()
 
+    def listen(self, callback: Callable[..., Any]) -> None:
+        self.acquire(callback)
+        self.thread.callbacks = (*self.thread.callbacks, callback)
+
+    def stop_listening(self, callback: Callable[..., Any]) -> None:
+        """It does no harm to call this again, or after `listen` was interrupted."""
+        self.thread.callbacks = tuple(c for c in self.thread.callbacks if c is not callback)
+        self.release(callback)
+
     @contextlib.contextmanager
     def listening(self, callback: Callable[..., Any]) -> Iterator[None]:
         outer, user = self.thread.callbacks, object()
@@ -215,23 +224,15 @@ def _install_hook_allowance(undo: contextlib.ExitStack) -> None:
 
     def unless_allowed(message: str, *more: Any) -> None:
         # The compiler gives a second argument, and needs the hooks to be disabled.
-        if more or not any(allows() for allows in _hook_allowance.thread.callbacks):
+        if more or not any(allows() for allows in hook_allowance.thread.callbacks):
             disable(message, *more)
 
     _replace(undo, owner, name, disable, unless_allowed)
 
 
-_hook_allowance = _Patch(_install_hook_allowance)
-
-
-def allowing_saved_tensor_hooks(
-    when: Callable[[], bool],
-) -> contextlib.AbstractContextManager[None]:
-    """Lets this thread's `torch.func.grad` run under saved-tensor hooks, which it would refuse.
-
-    The hooks must leave its wrapped tensors alone. This patch can go once PyTorch does so itself.
-    """
-    return _hook_allowance.listening(when)
+# While a listener returns True, this thread's `torch.func.grad` runs under saved-tensor hooks, which
+# it would refuse. They must leave its wrapped tensors alone. This can go once PyTorch does so itself.
+hook_allowance = _Patch(_install_hook_allowance)
 
 
 def _install_numpy_watch(undo: contextlib.ExitStack) -> None:
@@ -240,7 +241,7 @@ def _install_numpy_watch(undo: contextlib.ExitStack) -> None:
     @functools.wraps(original)
     def numpy(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling():
-            for callback in _numpy.thread.callbacks:
+            for callback in numpy_watch.thread.callbacks:
                 callback(tensor)
         return original(tensor, *args, **kwargs)
 
@@ -250,29 +251,29 @@ def _install_numpy_watch(undo: contextlib.ExitStack) -> None:
         _override(undo, Tensor, "numpy", numpy)
 
 
-_numpy = _Patch(_install_numpy_watch)
-
-
-def watching_numpy(callback: Callable[[Tensor], None]) -> contextlib.AbstractContextManager[None]:
-    """Shows `callback` each tensor that this thread is about to share with NumPy."""
-    return _numpy.listening(callback)
-
+# A listener is shown each tensor that its thread is about to share with NumPy.
+numpy_watch = _Patch(_install_numpy_watch)
 
 _recorders: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
-def _identity_of(saved: Any) -> Any:
-    owner = getattr(getattr(saved, "unpack_hook", None), "__self__", None)
-    recorder = _recorders.get(id(owner))
-    return None if recorder is None else recorder.identity(saved.data)
+def _original_of(saved: Any) -> Callable[[Tensor], Tensor]:
+    """What turns the tensor that autograd unpacks from `saved` into the one that was saved."""
+    recorder = _recorders.get(id(getattr(getattr(saved, "unpack_hook", None), "__self__", None)))
+    if recorder is None:
+        return lambda tensor: tensor
+    packed = saved.data
+    identity = recorder.identity(packed)
 
+    def original(tensor: Tensor) -> Tensor:
+        if isinstance(
+            identity, tuple
+        ):  # It has died, so this tensor takes its place for all nodes.
+            tensor.__class__, tensor.__dict__ = identity
+            return recorder.revive(packed, tensor)
+        return tensor if identity is None else identity
 
-def _with_identity(tensor: Tensor, identity: Any) -> Tensor:
-    if isinstance(
-        identity, tuple
-    ):  # The original has died, and only its class and attributes live.
-        tensor.__class__, tensor.__dict__ = identity
-    return identity if isinstance(identity, Tensor) else tensor
+    return original
 
 
 def _install_originals(undo: contextlib.ExitStack) -> None:
@@ -280,11 +281,11 @@ def _install_originals(undo: contextlib.ExitStack) -> None:
 
     def saved_tensors(ctx: Any) -> tuple[Tensor, ...]:
         # These come first, since a Function may ask for its tensors to be cleared on access.
-        identities = list(map(_identity_of, ctx._raw_saved_tensors))
+        originals = list(map(_original_of, ctx._raw_saved_tensors))
         tensors = native.__get__(ctx)
-        if len(identities) != len(tensors):  # They are the tensors that were saved for `jvp`.
+        if len(originals) != len(tensors):  # They are the tensors that were saved for `jvp`.
             return tensors
-        return tuple(map(_with_identity, tensors, identities))
+        return tuple(original(tensor) for original, tensor in zip(originals, tensors))
 
     owner = torch.autograd.function.BackwardCFunction
     _override(undo, owner, "saved_tensors", property(saved_tensors))

@@ -55,7 +55,9 @@ def atomic_index_add():
     """As on CUDA: the same terms, added in another order at each call."""
 
     def index_add(x, dim, index, source, alpha=1):
-        order = torch.from_numpy(np.random.default_rng(random.getrandbits(32)).permutation(len(index)))
+        order = torch.from_numpy(
+            np.random.default_rng(random.getrandbits(32)).permutation(len(index))
+        )
         return x.clone().index_add_(dim, index[order], source[order], alpha=alpha)
 
     library = torch.library.Library("aten", "IMPL")
@@ -74,15 +76,23 @@ def test_rounding_noise_before_a_layer_norm_is_not_refused(nodes):
 
     def gradient(region):
         torch.manual_seed(0)
-        ws, h = (torch.randn(12, 64, 64) / 8).float().requires_grad_(), torch.randn(nodes, 64).float()
+        ws, h = (
+            (torch.randn(12, 64, 64) / 8).float().requires_grad_(),
+            torch.randn(nodes, 64).float(),
+        )
         source, target = torch.randint(nodes, (2, 8 * nodes))
         with region:
             for w in ws:
-                h = F.layer_norm(h + torch.zeros_like(h).index_add(0, target, (h @ w)[source]) / 8, (64,))
+                h = F.layer_norm(
+                    h + torch.zeros_like(h).index_add(0, target, (h @ w)[source]) / 8, (64,)
+                )
         return torch.autograd.grad((h * torch.randn(nodes, 64).float()).sum(), ws)[0]
 
     with atomic_index_add():
-        expected, actual = gradient(contextlib.nullcontext()), gradient(checkpointing.rematerialize(block_size=40))
+        expected, actual = (
+            gradient(contextlib.nullcontext()),
+            gradient(checkpointing.rematerialize(block_size=40)),
+        )
     assert (actual - expected).norm() < 1e-4 * expected.norm()
 
 

@@ -31,6 +31,8 @@ def test_the_profiler_sees_each_allocation_and_its_size():
 def test_resident_memory_is_a_small_part_of_the_plain_runs():
     def peak(method):
         command = ["-m", "benchmarks.measure", "--peak", f'["{method}", "wave", "cpu", 400, {{}}]']
-        return float(subprocess.check_output([sys.executable, *command], cwd=Path(__file__).parents[2]))
+        return float(
+            subprocess.check_output([sys.executable, *command], cwd=Path(__file__).parents[2])
+        )
 
     assert peak("rematerialize") < peak("plain") / 5

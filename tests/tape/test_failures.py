@@ -46,10 +46,8 @@ def failing_at_call(number, error):
     calls = itertools.count()
 
     def trace(frame, event, _):
-        # Python does not raise from a finalizer, and a failure cannot undo the clean-up itself.
         names = {f.f_code.co_name for f, _ in traceback.walk_stack(frame)}
-        is_exempt = names & {"__del__", "release", "stop", "remove_saved_tensor_hooks", "take_back"}
-        is_exempt = is_exempt or frame.f_code.co_name in ("set_multithreading", "<lambda>", "_add")
+        is_exempt = names & {"__del__", "release", "take_back", "_add"}  # A finalizer cannot raise.
         is_start = frame.f_lasti <= 8 and frame.f_code.co_filename.startswith(PACKAGE)
         if is_start and not is_exempt and next(calls) == number:
             raise error
@@ -155,3 +153,15 @@ def test_a_very_long_chain_is_freed_without_recursion():
             h = h + 1
     del h, saved
     assert_nothing_is_left()
+
+
+def test_an_interrupt_without_grad_does_not_wait_for_the_end_of_the_region(monkeypatch):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(tape.Tape, "why_not_recorded_without_grad", interrupt)
+    h, steps = torch.ones(4), 0
+    with pytest.raises(KeyboardInterrupt), rematerialize(), torch.no_grad():
+        while (steps := steps + 1) < 100:
+            h = h.sin()
+    assert steps < 3

@@ -1,5 +1,6 @@
 """A saved tensor behaves as it does plainly: its identity, later writes to it, and outer hooks."""
 
+import concurrent.futures
 import threading
 
 import numpy as np
@@ -254,7 +255,7 @@ def test_verification_sees_what_a_sum_does_not(dtype, change):
 
 
 @pytest.mark.host
-@pytest.mark.parametrize("lowest", [-float("inf"), torch.finfo(torch.float32).min])
+@pytest.mark.parametrize("lowest", [-float("inf"), -1e9, torch.finfo(torch.float32).min])
 def test_a_mask_hides_no_change_in_the_other_elements(lowest):
     shift, h = torch.rand(1024, 1024).float(), leaf(1).float()
     mask = torch.ones(1024, 1024).triu(1).bool()
@@ -277,6 +278,7 @@ def test_a_replay_that_changes_a_shape_is_refused(verify, new):
         total.backward()
 
 
+@pytest.mark.host
 def test_an_input_that_is_freed_before_backward_is_refused():
     shift, h = torch.randn(500, 500), leaf(1)
     with rematerialize(block_size=6):
@@ -301,3 +303,48 @@ def test_dropout_on_a_cpu_is_replayed_from_its_bits(dtype):
         return found
 
     rematerialized_agrees(scenario)
+
+
+def test_a_node_assigns_data_to_an_input_that_another_has_saved():
+    class Reassign(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, h):
+            ctx.save_for_backward(h)
+            return h + 0
+
+        @staticmethod
+        def backward(ctx, grad):
+            (h,) = ctx.saved_tensors
+            h.data = h.data / 2
+            return grad
+
+    rematerialized_agrees(loop(lambda h, _: h.sin() + Reassign.apply(h)), block_size=9)
+
+
+def test_a_tensor_is_given_other_data_and_then_updated():
+    def scenario(within):
+        shift = torch.randn(400, 400)
+
+        def step(h, _):
+            h = h + shift
+            shift.data = shift.data / 2
+            shift.add_(0.1)
+            return h
+
+        return loop(step, size=400, steps=6)(within)
+
+    rematerialized_agrees(scenario, block_size=9)
+
+
+@pytest.mark.host
+def test_backward_runs_on_another_thread_while_the_region_records():
+    def scenario(within):
+        w, found = rotation(64), []
+        with concurrent.futures.ThreadPoolExecutor(1) as pool, within():
+            for h in torch.randn(8, 64, 64):
+                for _ in range(30):
+                    h = torch.sin(h @ w)
+                found.append(pool.submit(torch.autograd.grad, h.sum(), w))
+        return [future.result() for future in found]
+
+    rematerialized_agrees(scenario, block_size=23)

@@ -123,10 +123,22 @@ py::object Recorder::identity(py::handle object) const {
                                                   : none_if_null(entry.identity);
 }
 
+at::Tensor Recorder::revive(py::handle object, const at::Tensor& tensor) {
+  const Packed* packed = as_packed(object);
+  TORCH_CHECK_TYPE(packed, "Only a packed tensor can be revived.");
+  SavedTensor& entry = *packed->entry;
+  if (!entry.tensor.defined() && entry.saved->storage.is_alias_of(tensor.storage())) {
+    entry.tensor = tensor;
+    entry.saved->tensors.emplace_back(packed->entry);
+  }
+  return entry.tensor.defined() ? entry.tensor : tensor;
+}
+
 std::unique_ptr<Replay> Recorder::plan_replay(py::handle object, int64_t first_position,
                                               int64_t first_mass, bool makes_room) {
   const Packed* packed = as_packed(object);
   TORCH_CHECK_TYPE(packed && packed->entry->saved, "Only a dropped tensor can be replayed.");
+  pool_.claim(counts_->most_saved);
   const auto wanted = neighbours_of(*packed, first_position, first_mass);
   if (makes_room) {
     saved_->drop_all_but(policy_, wanted);

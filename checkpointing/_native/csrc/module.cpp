@@ -84,6 +84,7 @@ void bind_recorder(py::module_& module) {
       .def("close", &Recorder::close)
       .def("introduce", &Recorder::introduce)
       .def("identity", &Recorder::identity)
+      .def("revive", &Recorder::revive)
       .def("cut", &Recorder::cut)
       .def("drop", &Recorder::drop)
       .def("history", &Recorder::history)

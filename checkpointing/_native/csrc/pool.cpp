@@ -9,6 +9,7 @@
 #include <bit>
 #include <deque>
 #include <mutex>
+#include <utility>
 
 namespace checkpointing {
 namespace {
@@ -37,6 +38,12 @@ class Pool final : public c10::Allocator {
       lent_.clear();
       lent_bytes_ = most_lent_bytes_ = 0;
     }
+  }
+
+  void add_claim(int64_t change) {
+    std::lock_guard lock(mutex_);
+    claimed_bytes_ += change;
+    free_idle_blocks(claimed_bytes_);
   }
 
   c10::DataPtr allocate(size_t nbytes) override {
@@ -118,6 +125,7 @@ class Pool final : public c10::Allocator {
     idle_bytes_ += found->second;
     lent_bytes_ -= found->second;
     lent_.erase(found);
+    free_idle_blocks(claimed_bytes_);
     return true;
   }
 
@@ -131,6 +139,7 @@ class Pool final : public c10::Allocator {
   c10::Allocator* const default_ = c10::GetDefaultCPUAllocator();
   std::mutex mutex_;
   int leases_ = 0;
+  int64_t claimed_bytes_ = 0;
   ska::flat_hash_map<void*, size_t> lent_;  // The size of each block that is in use.
   std::deque<Block> idle_;                  // The oldest comes first.
   size_t lent_bytes_ = 0;
@@ -142,7 +151,14 @@ class Pool final : public c10::Allocator {
 
 PoolLease::PoolLease() { Pool::instance().add_leases(1); }
 
-PoolLease::~PoolLease() { Pool::instance().add_leases(-1); }
+PoolLease::~PoolLease() {
+  claim(0);
+  Pool::instance().add_leases(-1);
+}
+
+void PoolLease::claim(int64_t nbytes) {
+  Pool::instance().add_claim(nbytes - std::exchange(claimed_, nbytes));
+}
 
 bool is_pool_installed() { return c10::GetCPUAllocator() == &Pool::instance(); }
 

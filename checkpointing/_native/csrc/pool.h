@@ -5,6 +5,8 @@
 // while a lease lives, large CPU tensors come from a pool that keeps freed blocks whole.
 #pragma once
 
+#include <cstdint>
+
 namespace checkpointing {
 
 class PoolLease {
@@ -13,6 +15,12 @@ class PoolLease {
   ~PoolLease();
   PoolLease(const PoolLease&) = delete;
   PoolLease& operator=(const PoolLease&) = delete;
+
+  // The pool keeps no more idle bytes than its leases claim in all.
+  void claim(int64_t nbytes);
+
+ private:
+  int64_t claimed_ = 0;
 };
 
 // Whether the pool is PyTorch's CPU allocator at present.

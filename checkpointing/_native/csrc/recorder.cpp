@@ -18,6 +18,19 @@ bool covers_its_storage(const at::Tensor& target, const TensorArguments& tensors
          target.is_non_overlapping_and_dense();
 }
 
+// Whether a signal's handler has raised it, as it does `KeyboardInterrupt` or `SystemExit`.
+bool is_interrupt(const std::exception_ptr& error) {
+  try {
+    if (error) {
+      std::rethrow_exception(error);
+    }
+  } catch (const py::error_already_set& raised) {
+    return !raised.matches(PyExc_Exception);
+  } catch (...) {
+  }
+  return false;
+}
+
 }  // namespace
 
 Recorder::Recorder(py::object policy, std::shared_ptr<Counts> counts, bool verify)
@@ -354,6 +367,7 @@ std::pair<std::vector<int64_t>, std::vector<int64_t>> Recorder::history(size_t l
 void Recorder::cut(bool sever) {
   cut_position_ = counts_->operators;
   storages_.sweep(sever);
+  pool_.claim(counts_->most_saved);
 }
 
 void Recorder::before_foreign_write(const at::Tensor& tensor) {
@@ -365,8 +379,26 @@ void Recorder::before_foreign_write(const at::Tensor& tensor) {
 }
 
 void Recorder::defer(std::exception_ptr error) {
-  if (!deferred_) {
-    deferred_ = std::move(error);
+  if (deferred_) {
+    return;
+  }
+  deferred_ = std::move(error);
+  // Without grad, no hook may be called for a long time, and an interrupt must not wait for one.
+  if (is_interrupt(deferred_) && Py_AddPendingCall(&raise_interrupt, this) == 0) {
+    c10::raw::intrusive_ptr::incref(this);
+  }
+}
+
+int Recorder::raise_interrupt(void* recorder) {
+  const auto self = c10::intrusive_ptr<Recorder>::reclaim(static_cast<Recorder*>(recorder));
+  try {
+    if (is_interrupt(self->deferred_)) {
+      self->raise_deferred();
+    }
+    return 0;
+  } catch (py::error_already_set& interrupt) {
+    interrupt.restore();
+    return -1;
   }
 }
 

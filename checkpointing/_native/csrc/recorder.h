@@ -53,6 +53,7 @@ class Recorder final : public c10::intrusive_ptr_target {
   py::object pack(py::handle object, const SaveSite* site);
   py::object unpack(py::handle object, bool checks_version, bool is_recording);
   py::object identity(py::handle object) const;
+  at::Tensor revive(py::handle object, const at::Tensor& tensor);
   void close();
   void cut(bool sever);
   void drop(int64_t allowance) { saved_->drop(policy_, allowance); }
@@ -65,6 +66,7 @@ class Recorder final : public c10::intrusive_ptr_target {
 
  private:
   void raise_deferred();
+  static int raise_interrupt(void* recorder);
   int64_t context_of(const Operator& op) const;
   void note_streams(c10::ArrayRef<c10::IValue> arguments, const TensorArguments& tensors);
   void find_targets(OpenCall& call, const TensorArguments& tensors);

@@ -107,7 +107,7 @@ int64_t Replay::run(const std::set<int>& cuts) {
     ++counts_->recomputed;
   }
   for (Needed& source : needed_) {
-    if (source.wanted && source.wanted->state == Saved::State::kDropped) {
+    if (source.stored && source.wanted && source.wanted->state == Saved::State::kDropped) {
       load(source);
     }
   }

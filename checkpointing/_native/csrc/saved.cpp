@@ -172,13 +172,13 @@ void SavedStorages::try_to_drop(py::handle policy, const c10::intrusive_ptr<Save
   if (keep_if_not_recomputable(policy, *saved)) {
     return;
   }
-  if (has_one_owner(saved->storage) && !take_sketch(policy, *saved)) {
-    keep(policy, *saved, policy.attr("FOREIGN"));
-  } else if (has_one_owner(saved->storage)) {  // Another thread may have unpacked it meanwhile.
+  if (!has_one_owner(saved->storage)) {
+    shared_.emplace_back(saved);
+  } else if (take_sketch(policy, *saved)) {
     set_state(*saved, Saved::State::kDropped);
     std::exchange(saved->storage, {});
   } else {
-    shared_.emplace_back(saved);
+    keep(policy, *saved, policy.attr("FOREIGN"));
   }
 }
 

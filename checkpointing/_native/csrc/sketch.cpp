@@ -5,8 +5,10 @@
 #include <ATen/core/Tensor.h>
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <cstring>
+#include <limits>
 #include <span>
 
 namespace checkpointing {
@@ -49,18 +51,44 @@ const std::array<Sum, kWidth>& column_weights() {
   return weights;
 }
 
-template <class Sum, class Element, class Convert>
-HostSketch project(std::span<const Element> elements, size_t offset, Convert&& convert) {
+// The bits of a float's magnitude. As an integer they grow like its logarithm.
+template <class Float>
+auto magnitude_bits(Float number) {
+  using Bits = std::conditional_t<sizeof(Float) == 4, int32_t, int64_t>;
+  return std::bit_cast<Bits>(number) & std::numeric_limits<Bits>::max();
+}
+
+// This is the identity up to 1, and beyond that it adds 1 for each doubling. Without it, an
+// attention mask would hide all the other elements. It is finite even for an infinity and for a
+// NaN.
+template <class Float>
+Float compress(Float number) {
+  const auto bits = magnitude_bits(number);
+  const auto one = magnitude_bits(Float(1));
+  const auto up_to_one = bits < one ? bits : one;
+  const Float doublings =
+      static_cast<Float>(bits - up_to_one) * std::numeric_limits<Float>::epsilon();
+  return std::copysign(std::bit_cast<Float>(up_to_one) + doublings, number);
+}
+
+template <class Element, class Sum>
+HostSketch sketch_floats(Chunk chunk) {
+  const std::span elements(reinterpret_cast<const Element*>(chunk.bytes.data()),
+                           chunk.bytes.size() / sizeof(Element));
   const std::array<Sum, kWidth>& weights = column_weights<Sum>();
   HostSketch sketch{};
+  decltype(magnitude_bits(Sum())) largest[kLanes] = {};
   for (size_t start = 0; start < elements.size(); start += kWidth) {
     const auto row = elements.subspan(start, std::min(kWidth, elements.size() - start));
     Sum products[kLanes] = {};
     Sum squares[kLanes] = {};
     const auto add = [&](size_t column, size_t lane) {
-      const Sum element = convert(row[column]);
-      products[lane] += weights[column] * element;
-      squares[lane] += element * element;
+      const auto element = static_cast<Sum>(row[column]);
+      const Sum compressed = compress(element);
+      products[lane] += weights[column] * compressed;
+      squares[lane] += compressed * compressed;
+      const auto bits = magnitude_bits(element);
+      largest[lane] = bits > largest[lane] ? bits : largest[lane];
     };
     size_t column = 0;
     for (; column + kLanes <= row.size(); column += kLanes) {
@@ -72,7 +100,7 @@ HostSketch project(std::span<const Element> elements, size_t offset, Convert&& c
     for (; column < row.size(); ++column) {
       add(column, column % kLanes);
     }
-    const double row_weight = random_weight(kWidth + offset + start);
+    const double row_weight = random_weight(kWidth + chunk.offset + start);
     for (size_t lane = 0; lane < kProjections; ++lane) {
       const auto total = [&](const Sum* sums) {
         return (sums[lane] + sums[lane + 4]) + (sums[lane + 8] + sums[lane + 12]);
@@ -81,29 +109,7 @@ HostSketch project(std::span<const Element> elements, size_t offset, Convert&& c
       sketch[kProjections] += total(squares);
     }
   }
-  return sketch;
-}
-
-template <class Element, class Sum>
-HostSketch sketch_floats(Chunk chunk) {
-  const std::span elements(reinterpret_cast<const Element*>(chunk.bytes.data()),
-                           chunk.bytes.size() / sizeof(Element));
-  HostSketch sketch =
-      project<Sum>(elements, chunk.offset, [](Element x) { return static_cast<Sum>(x); });
-  if (std::isfinite(sketch[kProjections])) {
-    return sketch;
-  }
-  // An infinity, or a mask of the lowest float, would hide all the other elements.
-  constexpr double kHuge = 1e18;
-  bool has_nan = false;
-  sketch = project<double>(elements, chunk.offset, [](Element x) {
-    const auto element = static_cast<double>(x);
-    return std::abs(element) < kHuge ? element : element > 0 ? 1.3 : -1.9;
-  });
-  for (Element element : elements) {
-    has_nan |= std::isnan(static_cast<Sum>(element));
-  }
-  sketch.back() = has_nan ? NAN : INFINITY;
+  sketch.back() = std::isnan(std::bit_cast<Sum>(std::ranges::max(largest))) ? NAN : 0;
   return sketch;
 }
 

@@ -11,8 +11,8 @@
 
 namespace checkpointing {
 
-// For floats: four random projections, the norm, and a last number that is NaN if any element is,
-// and otherwise infinite if any is huge. For any other type: a checksum.
+// For floats: four random projections, the norm, and a last number that is NaN if any element is.
+// For any other type: a checksum.
 using HostSketch = std::array<double, 6>;
 
 HostSketch sketch_on_host(const c10::Storage& storage, c10::ScalarType dtype);

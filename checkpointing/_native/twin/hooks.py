@@ -35,7 +35,7 @@ class Recorder(Observer):
 
     def close(self) -> None:
         self._storages.clear()
-        with modes.without_modes():
+        with modes.without_function_modes(), modes.without_dispatch_modes():
             self._saved.settle()
 
     def introduce(self, tensor: Tensor) -> None:
@@ -43,16 +43,17 @@ class Recorder(Observer):
 
     @hidden_from_dynamo
     def pack(self, tensor: Tensor) -> Any:
-        with modes.without_modes():
+        with modes.without_function_modes(), modes.without_dispatch_modes():
             is_output, is_plain = self._is_output(tensor), storage_behind(tensor) is not None
         if not is_plain:
             return self._policy.pack_unusual(tensor, is_output)
-        with modes.without_modes():
+        with modes.without_function_modes(), modes.without_dispatch_modes():
             saved = self._saved_for(tensor) if self._is_open else None
             if is_output:  # A node must not hold its own output, which holds the node.
                 entry = SavedTensor(saved, tensor.detach(), None)
             else:
-                entry = SavedTensor(saved, tensor, (type(tensor), vars(tensor)))
+                same = (e for e in (saved.tensors if saved else ()) if e.tensor is tensor)
+                entry = next(same, SavedTensor(saved, tensor, (type(tensor), vars(tensor))))
             if saved is not None:
                 saved.tensors.add(entry)
             return Packed(entry, version(tensor), self._latest_position(), self._counts.mass)
@@ -68,9 +69,21 @@ class Recorder(Observer):
             return self._policy.identity_of_unusual(packed)
         entry = packed.entry
         if entry.saved is not None:
-            with modes.without_modes():
+            with modes.without_function_modes(), modes.without_dispatch_modes():
                 self._saved.expect_unseen_writes(entry.saved)
         return entry.identity if entry.tensor is None or entry.identity is None else entry.tensor
+
+    def revive(self, packed: Packed, tensor: Tensor) -> Tensor:
+        entry = packed.entry
+        with modes.without_function_modes(), modes.without_dispatch_modes():
+            if (
+                entry.tensor is None
+                and entry.saved
+                and entry.saved.storage is storage_behind(tensor)
+            ):
+                entry.tensor = tensor
+                entry.saved.tensors.add(entry)
+        return tensor if entry.tensor is None else entry.tensor
 
     def plan_replay(
         self, packed: Packed, first_position: int, first_mass: int, makes_room: bool
@@ -126,7 +139,7 @@ class Recorder(Observer):
         if not isinstance(packed, Packed):
             return self._policy.unpack_unusual(packed, checks_version)
         entry, saved = packed.entry, packed.entry.saved
-        with modes.without_modes():
+        with modes.without_function_modes(), modes.without_dispatch_modes():
             tensor, view = entry.tensor, entry.view
             if checks_version and entry.version() != packed.version:
                 shape = view.shape if tensor is None and view else entry.tensor.shape  # type: ignore[union-attr]

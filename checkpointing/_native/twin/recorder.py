@@ -104,7 +104,7 @@ class Observer(DispatchMode):
             self._node_at_latest_operator = next_node_number()
         if not self._is_open or (operator.is_view and not operator.written):
             return operator.call(*args, **kwargs)
-        with modes.without_modes():
+        with modes.without_function_modes(), modes.without_dispatch_modes():
             arguments = operator.in_order(args, kwargs)
             tensors = list(_tensors_among(operator, arguments))
             if operator.names and any(map(dispatches_in_python, types)):
@@ -120,10 +120,10 @@ class Observer(DispatchMode):
             outcome = self._policy.FOREIGN
             raise
         finally:
-            with modes.without_modes():
+            with modes.without_function_modes(), modes.without_dispatch_modes():
                 self._finish_writes(operator, targets, outcome)
         if not operator.is_view:
-            with modes.without_modes():
+            with modes.without_function_modes(), modes.without_dispatch_modes():
                 self._note_results(operator, flat_results(returned), outcome)
         return returned
 

@@ -82,7 +82,7 @@ class Replay:
                     is_temporary = value not in self._sources and value not in self._wanted
                     in_use -= value.nbytes * is_temporary
         for value, saved in self._wanted.items():
-            if saved.state is State.DROPPED:
+            if value in self._sources and saved.state is State.DROPPED:
                 self._load(value)
         return most
 

@@ -18,7 +18,7 @@ from torch import Tensor, UntypedStorage
 
 from ..._operators import Operator
 from ..._tensors import storage_behind, whole
-from ..._torch.objects import has_one_owner, version, version_witness_below_autograd
+from ..._torch.objects import owners_of, version, version_witness_below_autograd
 from .record import Counts, Value, nothing
 from .views import View, view_of
 
@@ -83,6 +83,13 @@ class SavedTensor:
         return version(self.witness if self.tensor is None else self.tensor)  # type: ignore[arg-type]
 
 
+def _is_last_owner(saved: Saved) -> bool:
+    """Whether no tensor lies on its storage, and the program does not hold the storage itself."""
+    assert saved.storage is not None
+    # The other reference is the argument's.
+    return not owners_of(saved.storage) and sys.getrefcount(saved.storage) <= 2
+
+
 class SavedStorages:
     """All the storages that autograd has saved in one region."""
 
@@ -120,7 +127,7 @@ class SavedStorages:
             self._release_tensors(saved)
             self._keep_if_not_recomputable(saved)
         for saved in list(self.all):
-            if saved.storage is not None and not has_one_owner(saved.storage):
+            if saved.storage is not None and owners_of(saved.storage):
                 self.expect_unseen_writes(saved)
 
     def expect_unseen_writes(self, saved: Saved) -> None:
@@ -157,18 +164,14 @@ class SavedStorages:
         self._release_tensors(saved)
         if self._keep_if_not_recomputable(saved):
             return
-        if has_one_owner(saved.storage):
-            if not self._take_sketch(saved, saved.storage):
-                self._keep(saved, self._policy.FOREIGN)
-                return
-            survivor = weakref.ref(saved.storage)  # The program may hold the storage object itself.
-            saved.storage = None
-            saved.storage = survivor()
-        if saved.storage is None:
+        if not _is_last_owner(saved):
+            self._shared.add(saved)
+        elif self._take_sketch(saved, saved.storage):
             saved.set_state(State.DROPPED)
+            saved.storage = None
             self._note_turnover(saved.nbytes)
         else:
-            self._shared.add(saved)
+            self._keep(saved, self._policy.FOREIGN)
 
     def _keep_if_not_recomputable(self, saved: Saved) -> bool:
         value, storage = saved.value, saved.storage
