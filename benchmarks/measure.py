@@ -67,7 +67,7 @@ def peak(
 ) -> float:
     """MiB above the level after a warm-up, in a fresh process.
 
-    With `in_use`, glibc returns each freed tensor at once, so that the figure is what a budget counts.
+    With `in_use`, glibc returns each freed tensor at once, so the figure is what a budget counts.
     """
     environment = {**os.environ, "MALLOC_MMAP_THRESHOLD_": "16384"} if in_use else None
     return in_fresh_process(

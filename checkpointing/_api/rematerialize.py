@@ -75,7 +75,8 @@ class Rematerializing:
         if any(runs_later(body) for runs_later in _RUNS_LATER):
             raise CheckpointError(
                 "rematerialize cannot decorate a generator or a coroutine, whose body runs after "
-                "the call has returned. Put `with rematerialize():` around the code that consumes it."
+                "the call has returned. Put `with rematerialize():` around the code that "
+                "consumes it."
             )
 
         @functools.wraps(fn, updated=() if isinstance(fn, nn.Module) else ("__dict__",))

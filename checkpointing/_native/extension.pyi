@@ -83,7 +83,7 @@ class Recorder:
         """
 
     def revive(self, packed: Any, tensor: Tensor, /) -> Tensor:
-        """Lets `tensor` take the place of an input that has died, unless another has. Returns that."""
+        """Returns what takes the place of an input that has died: `tensor`, unless another has."""
 
     def cut(self, sever: bool, /) -> None:
         """Ends a block. With `sever`, the operations that no saved tensor needs are freed."""
@@ -98,7 +98,7 @@ class Recorder:
         """
 
     def before_foreign_write(self, tensor: Tensor, /) -> None:
-        """Calls `copy_unless_weight` on the stored value in that tensor's storage, if it has one."""
+        """Calls `copy_unless_weight` on the stored value in that tensor's storage, if any."""
 
     def plan_replay(
         self, packed: Any, first_position: int, first_mass: int, makes_room: bool, /

@@ -72,7 +72,7 @@ class KernelBuffer:
 
 @functools.lru_cache(1024)
 def _covers(written: tuple[_Window, ...], window: _Window, nbytes: int) -> bool:
-    """Whether every element of `window` is in one of `written`. A loop asks this again and again."""
+    """Whether every element of `window` is in one of `written`. A loop asks this at each step."""
     if window in written:
         return True
     written = tuple(other for other in written if other.itemsize == window.itemsize)

@@ -160,7 +160,7 @@ def _why_kept(namespace: str, name: str) -> str | None:
         return "results of custom operators"
     if name == "lift_fresh":
         return "tensors made from Python or NumPy data"
-    # A grouped product leaves the rows after its last group unwritten, and later operators read them.
+    # A grouped product leaves the rows after its last group unwritten, and others read them.
     if name in _HIDDEN_STATE or name.startswith("resize") or "grouped_mm" in name:
         return f"results of {name}"
     return None

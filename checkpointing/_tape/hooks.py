@@ -22,7 +22,7 @@ class _Taken:
 
 
 class AfterOuterHooks:
-    """Calls the hooks around the region as autograd would, and drops the tensors that they return."""
+    """Calls the hooks around the region as autograd would, and drops the tensors they return."""
 
     def __init__(self, recorder: "Recorder", outer: Hooks, usage: Usage) -> None:
         self._recorder, self._usage = recorder, usage

@@ -1,4 +1,4 @@
-"""Why something is kept, as the report words it. The facts about an operator give further reasons."""
+"""Why something is kept, as the report words it. An operator's facts give further reasons."""
 
 INPUT = "input"  # The program itself holds a value from outside, so it is not reported.
 OVERWRITTEN = "inputs that were overwritten"

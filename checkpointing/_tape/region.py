@@ -3,8 +3,8 @@
 import contextlib
 import threading
 import weakref
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
@@ -38,7 +38,7 @@ class _Region:
             self._hooks = after.pack, after.unpack
         self._was_multithreaded = torch.autograd.is_multithreading_enabled()
         hooks = self._hooks
-        self._listeners = [
+        self._listeners: list[tuple[Any, Callable[..., Any]]] = [
             (patches.hook_allowance, lambda: outer is None and modes.saved_tensor_hooks() == hooks),
             (patches.numpy_watch, lambda tensor: recorder.before_foreign_write(tensor)),
         ]
@@ -94,7 +94,7 @@ def recording(
     placement = _placement(usage, budget, block_size)
     tape = Tape(usage, placement, tier)
     recorder = native.Recorder(tape, usage.counts, verify)
-    tape.recorder = weakref.proxy(recorder)
+    tape.recorder = cast("Recorder", weakref.proxy(recorder))
     patches.returning_saved_originals(recorder)
     region = _Region(recorder, usage)
     try:

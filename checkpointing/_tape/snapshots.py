@@ -32,7 +32,7 @@ class InputCopies:
 
     def consider(self, stored: StoredValue, *, is_read_whole: bool) -> None:
         is_small = stored.nbytes <= SMALL and not stored.is_weight
-        # Autograd itself refuses the update of a matrix of weights, and a data set is read in parts.
+        # Autograd itself refuses the update of a weight matrix, and a data set is read in parts.
         is_worthwhile = stored.nbytes <= SMALL or (is_read_whole and not stored.is_weight)
         if is_worthwhile and self._used[is_small] + stored.nbytes <= _ROOM_FOR_INPUTS:
             stored.copy_in_case()

@@ -169,6 +169,10 @@ def without_dispatch_modes() -> contextlib.AbstractContextManager[None]:
     return torch._C._ExcludeDispatchKeyGuard(_mode_keys())
 
 
+def without_inference_mode() -> contextlib.AbstractContextManager[None]:
+    return torch._C._InferenceMode(False)
+
+
 @contextlib.contextmanager
 def without_modes() -> Iterator[None]:
     with without_function_modes(), without_dispatch_modes():

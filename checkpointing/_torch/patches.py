@@ -75,7 +75,12 @@ def _replace(undo: contextlib.ExitStack, owner: Any, name: str, old: Any, new: A
 
 def _override(undo: contextlib.ExitStack, owner: type, name: str, new: Any) -> None:
     """Hides an attribute that `owner` inherits."""
-    undo.callback(lambda: vars(owner).get(name) is new and delattr(owner, name))
+
+    def remove() -> None:
+        if vars(owner).get(name) is new:
+            delattr(owner, name)
+
+    undo.callback(remove)
     setattr(owner, name, new)
 
 
@@ -230,8 +235,8 @@ def _install_hook_allowance(undo: contextlib.ExitStack) -> None:
     _replace(undo, owner, name, disable, unless_allowed)
 
 
-# While a listener returns True, this thread's `torch.func.grad` runs under saved-tensor hooks, which
-# it would refuse. They must leave its wrapped tensors alone. This can go once PyTorch does so itself.
+# While a listener returns True, its thread's `torch.func.grad` runs under saved-tensor hooks, which
+# it would refuse. They must leave its wrapped tensors alone. This can go once PyTorch allows that.
 hook_allowance = _Patch(_install_hook_allowance)
 
 

@@ -1,4 +1,4 @@
-"""The extension builds itself once, whatever goes wrong. A stand-in compiler copies a real build."""
+"""The extension builds itself once, whatever goes wrong. A mock compiler copies a real build."""
 
 import concurrent.futures
 import os

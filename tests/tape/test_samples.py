@@ -1,4 +1,4 @@
-"""PyTorch's own samples of operators and modules give the plain results, and are really replayed."""
+"""PyTorch's own samples of operators and modules give the plain results, and are replayed."""
 
 import contextlib
 import ctypes

@@ -8,6 +8,7 @@
 #include <bit>
 #include <cmath>
 #include <cstring>
+#include <functional>
 #include <limits>
 #include <span>
 
@@ -16,9 +17,10 @@ namespace {
 
 // The elements are taken as a matrix of this width. Each is weighted by its row and its column.
 constexpr size_t kWidth = 512;
-// Independent sums of this number let the compiler use vector instructions.
+// A row is padded to a multiple of this, which fills two vectors.
 constexpr size_t kLanes = 16;
 constexpr size_t kProjections = 4;
+constexpr float kLarge = 32;
 // A storage is sketched in chunks of this many bytes, which threads share out.
 constexpr size_t kChunk = 1 << 16;
 
@@ -58,58 +60,91 @@ auto magnitude_bits(Float number) {
   return std::bit_cast<Bits>(number) & std::numeric_limits<Bits>::max();
 }
 
-// This is the identity up to 1, and beyond that it adds 1 for each doubling. Without it, an
-// attention mask would hide all the other elements. It is finite even for an infinity and for a
-// NaN.
+// This is the identity up to `kLarge`, and beyond that it adds 1 for each doubling. Without it, an
+// attention mask would hide all the other elements. It is finite even for an infinity and a NaN.
 template <class Float>
 Float compress(Float number) {
   const auto bits = magnitude_bits(number);
-  const auto one = magnitude_bits(Float(1));
-  const auto up_to_one = bits < one ? bits : one;
-  const Float doublings =
-      static_cast<Float>(bits - up_to_one) * std::numeric_limits<Float>::epsilon();
-  return std::copysign(std::bit_cast<Float>(up_to_one) + doublings, number);
+  const auto large = magnitude_bits(Float(kLarge));
+  const auto clamped = bits < large ? bits : large;
+  const auto doublings = static_cast<Float>(bits - clamped) * std::numeric_limits<Float>::epsilon();
+  return std::copysign(std::bit_cast<Float>(clamped) + doublings, number);
+}
+
+template <class Sum>
+struct RowSums {
+  std::array<Sum, kProjections> products;
+  Sum squares;
+  bool is_small;  // No element is large, and none is a NaN.
+};
+
+// The length of `row` is a multiple of `kLanes`.
+template <class Sum>
+RowSums<Sum> sum_row(std::span<const Sum> row) {
+  // Compilers do not reorder sums of floats, so the vectors are spelt out.
+  typedef Sum Vector __attribute__((vector_size(32)));
+  constexpr size_t kSize = sizeof(Vector) / sizeof(Sum);
+  const Sum* weights = column_weights<Sum>().data();
+  Vector products[2] = {};
+  Vector squares[2] = {};
+  const auto add = [&](size_t column, size_t half) {
+    Vector elements;
+    Vector factors;
+    std::memcpy(&elements, row.data() + column, sizeof(Vector));
+    std::memcpy(&factors, weights + column, sizeof(Vector));
+    products[half] += factors * elements;
+    squares[half] += elements * elements;
+  };
+  for (size_t column = 0; column < row.size(); column += 2 * kSize) {
+    add(column, 0);
+    add(column + kSize, 1);
+  }
+  const Vector all_products = products[0] + products[1];
+  const Vector all_squares = squares[0] + squares[1];
+  RowSums<Sum> sums{{}, 0, true};
+#pragma GCC unroll 8
+  for (size_t lane = 0; lane < kSize; ++lane) {
+    sums.products[lane % kProjections] += all_products[lane];
+    sums.squares += all_squares[lane];
+    sums.is_small &= all_squares[lane] <= kLarge * kLarge;
+  }
+  return sums;
 }
 
 template <class Element, class Sum>
 HostSketch sketch_floats(Chunk chunk) {
   const std::span elements(reinterpret_cast<const Element*>(chunk.bytes.data()),
                            chunk.bytes.size() / sizeof(Element));
-  const std::array<Sum, kWidth>& weights = column_weights<Sum>();
   HostSketch sketch{};
-  decltype(magnitude_bits(Sum())) largest[kLanes] = {};
+  std::array<Sum, kWidth> buffer;
   for (size_t start = 0; start < elements.size(); start += kWidth) {
-    const auto row = elements.subspan(start, std::min(kWidth, elements.size() - start));
-    Sum products[kLanes] = {};
-    Sum squares[kLanes] = {};
-    const auto add = [&](size_t column, size_t lane) {
-      const auto element = static_cast<Sum>(row[column]);
-      const Sum compressed = compress(element);
-      products[lane] += weights[column] * compressed;
-      squares[lane] += compressed * compressed;
-      const auto bits = magnitude_bits(element);
-      largest[lane] = bits > largest[lane] ? bits : largest[lane];
-    };
-    size_t column = 0;
-    for (; column + kLanes <= row.size(); column += kLanes) {
+    const size_t size = std::min(kWidth, elements.size() - start);
+    std::span<const Sum> row(buffer.data(), (size + kLanes - 1) / kLanes * kLanes);
+    if (std::is_same_v<Element, Sum> && size == row.size()) {
+      row = {reinterpret_cast<const Sum*>(&elements[start]), size};
+    } else {
 #pragma omp simd
-      for (size_t lane = 0; lane < kLanes; ++lane) {
-        add(column + lane, lane);
+      for (size_t column = 0; column < size; ++column) {
+        buffer[column] = static_cast<Sum>(elements[start + column]);
       }
+      std::fill(buffer.begin() + size, buffer.begin() + row.size(), 0);
     }
-    for (; column < row.size(); ++column) {
-      add(column, column % kLanes);
+    // Compressing takes three times as long, and the squares show that most rows do not need it.
+    RowSums<Sum> sums = sum_row(row);
+    if (!sums.is_small) {
+      sketch.back() += std::isnan(sums.squares) ? NAN : 0;
+#pragma omp simd
+      for (size_t column = 0; column < row.size(); ++column) {
+        buffer[column] = compress(row[column]);
+      }
+      sums = sum_row<Sum>({buffer.data(), row.size()});
     }
     const double row_weight = random_weight(kWidth + chunk.offset + start);
     for (size_t lane = 0; lane < kProjections; ++lane) {
-      const auto total = [&](const Sum* sums) {
-        return (sums[lane] + sums[lane + 4]) + (sums[lane + 8] + sums[lane + 12]);
-      };
-      sketch[lane] += row_weight * total(products);
-      sketch[kProjections] += total(squares);
+      sketch[lane] += row_weight * sums.products[lane];
     }
+    sketch[kProjections] += sums.squares;
   }
-  sketch.back() = std::isnan(std::bit_cast<Sum>(std::ranges::max(largest))) ? NAN : 0;
   return sketch;
 }
 

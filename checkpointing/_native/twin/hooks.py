@@ -152,4 +152,5 @@ class Recorder(Observer):
             if self._is_open and self._storages.find(storage) is None:
                 memory = self._storages.meet(storage)
                 memory.value, memory.saved = weakref.ref(saved.value), weakref.ref(saved)
-            return view.on(storage, entry.witness)
+            with modes.without_inference_mode():
+                return view.on(storage, entry.witness)

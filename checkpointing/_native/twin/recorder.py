@@ -253,7 +253,7 @@ class Observer(DispatchMode):
         return memory
 
     def _before_writes(self, tensors: list[_Argument]) -> list[tuple[int, Tensor, int]]:
-        """Returns each plain tensor that will change, with its place in `tensors` and its version."""
+        """Returns each plain tensor that will change, with its slot and its version."""
         targets = []
         for slot, one in enumerate(tensors):
             if one.access is not Access.READ:

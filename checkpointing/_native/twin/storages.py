@@ -15,7 +15,7 @@ class Memory:
 
     def __init__(self) -> None:
         self.value: Callable[[], Value | None] = nothing
-        # The value, while it can be computed and is not stored. A stored one would keep the storage.
+        # The value, while it can be computed and is not stored, which would keep the storage.
         self.owned: Value | None = None
         self.saved: Callable[[], Any] = nothing
         self.why_kept: str | None = None  # The reason that `current` gives to a new value.
