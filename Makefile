@@ -39,13 +39,14 @@ lint: $(VENV)/.has-test $(VENV)/.has-lint
 	$(BIN)/clang-format --dry-run -Werror checkpointing/_native/csrc/*
 	CHECKPOINTING_CXXFLAGS="-O0 -Wall -Wextra -Werror" $(BIN)/python -m checkpointing build
 
-benchmark: $(VENV)/.has-equinox
+benchmark: $(VENV)/.has-equinox $(VENV)/.has-examples $(VENV)/.has-ecosystem
 	$(BIN)/python -m benchmarks
 	$(BIN)/python -m benchmarks.first_call
 	$(BIN)/python -m benchmarks.budgets
 	$(BIN)/python -m benchmarks.transforms
 	$(BIN)/python -m benchmarks.regions
 	$(BIN)/python -m benchmarks.rematerialize
+	$(BIN)/python -m benchmarks.libraries
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
