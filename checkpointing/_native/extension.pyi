@@ -23,6 +23,7 @@ class Counts:
     has_emptied: bool  # That number has fallen to zero since the policy cleared this.
     due_mass: int  # `on_due` is called before each operator while either of these is reached.
     due_position: int
+    due_contexts: set[int]  # It is also called in any of these.
 
 class Value:
     """One version of one storage."""

@@ -78,6 +78,12 @@ class CutFinder:
 
     def is_cheap(self, context: int, slack: float) -> bool:
         """Whether a cut in that context should store nearly the least, give or take that share."""
+        return self._costs.get(context, self.dearest) <= self._most(slack)
+
+    def cheap_contexts(self, slack: float) -> set[int]:
+        most = self._most(slack)
+        return {context for context, cost in self._costs.items() if cost <= most}
+
+    def _most(self, slack: float) -> float:
         # A large value that crosses every cut is stored once, and must not make all places alike.
-        spread = min(self.cheapest, self.dearest - self.cheapest)
-        return self._costs.get(context, self.dearest) <= self.cheapest + slack * spread
+        return self.cheapest + slack * min(self.cheapest, self.dearest - self.cheapest)

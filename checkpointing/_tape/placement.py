@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from .._native.extension import Replay, Value
     from .stored import StoredValue
 
-_SMALLEST_BLOCK = 1 << 19
+_SMALLEST_BLOCK, _SMALL_BLOCK = 1 << 19, 1 << 21
 _MOST_OPERATIONS = 10_000  # A longer block is ended even if it saves nothing, to free its record.
 _MOST_CUTS = 1000
 _EARLY = 300  # A budget is judged after this many operations, unless they repeat sooner.
@@ -57,12 +57,17 @@ class Placement:
         return self.due_bytes - self._saved_in_block() - self._stored_in_block
 
     def wants_cut(self, context: int) -> bool:
-        """A block that is due waits for a cheap place, and grows less particular meanwhile."""
-        overdue = 1 - self.bytes_until_due() / self.due_bytes
-        if self.counts.operators >= self.due_position or overdue >= self._patience:
+        if self.counts.operators >= self.due_position:
             return True
-        slack = 0.15 if 2 * overdue < 1 + self._patience else 0.6
-        return overdue >= 1 and self.finder.is_cheap(context, slack)
+        slack, _ = self._stage()
+        return slack is not None and (slack == math.inf or self.finder.is_cheap(context, slack))
+
+    def set_thresholds(self, allowance: int) -> None:
+        """Tells the recorder when the block may end or tensors must be dropped."""
+        counts, (slack, until_next_stage) = self.counts, self._stage()
+        counts.due_position = self.due_position
+        counts.due_mass = counts.mass + min(self._bytes_until_drop(allowance), until_next_stage)
+        counts.due_contexts = set() if slack is None else self.finder.cheap_contexts(slack)
 
     def cut(self, history: History, *, is_fresh: bool) -> None:
         """With `is_fresh`, no saved tensor depends on what lies before this cut."""
@@ -80,10 +85,6 @@ class Placement:
     def after_dropping(self, allowance: int) -> int:
         """More are dropped than need be, so that the policy is called only twice a block."""
         return max(allowance // 2, self._saved_in_block())
-
-    def bytes_until_asked(self, allowance: int) -> int:
-        """How many more bytes autograd may save before the policy is called again."""
-        return max(0, min(allowance - self.counts.resident + 1, self.bytes_until_due()))
 
     def is_old(self, value: "Value") -> bool:
         """Whether it was made before the previous block."""
@@ -137,6 +138,23 @@ class Placement:
     def finish(self, history: History) -> None:
         """The region has ended without an error."""
 
+    def _stage(self) -> tuple[float | None, int]:
+        """A block that is due waits for a cheap place, and grows less particular meanwhile.
+
+        Returns the slack that it allows now, which is None before it is due, and the bytes until
+        that changes.
+        """
+        size = self.due_bytes - self.bytes_until_due()
+        for slack, end in ((None, 1), (0.15, (1 + self._patience) / 2), (0.6, self._patience)):
+            if size < end * self.due_bytes:
+                return slack, min(math.ceil(end * self.due_bytes) - size, sys.maxsize // 2)
+        return math.inf, 0
+
+    def _bytes_until_drop(self, allowance: int) -> int:
+        """The current block is never dropped."""
+        has_older = self.counts.resident > self._saved_in_block()
+        return max(0, allowance - self.counts.resident + 1) if has_older else sys.maxsize
+
     def _before_cut(self, history: History) -> None:
         # A loop stays the same, so it is looked at less and less often.
         count, has_waited = len(self.cuts), -4 * self.bytes_until_due() > self.due_bytes
@@ -145,7 +163,9 @@ class Placement:
 
     def _after_cut(self) -> None:
         self.due_position = self.counts.operators + _MOST_OPERATIONS
-        self.due_bytes = max(self._least, self.usage.stored)
+        # Each block costs calls of the policy, so it gets room for some dozens of tensors.
+        enough = min(_SMALL_BLOCK, 64 * self.counts.largest)
+        self.due_bytes = max(self._least, enough, self.usage.stored)
 
     def _saved_in_block(self) -> int:
         return self.counts.mass - self.cuts[-1].mass
@@ -285,6 +305,9 @@ class WithinBudget(Placement):
         self._merge()
         spacing = (self.counts.mass - self.cuts[0].mass) // len(self.cuts)
         self.due_bytes = max(1, self._limit // 4, spacing)
+
+    def _bytes_until_drop(self, allowance: int) -> int:
+        return max(0, allowance - self.counts.resident + 1)
 
     def _note_largest(self) -> None:
         """Leaving room for one of over half the budget would only make every other replay tiny."""

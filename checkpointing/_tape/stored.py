@@ -71,7 +71,7 @@ class StoredValue:
         if self._in_tier is not None:
             return self._in_tier.get()[0]
         assert self._base is not None
-        if self._is_freed():
+        if self.shares_memory and self._is_freed():
             raise errors.freed()
         if self._is_updated():
             raise errors.updated(self.nbytes)

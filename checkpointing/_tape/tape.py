@@ -96,8 +96,7 @@ class Tape:
                 self._verifier.flush()
         self._usage.note_peak()
         placement.check()
-        counts.due_mass = counts.mass + placement.bytes_until_asked(allowance)
-        counts.due_position = placement.due_position
+        placement.set_thresholds(allowance)
 
     def note_stream(self, device: torch.device) -> None:
         self._ordering.note_stream(device)

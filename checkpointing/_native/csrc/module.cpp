@@ -19,6 +19,7 @@ void bind_record(py::module_& module) {
       .def_readwrite("largest", &Counts::largest)
       .def_readonly("storages", &Counts::storages)
       .def_readwrite("has_emptied", &Counts::has_emptied)
+      .def_readwrite("due_contexts", &Counts::due_contexts)
       .def_readwrite("due_mass", &Counts::due_mass)
       .def_readwrite("due_position", &Counts::due_position);
 

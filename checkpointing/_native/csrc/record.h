@@ -9,6 +9,7 @@
 #include <c10/util/intrusive_ptr.h>
 
 #include <limits>
+#include <unordered_set>
 
 #include "calls.h"
 
@@ -72,6 +73,7 @@ struct Counts {
   // The policy is called before the first operator at which either of these has been reached.
   int64_t due_mass = 0;
   int64_t due_position = 0;
+  std::unordered_set<int64_t> due_contexts;  // It is also called in any of these.
 };
 
 }  // namespace checkpointing

@@ -51,7 +51,8 @@ void Recorder::begin(OpenCall& call, c10::ArrayRef<c10::IValue> arguments,
     if (call.outer == nullptr && !why_paused) {
       storages_.sweep_if_grown();
       if (counts_->mass >= counts_->due_mass || counts_->operators >= counts_->due_position ||
-          counts_->has_emptied) {
+          counts_->has_emptied ||
+          (!counts_->due_contexts.empty() && counts_->due_contexts.contains(context_of(op)))) {
         call_method(policy_, "on_due", context_of(op));
       }
     }

@@ -99,3 +99,4 @@ class Counts:
     has_emptied: bool = False
     due_mass: int = 0
     due_position: int = 0
+    due_contexts: set[int] = dataclasses.field(default_factory=set)

@@ -140,7 +140,9 @@ class Observer(DispatchMode):
                 self._policy.note_stream(device)
         counts, context = self._counts, hash((id(operator), self._previous))
         is_due = counts.mass >= counts.due_mass or counts.operators >= counts.due_position
-        if (is_due or counts.has_emptied) and self.why_paused is None:
+        if (
+            is_due or counts.has_emptied or context in counts.due_contexts
+        ) and self.why_paused is None:
             self._policy.on_due(context)
         why = self._why_not_recorded(operator, tensors)
         return why or self._record(operator, arguments, tensors, context)
