@@ -133,7 +133,7 @@ def is_tensor_container(kind: type) -> bool:
 def version_witness(tensor: Tensor) -> Tensor:
     """A tensor that shares the version counter of `tensor`, but not its memory."""
     if tensor.is_inference():  # It has no counter.
-        return _nothing(tensor.device)
+        return _nothing(tensor.device).detach()  # The caller may assign to its `.data`.
     # Some backends accept new data only if it has the same conjugate and negative bits.
     tensor = tensor.conj() if tensor.is_conj() else tensor
     witness = (with_negative_bit(tensor) if tensor.is_neg() else tensor).detach()

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from benchmarks import measure, offload
+from benchmarks import offload
 
 from ..storage.stand_in import StandIn
 
@@ -20,7 +20,6 @@ def test_verdict(monkeypatch, capsys, slowdown, states_gained, met):
     monkeypatch.setattr(offload, "typical_seconds", reading(iter([1.0, 1.5, 3.0])))
     monkeypatch.setattr(offload, "peak_of", reading(iter([5, 5 + states_gained * state, 5, 9])))
     monkeypatch.setattr(offload, "ratio", lambda *_: slowdown)
-    monkeypatch.setattr(measure, "_keep_freed_memory", lambda: None)  # It would outlast the test.
     with StandIn() as accelerator:
         assert offload.run("cpu", side=8, rounds=1) == met
     assert accelerator.offloads >= offload.MORE_BLOCKS
