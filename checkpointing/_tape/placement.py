@@ -40,6 +40,7 @@ class Placement:
     """
 
     merges = False  # Whether a stored state may be dropped, and computed again from an earlier one.
+    budget: int | None = None
     _patience = 2  # A block that is due may grow to this many times its size.
 
     def __init__(self, usage: Usage) -> None:
@@ -214,6 +215,7 @@ class WithinBudget(Placement):
 
     def __init__(self, usage: Usage, limit: int) -> None:
         super().__init__(usage)
+        self.budget = limit
         self._limit, self._temporaries = limit, 0
         self._largest = 0  # The size of the largest saved storage that replays leave room for.
         self._accepted = self._warned = False

@@ -66,7 +66,7 @@ class Tape:
             tier,
         )
         self._ordering = Ordering()
-        self._verifier = verification.Verifier(self._ordering)
+        self._verifier = verification.Verifier(self._ordering, placement.budget)
         self._input_copies, self._snapshots = InputCopies(), Snapshots(usage)
         self._latest_snapshot: Snapshot | None = None
         self._stored: weakref.WeakSet[StoredValue] = weakref.WeakSet()

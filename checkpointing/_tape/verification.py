@@ -1,6 +1,7 @@
 """Tells whether a replay has given the saved tensors again, up to rounding."""
 
 import functools
+import sys
 from typing import Any
 
 import torch
@@ -10,12 +11,14 @@ from .._operators import Operator
 from .._replay.compare import Comparison
 from .._replay.readback import Readback, Sketch, projection_weights, read_back, value_of
 from .._storage import streams
+from .._tensors import SMALL
 from .._torch.modes import rounding_of
 from . import errors
 from .ordering import Ordering
 
 _FEWEST_STRETCHES = 32
-_BATCH_BYTES = 1 << 22  # This much is copied at a time, unless one tensor on a device is larger.
+_BATCH_BYTES = 1 << 22  # About this much is copied at a time.
+_MOST_PARTS = 16  # Each part of a large tensor costs kernels of its own.
 
 
 def _sketches(bases: list[Tensor]) -> Tensor:
@@ -25,12 +28,21 @@ def _sketches(bases: list[Tensor]) -> Tensor:
     the elements. Large elements are compressed first, or an attention mask would hide the others.
     The extension has a quicker sketch of its own for the CPU.
     """
-    rows = bases[0][None] if len(bases) == 1 else torch.stack(bases)
+    rows = torch.stack(bases)
     if rows.is_complex():
         rows = torch.view_as_real(rows).flatten(1)
     if rows.is_floating_point() and rows.element_size() > 1:
-        return _project(rows.asinh().nan_to_num_(1000, 100, -100))
+        return _project(rows.asinh_().nan_to_num_(1000, 100, -100))
     return _project(rows.view(torch.uint8).double() if rows.is_cpu else rows.float())
+
+
+def _sketches_by_parts(bases: list[Tensor], batch_bytes: int) -> Tensor:
+    """A large tensor is copied one part at a time."""
+    length = max(batch_bytes // bases[0].element_size(), -(-len(bases[0]) // _MOST_PARTS))
+    if len(bases[0]) <= length:
+        return _sketches(bases)
+    parts = zip(*(base.split(length) for base in bases))
+    return torch.cat([_sketches(list(part)) for part in parts], dim=1)
 
 
 def _project(rows: Tensor) -> Tensor:
@@ -54,15 +66,16 @@ class _Batch:
         self.bases.append(base)
         return Readback(functools.partial(self._row, len(self.bases) - 1), self._streams)
 
-    def launch(self) -> None:
-        self._sketches = read_back(_sketches(self.bases))
+    def launch(self, batch_bytes: int) -> None:
+        self._sketches = read_back(_sketches_by_parts(self.bases, batch_bytes))
 
     def _row(self, index: int) -> Tensor:
         return value_of(self._sketches)[index]
 
 
 class Verifier:
-    def __init__(self, ordering: Ordering) -> None:
+    def __init__(self, ordering: Ordering, budget: int | None) -> None:
+        self._batch_bytes = min(_BATCH_BYTES, max(SMALL, (budget or sys.maxsize) // 32))
         self._comparison, self._ordering = Comparison(), ordering
         self._batches: dict[tuple[torch.device, torch.dtype, int], _Batch] = {}
         self._batched_bytes = 0
@@ -71,20 +84,19 @@ class Verifier:
     def sketch(self, base: Tensor) -> Sketch:
         """On an accelerator, `base` is held and must stay as it is until `flush` is called."""
         if base.is_cpu:
-            parts = base.split(_BATCH_BYTES // base.element_size())
-            return torch.cat([_sketches([part])[0] for part in parts])
+            return _sketches_by_parts([base], self._batch_bytes)[0]
         key = base.device, base.dtype, len(base)
         if key not in self._batches:
             self._batches[key] = _Batch(base.device)
         sketch = self._batches[key].add(base)
         self._batched_bytes += base.nbytes
-        if self._batched_bytes >= _BATCH_BYTES:
+        if self._batched_bytes >= self._batch_bytes:
             self.flush()
         return sketch
 
     def flush(self) -> None:
         for key, batch in list(self._batches.items()):
-            batch.launch()
+            batch.launch(self._batch_bytes)
             self._ordering.join()  # The storages are freed now, and may belong to other streams.
             batch.bases = []
             del self._batches[key]

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from checkpointing import CheckpointError, checkpoint, gradient_checkpointing, rematerialize, scan
+from checkpointing._replay.readback import projection_weights
 from tests import simulator
 
 pytestmark = pytest.mark.simulator
@@ -168,6 +169,7 @@ def test_the_disk_does_not_wait_for_each_tensor():
 @pytest.mark.parametrize("budget", [None, 5 << 20])
 def test_rematerialize_never_waits_in_the_forward_pass_and_holds_its_budget(budget):
     h = w = leaf(256, 128)
+    projection_weights(w.device, w.dtype)  # A process copies them once, and waits for that.
     simulator.take_counts()
     torch.accelerator.reset_peak_memory_stats()
     before = torch.accelerator.memory_allocated()
