@@ -210,13 +210,13 @@ class WithinBudget(Placement):
     make room. A replay splits a long block again, by the plan that the loops use for a budget.
     """
 
+    budget: int
     merges = True
     _patience = 4
 
     def __init__(self, usage: Usage, limit: int) -> None:
         super().__init__(usage)
-        self.budget = limit
-        self._limit, self._temporaries = limit, 0
+        self.budget, self._temporaries = limit, 0
         self._largest = 0  # The size of the largest saved storage that replays leave room for.
         self._accepted = self._warned = False
         self.due_bytes = max(1, limit // 4)
@@ -226,8 +226,8 @@ class WithinBudget(Placement):
         if self._is_crowded():
             self._merge()
         # Until something must be dropped, there is no replay to leave room for.
-        is_ample = self.counts.saved + self.usage.fixed <= self._limit
-        return self._limit - self.usage.fixed if is_ample else self._room()
+        is_ample = self.counts.saved + self.usage.fixed <= self.budget
+        return self.budget - self.usage.fixed if is_ample else self._room()
 
     def after_dropping(self, allowance: int) -> int:
         return allowance - allowance // 8
@@ -245,14 +245,14 @@ class WithinBudget(Placement):
 
     def check(self) -> None:
         usage = self.usage
-        if self._accepted and not self._warned and usage.most_held > self._limit:
+        if self._accepted and not self._warned and usage.most_held > self.budget:
             self._warned = True
             kept = "".join(
                 f" It keeps {format_bytes(n)} of {why}." for why, n in usage.kept.items() if n
             )
             warn(
                 f"rematerialize holds {format_bytes(usage.most_held)}, which is over "
-                f"memory_budget={self._limit} ({format_bytes(self._limit)}), as its tensors have "
+                f"memory_budget={self.budget} ({format_bytes(self.budget)}), as its tensors have "
                 f"grown or cannot be replayed.{kept}"
             )
 
@@ -279,7 +279,7 @@ class WithinBudget(Placement):
         places, costs, chosen = replay.masses(), replay.crossing_bytes(), set()
         room = self._room() - self._largest
         for before, mass in itertools.pairwise([self.cuts[-1].mass, *masses]):
-            reach = min((mass - before) // 2, self._limit // 4)
+            reach = min((mass - before) // 2, self.budget // 4)
             first, last = (bisect.bisect(places, mass + distance) for distance in (-reach, reach))
             if candidates := range(max(1, first), last):
                 index = min(candidates, key=lambda i: (costs[i], abs(places[i] - mass)))
@@ -301,12 +301,12 @@ class WithinBudget(Placement):
         self._note_largest()
         # Replaying an operator takes the values in use, and room for its results.
         needed = self.finder.dearest + self._largest
-        self._temporaries = min(max(self._temporaries, needed), self._limit // 3)
+        self._temporaries = min(max(self._temporaries, needed), self.budget // 3)
         if not self._accepted and (self.finder.is_repeating or self.counts.operators >= _EARLY):
             self._require_room()
         self._merge()
         spacing = (self.counts.mass - self.cuts[0].mass) // len(self.cuts)
-        self.due_bytes = max(1, self._limit // 4, spacing)
+        self.due_bytes = max(1, self.budget // 4, spacing)
 
     def _bytes_until_drop(self, allowance: int) -> int:
         return max(0, allowance - self.counts.resident + 1)
@@ -314,31 +314,31 @@ class WithinBudget(Placement):
     def _note_largest(self) -> None:
         """Leaving room for one of over half the budget would only make every other replay tiny."""
         nbytes, self.counts.largest = self.counts.largest, 0
-        if not self._accepted or 2 * nbytes <= self._limit:
+        if not self._accepted or 2 * nbytes <= self.budget:
             self._largest = max(self._largest, nbytes)
 
     def _require_room(self) -> None:
-        if self.counts.most_saved <= self._limit:
+        if self.counts.most_saved <= self.budget:
             return
         self._accepted = True
         least = 3 * (self.finder.dearest + self._largest)
-        if least > self._limit:
+        if least > self.budget:
             enough = (
                 least + least // 8
             )  # Another budget cuts elsewhere, and may measure a little more.
             raise CheckpointError(
-                f"memory_budget={self._limit} ({format_bytes(self._limit)}) is too small. The "
+                f"memory_budget={self.budget} ({format_bytes(self.budget)}) is too small. The "
                 f"smallest that would do is {enough} bytes ({format_bytes(enough)}), for a stored "
                 f"state, a replay's temporaries and saved tensors of {format_bytes(self._largest)}."
             )
 
     def _room(self) -> int:
         """What is left for saved tensors and more states. Going over beats a quadratic time."""
-        return max(self._limit - self.usage.fixed - self._temporaries, self._limit // 6)
+        return max(self.budget - self.usage.fixed - self._temporaries, self.budget // 6)
 
     def _is_crowded(self) -> bool:
         kept = self.usage.kept.total()
-        return self.usage.fixed - kept > max(self._limit // 2 - kept, self._limit // 4)
+        return self.usage.fixed - kept > max(self.budget // 2 - kept, self.budget // 4)
 
     def _merge(self) -> None:
         """Drops the cuts between the shortest blocks, until the stored states fit."""

@@ -85,10 +85,10 @@ def test_a_saved_tensor_that_the_program_holds_is_written_to_after_the_region(wr
     rematerialized_agrees(loop(step, after=after), block_size=9)
 
 
-@pytest.mark.host
-@pytest.mark.parametrize("passes", [1, 2])
-def test_one_node_writes_to_a_tensor_that_another_has_saved(passes):
-    class Scribble(torch.autograd.Function):
+def writing_in_backward(write):
+    """A Function that copies its input, and whose backward calls `write` with that input."""
+
+    class Writing(torch.autograd.Function):
         @staticmethod
         def forward(ctx, h):
             ctx.save_for_backward(h)
@@ -96,9 +96,16 @@ def test_one_node_writes_to_a_tensor_that_another_has_saved(passes):
 
         @staticmethod
         def backward(ctx, grad):
-            (h,) = ctx.saved_tensors
-            kernel_store(h, h.detach() / 2)
+            write(*ctx.saved_tensors)
             return grad
+
+    return Writing
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("passes", [1, 2])
+def test_one_node_writes_to_a_tensor_that_another_has_saved(passes):
+    Scribble = writing_in_backward(lambda h: kernel_store(h, h.detach() / 2))
 
     def scenario(within):
         w, h = rotation(), leaf(4, 4)
@@ -306,18 +313,7 @@ def test_dropout_on_a_cpu_is_replayed_from_its_bits(dtype):
 
 
 def test_a_node_assigns_data_to_an_input_that_another_has_saved():
-    class Reassign(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, h):
-            ctx.save_for_backward(h)
-            return h + 0
-
-        @staticmethod
-        def backward(ctx, grad):
-            (h,) = ctx.saved_tensors
-            h.data = h.data / 2
-            return grad
-
+    Reassign = writing_in_backward(lambda h: setattr(h, "data", h.data / 2))
     rematerialized_agrees(loop(lambda h, _: h.sin() + Reassign.apply(h)), block_size=9)
 
 
