@@ -3,6 +3,7 @@
 import ctypes
 import dataclasses
 import gc
+import itertools
 import json
 import os
 import re
@@ -96,6 +97,19 @@ def peak_of(run: Callable[[], object], device: str) -> float:
     before = torch.accelerator.memory_allocated()
     run()
     return (torch.accelerator.max_memory_allocated() - before) / MIB
+
+
+def tensor_peak_of(run: Callable[[], object], device: str) -> float:
+    """MiB of tensors that `run` adds at most, which is what a budget counts."""
+    if device != "cpu":
+        return peak_of(run, device)
+    profile: Any = torch.autograd.profiler.profile(profile_memory=True, use_kineto=True)
+    profile._parse_kineto_results = lambda *_: []  # Only the raw events are needed.
+    with profile:
+        run()
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    changes = (event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))
+    return max(itertools.accumulate(changes, initial=0)) / MIB
 
 
 def print_table(heading: Sequence[str], rows: Sequence[Sequence[str]]) -> None:

@@ -1,6 +1,6 @@
 """Facts about a tensor's memory that hold for sparse tensors and subclasses too."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -96,14 +96,18 @@ def may_repeat_elements(tensor: Tensor) -> bool:
     return False
 
 
-def overlap(one: Tensor, other: Tensor) -> bool:
-    """Whether two windows on one storage have an element in common."""
-    if one.element_size() != other.element_size():
+def overlap(windows: Sequence[Tensor]) -> bool:
+    """Whether any two of these windows on one storage have an element in common."""
+    if len({window.element_size() for window in windows}) > 1:
         return True
-    size = one.untyped_storage().nbytes() // one.element_size()
+    size = windows[0].untyped_storage().nbytes() // windows[0].element_size()
     marks = torch.zeros(size, dtype=torch.bool, device="cpu")
-    marks.as_strided(one.shape, one.stride(), one.storage_offset()).fill_(True)
-    return bool(marks.as_strided(other.shape, other.stride(), other.storage_offset()).any())
+    for window in windows:
+        own = marks.as_strided(window.shape, window.stride(), window.storage_offset())
+        if own.any():
+            return True
+        own.fill_(True)
+    return False
 
 
 def read_only(tensor: Tensor) -> Tensor:

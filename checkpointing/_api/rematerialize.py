@@ -12,6 +12,8 @@ from torch import nn
 from .._engine.loop import Settings
 from .._errors import CheckpointError
 from .._storage import open_tier
+from .._tape.budget import Wish, parse_budget
+from .._tape.keeping import Keep, parse_keep
 from .._tape.region import recording
 from .._tape.report import Report
 from .launch import outside_dynamo
@@ -26,6 +28,7 @@ _RUNS_LATER = (inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect
 def rematerialize(
     *,
     memory_budget: int | float | str | None = None,
+    keep: Any = None,
     block_size: int | None = None,
     offload: Literal["cpu", "disk"] | os.PathLike[str] | None = "cpu",
     verify: bool = True,
@@ -37,21 +40,25 @@ def rematerialize(
     after. `with rematerialize() as report` gives a summary to print.
 
     Args:
-        memory_budget: The most that saved tensors, stored states and a replay may take on the
-            compute device: bytes, or text like "2GB". By default they grow as the root of the work.
+        memory_budget: The peak that forward and backward may add on the compute device, apart from
+            the leaves' `.grad`: bytes, text like "2GB", a share like "50%" of what autograd would
+            hold, or "auto" for what is free. By default it grows as the root of the work.
+        keep: Operators like `torch.ops.aten.mm`, modules, or classes of modules, whose results are
+            never recomputed.
         block_size: Operators between stored states; 0 does nothing. A budget overrides any other.
-        offload: Where stored states wait: "cpu" (the default), None, "disk", or a `Path`.
+        offload: Where stored states wait: "cpu" (the default), None, "disk", or a `Path`. Under a
+            budget, an accelerator also sends saved tensors to the host, unless this is None.
         verify: Compares each recomputed tensor with the forward pass.
     """
-    options = {"memory_budget": memory_budget, "block_size": block_size}
-    return Rematerializing(settings_of({**options, "offload": offload, "verify": verify}))
+    settings = settings_of({"block_size": block_size, "offload": offload, "verify": verify})
+    return Rematerializing(settings, parse_budget(memory_budget), parse_keep(keep))
 
 
 class Rematerializing:
     """What `rematerialize` returns. Each use of it is a region of its own."""
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+    def __init__(self, settings: Settings, budget: Wish, keep: Keep) -> None:
+        self._settings, self._budget, self._keep = settings, budget, keep
         self._open: list[contextlib.AbstractContextManager[Report]] = []
 
     @outside_dynamo
@@ -59,7 +66,7 @@ class Rematerializing:
         settings = self._settings
         tier = open_tier(settings.offload)
         region = recording(
-            settings.memory_budget, settings.block_size, tier, verify=settings.verify
+            self._budget, settings.block_size, self._keep, tier, verify=settings.verify
         )
         report = region.__enter__()
         self._open.append(region)
@@ -81,7 +88,7 @@ class Rematerializing:
 
         @functools.wraps(fn, updated=() if isinstance(fn, nn.Module) else ("__dict__",))
         def rematerialized(*args: P.args, **kwargs: P.kwargs) -> R:
-            with Rematerializing(self._settings):
+            with Rematerializing(self._settings, self._budget, self._keep):
                 return fn(*args, **kwargs)
 
         return rematerialized

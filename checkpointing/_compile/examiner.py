@@ -200,5 +200,5 @@ def _require_separate_memory(results: list[Tensor], inputs: list[Tensor]) -> Non
     invariant = set(map(id, inputs))
     for group in sharing_storage(results):
         for pair in itertools.combinations(group, 2):
-            if not invariant.issuperset(map(id, pair)) and overlap(*pair):
+            if not invariant.issuperset(map(id, pair)) and overlap(pair):
                 raise GraphBreak("returns state tensors that share memory", Remedy.CLONE)

@@ -13,7 +13,6 @@ from .._errors import CheckpointError, add_note
 from .._replay import scope
 from .._replay.compare import REMEDIES
 from .._replay.generators import ConditionDraws
-from .._replay.inventory import SPARE_BYTES
 from .._replay.proxies import ProxyMode
 from .._replay.state import ReplayState
 from .._tape.region import suspended
@@ -37,11 +36,10 @@ class Replay:
     def __init__(self, loop: Loop, values: Sequence[Any]) -> None:
         """`values` are the leaves of the initial state that are not tensors."""
         budget = loop.settings.memory_budget
-        spare = SPARE_BYTES if budget is None else min(SPARE_BYTES, budget // 16)
         self._stacker = loop.block.stacker
         self.outer_scope = scope.current()  # That of an enclosing loop, if there is one.
         items = [] if loop.block.items is None else loop.block.items.modules
-        self.state = ReplayState([loop.body, *values, items], loop.settings.preserve, spare)
+        self.state = ReplayState([loop.body, *values, items], loop.settings.preserve, budget)
         self.condition_draws = ConditionDraws(self.state.inventory.generators)
 
     @contextlib.contextmanager

@@ -17,6 +17,7 @@ from .._schedules import Mixed, OnlineMixed, Schedule
 from .._tensors import SMALL, dense_part, nbytes
 from .._torch.graph import Node
 from .._torch.objects import version
+from .._tree import Nest
 from .sizing import (
     Allocations,
     Storage,
@@ -30,6 +31,8 @@ from .sizing import (
 
 # Host memory, measured as resident size: a node with its saved variables, and a tensor's header.
 _NODE_BYTES, _TENSOR_BYTES = 1000, 450
+# The working state has an array and its bytes, before and after a step, and so has the result.
+_COPIES_OF_AN_ARRAY = 6
 _SCALARS = 1 << 12  # This many bytes are set aside for losses, fingerprints and the like.
 
 
@@ -77,6 +80,8 @@ class Meter:
         self._summary: tuple[int, ...] = ()
         self._flight = self._temporaries = self._unsaved = 0
         self._position = 0  # Where measuring stopped.
+        self._arrays = (0, 0)  # The bytes of the state's NumPy arrays: all, and those that changed.
+        self._latest_arrays: list[bytes] = []
         self._carried = 0  # The bytes of the state that the latest step saved for backward.
 
     @contextlib.contextmanager
@@ -114,7 +119,9 @@ class Meter:
         previous, self._previous = self._previous, [weakref.ref(storage_of(t)) for t in state]
         skipped, self._position = start > self._position, segment.stop
         new = self.claim(saved)
+        self._note_arrays(segment.state)
         summary = (
+            self._arrays,
             len(nodes),
             storage_bytes(new),
             nbytes(state),
@@ -153,6 +160,13 @@ class Meter:
         x_gradients = 2 * xs // (forward.loop.axis.length or 1)
         self.step_bytes = max(1, -(-recorded // count) + self._unsaved, x_gradients)
         self.costs = self.costs.widened(self._costs(forward, self._here(state)))
+
+    def _note_arrays(self, state: Nest) -> None:
+        """A state holds an array as its bytes. Those of a large constant one are stored once."""
+        arrays = [value for value in state.structure.values() if type(value) is bytes]
+        earlier, self._latest_arrays = self._latest_arrays or arrays, arrays
+        changed = [array for array in arrays if len(array) <= SMALL or array not in earlier]
+        self._arrays = sum(map(len, arrays)), sum(map(len, changed))
 
     def _discount(self, saved: set[Storage]) -> None:
         """A storage that the first two steps both save existed before the loop, so it is free."""
@@ -235,7 +249,8 @@ class Meter:
         )
         fixed += returned
         if self._device == "cpu":
-            stored += _TENSOR_BYTES * (len(state) + 3)
+            stored += _TENSOR_BYTES * (len(state) + 3) + self._arrays[1]
+            fixed += _COPIES_OF_AN_ARRAY * self._arrays[0]
             fixed += forward.replay.condition_draws.nbytes
         return Costs(stored, self.step_bytes, fixed)
 

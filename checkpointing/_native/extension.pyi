@@ -1,13 +1,25 @@
 """What the extension built from `csrc/` provides, and its twin too."""
 
-from collections.abc import Set
-from typing import Any
+from collections.abc import Callable, Sequence, Set
+from typing import Any, TypeAlias
 
 from torch import Tensor
 
+from .._operators import Operator
 from .protocol import Policy
 
 NAME: str
+
+_Span: TypeAlias = tuple[int, int]  # The first and the last of some positions.
+
+class Contents:
+    """What was in memory at one time, in bytes."""
+
+    position: int
+    resident: int
+    held: int  # The other storages that the region had made.
+    working: int
+    by_site: Sequence[int]  # `resident` and `held` together, for each site.
 
 class Counts:
     """The running totals of one region, in bytes unless they say otherwise."""
@@ -24,6 +36,22 @@ class Counts:
     due_mass: int  # `on_due` is called before each operator while either of these is reached.
     due_position: int
     due_contexts: set[int]  # It is also called in any of these.
+    due_bytes: int  # `make_room` is called before an operator that would take more in all.
+    prepared: _Span
+    in_memory: int  # All the live storages that the region has made on the compute device.
+    peak: int
+    near_peak: Contents  # Its total is within a hundredth of `peak`.
+    cost: float  # The estimated time of the recorded operators, in nanoseconds.
+    recomputed_cost: float
+
+    def count(self, tensor: Tensor, /) -> None:
+        """Adds its storage to `in_memory` while it lives. It must not be resident."""
+
+    def sweep(self) -> None:
+        """Takes every storage that has died off `in_memory`, which otherwise lags behind."""
+
+    def note_peak(self, working: int, position: int, /) -> None:
+        """That many more bytes are in use for a moment."""
 
 class Value:
     """One version of one storage."""
@@ -33,20 +61,27 @@ class Value:
     why_kept: str | None
     stored: Any  # The policy's `Stored`, or None.
 
+    def weak(self) -> Callable[[], Value | None]: ...
     def sever(self) -> None:
         """Lets go of the operation that makes it, so it must stay stored."""
 
 class Replay:
-    """The operations that lead from stored values to wanted ones, in their original order."""
+    """The operations that lead from stored and resident values to wanted ones, in their original order."""
 
     def masses(self) -> list[int]:
         """For each operation, the bytes that autograd had saved before it."""
 
+    def positions(self) -> list[int]: ...
+    def sizes(self) -> tuple[int, int, int, int]:
+        """The most bytes that it adds, those that it restores, the most that it adds beside those,
+        and the largest storage that it restores.
+        """
+
     def crossing_bytes(self) -> list[int]:
         """For each operation, the size of the state that a cut just before it would store."""
 
-    def run(self, cuts: Set[int], /) -> int:
-        """Restores the wanted storages, and returns the most bytes that it held at once.
+    def run(self, cuts: Set[int], /) -> None:
+        """Restores the wanted storages.
 
         It calls `store_state` before each operation whose index is in `cuts`.
         """
@@ -58,6 +93,7 @@ class Recorder:
     """Records one region of one thread, and provides its saved-tensor hooks."""
 
     why_paused: str | None  # While this is set, only writes are followed, and results are kept.
+    kept_operators: list[Operator]
 
     def __init__(self, policy: Policy, counts: Counts, verify: bool, /) -> None: ...
     def start(self) -> None:
@@ -86,11 +122,38 @@ class Recorder:
     def revive(self, packed: Any, tensor: Tensor, /) -> Tensor:
         """Returns what takes the place of an input that has died: `tensor`, unless another has."""
 
-    def cut(self, sever: bool, /) -> None:
-        """Ends a block. With `sever`, the operations that no saved tensor needs are freed."""
+    def cut(self) -> None:
+        """Ends a block."""
 
-    def drop(self, allowance: int, /) -> None:
-        """Drops the oldest saved storages, until at most that many bytes are resident."""
+    def sever(self, position: int, /) -> None:
+        """Frees the operations before that position that only the program's tensors need."""
+
+    def drop(self, allowance: int, spared: _Span, /) -> None:
+        """Drops the saved storages of the lowest price, until at most `allowance` is in memory.
+
+        A price is twice the binary logarithm of the nanoseconds that each byte takes to recompute.
+        """
+
+    def offload(self, nbytes: int, least_price: int, spared: _Span, /) -> None:
+        """Hands the policy about that many bytes of the highest price, and drops them."""
+
+    def keep_within(self, span: _Span, why: str, /) -> None:
+        """The storages in memory that were saved within that span will never be dropped."""
+
+    def bytes_since_each(self, positions: list[int], /) -> list[int]:
+        """From each position to the next, the saved bytes that are alive and are not kept."""
+
+    def bytes_by_price(self) -> dict[int, int]:
+        """The same bytes, by their price."""
+
+    def gradients_during(self, span: _Span, /) -> tuple[int, int]:
+        """The gradients that wait as backward enters that span, and the most that it works in.
+
+        This is known once the recorder is closed.
+        """
+
+    def has_made(self, tensor: Tensor, /) -> bool:
+        """Whether that tensor's storage is from inside the region, which is still open."""
 
     def history(self, length: int, /) -> tuple[list[int], list[int]]:
         """The contexts of the latest operations, and how the bytes in use change before each.
@@ -101,13 +164,8 @@ class Recorder:
     def before_foreign_write(self, tensor: Tensor, /) -> None:
         """Calls `copy_unless_weight` on the stored value in that tensor's storage, if any."""
 
-    def plan_replay(
-        self, packed: Any, first_position: int, first_mass: int, makes_room: bool, /
-    ) -> Replay:
-        """Plans to restore `packed`, with what was saved before it since that position and mass.
-
-        With `makes_room`, all other saved storages are dropped first.
-        """
+    def plan_replay(self, packed: Any, span: _Span, first_mass: int, /) -> Replay:
+        """Plans to restore `packed`, if given, and what was saved in that span after that mass."""
 
 def has_callbacks() -> bool:
     """Whether anything observes this thread's operators."""

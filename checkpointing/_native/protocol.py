@@ -4,13 +4,14 @@ A `base` is a flat tensor over the whole of a storage. A `why` says why somethin
 report's words.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from types import CodeType
 from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 from torch import Tensor
 
-from .._operators import Operator
+from .._operators import Estimate, Operator
 
 if TYPE_CHECKING:
     from .extension import Value
@@ -35,11 +36,34 @@ class Policy(Protocol):
     INPUT: str  # The `why` of a value from outside the region.
     FOREIGN: str  # The `why` of memory that something other than an operator may have written.
     UNUSUAL: str  # The `why` of results of tensors that are not plain.
+    ASKED: str  # The `why` of results of `kept_operators`.
+    BUFFER: str  # The `why` of a buffer that is filled in parts, and of the copies of those.
 
     # These are called before an operator runs.
 
     def on_due(self, context: int) -> None:
-        """A threshold in the `Counts` has been reached. `context` identifies the place."""
+        """The block may end, by a threshold in the `Counts`. `context` identifies the place."""
+
+    def make_room(self, incoming: int) -> None:
+        """The operator is expected to allocate that many bytes, and so to exceed `due_bytes`."""
+
+    def estimate(
+        self,
+        operator: Operator,
+        tensors: Sequence[tuple[int, Sequence[int], int]],
+        integers: Mapping[int, Sequence[int]],
+        is_on_host: bool,
+    ) -> Estimate:
+        """The operator is called with shapes that are new."""
+
+    def is_library(self, code: CodeType) -> bool:
+        """Whether a site lies in the caller of that code instead."""
+
+    def site(self, code: CodeType | None, line: int, operator: Operator | None) -> int:
+        """The number of a new site. 0 stands for small tensors, and 1 for the policy's own."""
+
+    def note_function(self, result: Tensor) -> None:
+        """The operator is the first to read that tensor, which a custom Function has made."""
 
     def note_stream(self, device: torch.device) -> None:
         """The operator runs on the current stream of that device, which may be a new one."""
@@ -50,8 +74,15 @@ class Policy(Protocol):
     def why_not_recorded_without_grad(self) -> str | None:
         """Grad is disabled."""
 
-    def why_not_copied(self, value: "Value", tensor: Tensor) -> str | None:
-        """The operator updates a value from before the latest cut, which nothing has read."""
+    def is_buffer(self, partial_writes: int, is_long_unused: bool) -> bool:
+        """The operator uses a small part of a value from before the latest cut.
+
+        That many writes to such parts have come since the last use of the whole. If that use was
+        before the previous block, the storage `is_long_unused`.
+        """
+
+    def copy_part(self, tensor: Tensor) -> Tensor:
+        """What to record in place of a part of a buffer."""
 
     def why_not_gathered(self, count: int) -> str | None:
         """The operator joins tensors, of which that many are from before the latest cut."""
@@ -74,12 +105,18 @@ class Policy(Protocol):
         """What repeats a random operator with the same draws, unless it draws nothing."""
 
     def after_draw(self, repeat: Any, result: Tensor) -> Callable[[list[Any]], list[Any]]:
-        """What takes the place of `repeat`, now that the operator has given that first result."""
+        """What takes the place of `repeat`, now that the operator has given that first result.
+
+        Its `share_of_cost` compares its time with the operator's.
+        """
 
     # These serve the saved-tensor hooks.
 
     def why_unknown(self, tensor: Tensor) -> str | None:
         """Autograd saves a tensor that no operator has shown. None takes it for an input."""
+
+    def note_tangent(self, tensor: Tensor) -> None:
+        """Autograd saves a tensor that may have a forward-mode tangent."""
 
     def pack_unusual(self, tensor: Tensor, is_output: bool) -> Any:
         """Packs a tensor that is not plain."""
@@ -96,6 +133,12 @@ class Policy(Protocol):
 
     def sketch(self, base: Tensor) -> Any:
         """A few numbers that stand for the contents."""
+
+    def offload(self, value: "Value", base: Tensor, position: int) -> None:
+        """Stores a saved storage that is about to be dropped, and that nothing else holds."""
+
+    def prepare(self, position: int) -> None:
+        """The region has ended, and backward needs a tensor from outside the `prepared` span."""
 
     def restore(self, packed: Any, position: int, mass: int, is_stored: bool) -> None:
         """Backward needs a dropped tensor, which was saved at that position and mass."""

@@ -22,7 +22,7 @@ from .tensor_saver import TensorSaver
 
 # A large tensor is copied in advance if the code that names it may write to tensors at all. These
 # copies take at most this many bytes, and those that prove needless end with the forward pass.
-SPARE_BYTES = 1 << 25
+_SPARE_BYTES = 1 << 25
 
 _STATISTICS = frozenset({"running_mean", "batch_norm", "instance_norm", "fake_quant_enabled"})
 
@@ -33,7 +33,7 @@ class Inventory:
     Modules and tensors are held weakly, since a step may have made them.
     """
 
-    def __init__(self, spare_bytes: int = SPARE_BYTES) -> None:
+    def __init__(self, budget: int | None = None) -> None:
         self.generators: list[GeneratorSaver] = default_generators()
         self.tensors: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self.variables = Variables()
@@ -41,7 +41,10 @@ class Inventory:
         # By the id of each object: a weak reference to it or the object itself, and its saver.
         self._met: dict[int, tuple[Any, Saver]] = {}
         self._dead: list[tuple[int, Saver]] = []
-        self._spare, self._first_hook_id = spare_bytes, RemovableHandle.next_id
+        self._first_hook_id = RemovableHandle.next_id
+        self._spare = _SPARE_BYTES if budget is None else min(_SPARE_BYTES, budget // 16)
+        # A buffer that a step updates is held twice, so a budget has no room for larger ones.
+        self._room_for_buffers = sys.maxsize if budget is None else budget // 2
 
     def scan(self, roots: Iterable[Any], called: nn.Module | None, *, late: bool) -> list[Saver]:
         """The savers of all that `roots`, or a call of `called`, can reach."""
@@ -120,9 +123,18 @@ class Inventory:
                 statistics = has_statistics and (buffer.nbytes <= SMALL or buffer.dim() == 1)
                 # On an accelerator each copy is a kernel, so a constant gets none.
                 if buffer.is_cpu or statistics or may_write:
-                    of_buffer.keep_copy(silent=statistics)
+                    self._copy_buffer(of_buffer, statistics=statistics)
                 savers.append(of_buffer)
         return savers
+
+    def _copy_buffer(self, saver: TensorSaver, *, statistics: bool) -> None:
+        if saver.size <= SMALL or statistics or saver.copied:
+            saver.keep_copy(silent=statistics)
+        elif saver.size <= self._room_for_buffers:
+            self._room_for_buffers -= saver.size
+            saver.keep_copy(silent=False)
+        else:
+            saver.keep_checksum()
 
     def _named_tensor(self, tensor: Tensor, found: Surroundings) -> list[TensorSaver]:
         savers, silent = self._tensor(tensor), found.may_write_silently

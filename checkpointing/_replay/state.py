@@ -18,7 +18,7 @@ from .._tree import is_stateful
 from .bindings import ModuleSaver
 from .conditions import Conditions
 from .generators import GeneratorSaver, device_generators, sharing_the_turn, turn_at_the_generators
-from .inventory import SPARE_BYTES, Inventory, contents_savers
+from .inventory import Inventory, contents_savers
 from .lazy_modules import InitialisationDraws
 from .savers import ContextSaver, ParametrizationSaver, Saver
 from .tensor_saver import TensorSaver
@@ -50,11 +50,11 @@ class ReplayState:
     """
 
     def __init__(
-        self, roots: Iterable[Any], preserve: Iterable[Any] = (), spare_bytes: int = SPARE_BYTES
+        self, roots: Iterable[Any], preserve: Iterable[Any] = (), budget: int | None = None
     ) -> None:
         self.conditions = Conditions()
         self.calls_a_convolution = False  # A frozen one leaves no node in the graph.
-        self.inventory = Inventory(spare_bytes)
+        self.inventory = Inventory(budget)
         self.parametrizations, self._context = ParametrizationSaver(), ContextSaver()
         self._lazy = InitialisationDraws(self.inventory.generators)
         # Each saver's first snapshot. It is also used for stored states that predate the saver.

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from .snapshots import Snapshot
     from .stored import StoredValue
 
 # It gives that many of the latest contexts, and how the bytes in use change before each.
@@ -19,15 +20,29 @@ class Cut:
     def __init__(self, position: int, mass: int) -> None:
         self.position, self.mass = position, mass
         self._members: list[weakref.ref[StoredValue]] = []
+        # What the block after it was the first to read, and cannot be computed.
+        self.pinned: list[weakref.ref[StoredValue | Snapshot]] = []
 
     def add(self, stored: "StoredValue") -> None:
         stored.cuts += 1
         self._members.append(weakref.ref(stored))
 
     @property
-    def nbytes(self) -> int:
-        """What it holds on the compute device."""
-        return sum(stored.nbytes for stored in self._alive() if stored.is_on_device)
+    def own_bytes(self) -> int:
+        """What dropping it would free on the compute device."""
+        own = (stored for stored in self._alive() if stored.cuts == 1 and not stored.is_permanent)
+        return sum(stored.nbytes for stored in own if stored.is_on_device)
+
+    def pinned_bytes(self) -> int:
+        """The part of `pinned` that nothing but the record holds."""
+        self.pinned = [weak for weak in self.pinned if weak() is not None]
+        alive = filter(None, (weak() for weak in self.pinned))
+        return sum(stored.nbytes for stored in alive if stored.is_only_for_replay())
+
+    def sever(self) -> None:
+        """Its values stay stored, and what lies before it is no longer needed for them."""
+        for stored in self._alive():
+            stored.sever()
 
     def prefetch(self) -> None:
         has_begun = False
@@ -37,7 +52,7 @@ class Cut:
     def drop(self) -> None:
         for stored in self._alive():
             stored.cuts -= 1
-            if not stored.cuts:
+            if not stored.cuts and not stored.is_permanent:
                 stored.release()
         self._members = []
 
@@ -55,7 +70,6 @@ class CutFinder:
 
     def __init__(self) -> None:
         self.cheapest = self.dearest = 0
-        self.is_repeating = False  # Whether the latest operations were all in known contexts.
         self._costs: dict[int, int] = {}
 
     def learn(self, history: History, since_last_cut: int) -> None:
@@ -74,7 +88,6 @@ class CutFinder:
         self._costs = costs
         self.cheapest = min(map(costs.__getitem__, repeated or costs), default=0)
         self.dearest = max(costs.values(), default=0)
-        self.is_repeating = settled >= 16 and repeated.issuperset(contexts[settled:])
 
     def is_cheap(self, context: int, slack: float) -> bool:
         """Whether a cut in that context should store nearly the least, give or take that share."""

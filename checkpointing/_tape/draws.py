@@ -12,7 +12,7 @@ from torch import Tensor
 from .._operators import Operator, describe, flat_results
 from .._replay.generators import turn_at_the_generators
 from .._torch.objects import schema_of
-from .report import Usage
+from .usage import Usage
 
 _CPU = torch.device("cpu")
 
@@ -25,6 +25,10 @@ class Draw(NamedTuple):
     state: Tensor
     # With an accelerator's default generator: the CPU's state, since a kernel may fall back to it.
     host_state: Tensor | None = None
+
+    @property
+    def share_of_cost(self) -> float:
+        return 1.0
 
     @classmethod
     def before(cls, operator: Operator, arguments: Sequence[Any]) -> "Draw":
@@ -60,6 +64,8 @@ class Mask:
     is many times quicker.
     """
 
+    share_of_cost = 0.1
+
     def __init__(self, mask: Tensor, usage: Usage) -> None:
         self._usage, self._nbytes = usage, 0
         # The product gathers the low bits of a word's eight bytes in its top byte.
@@ -67,6 +73,7 @@ class Mask:
         self._bits = words.mul_(0x0102040810204080).bitwise_right_shift_(56).to(torch.uint8)
         self._nbytes = self._bits.nbytes
         usage.masks += self._nbytes
+        usage.counts.count(self._bits)
 
     @staticmethod
     def can_stand_for(draw: Draw, result: Tensor) -> bool:

@@ -8,7 +8,7 @@ from torch import Tensor
 from .._torch.dispatch import hidden_from_dynamo
 from .._torch.modes import Hooks, without_function_modes
 from . import reasons
-from .report import Counted, Usage
+from .usage import Counted, Usage
 
 if TYPE_CHECKING:
     from .._native.extension import Recorder

@@ -2,33 +2,32 @@
 
 import contextlib
 import threading
-import weakref
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from .. import _native
-from .._errors import CheckpointError, warn
-from .._sizes import format_bytes
+from .._errors import CheckpointError
 from .._storage import Tier
 from .._torch import modes, patches
 from .._torch.modes import Hooks
 from .._torch.objects import is_capturing_a_graph, is_under_torch_func
 from . import errors, reasons
-from .placement import EveryFewOperators, Placement, WithinBudget
-from .report import Report, Usage
+from .blocks import Blocks, EveryFewOperators
+from .budget import Budget, Wish
+from .keeping import Keep, KeptModules
+from .report import Report
+from .usage import Usage
 
 if TYPE_CHECKING:
     from .._native.extension import Recorder
-
-_NOTICEABLE = 1 << 22  # Keeping fewer bytes is not worth a warning.
 
 
 class _Region:
     """What an open region has changed on its thread."""
 
-    def __init__(self, recorder: "Recorder", usage: Usage) -> None:
+    def __init__(self, recorder: "Recorder", usage: Usage, keep: Keep) -> None:
         from .hooks import AfterOuterHooks  # It uses private names of PyTorch's as it is imported.
 
         self.recorder, self.usage, self.has_ended = recorder, usage, False
@@ -36,6 +35,8 @@ class _Region:
         if (outer := modes.saved_tensor_hooks()) is not None:
             after = AfterOuterHooks(recorder, outer, usage)
             self._hooks = after.pack, after.unpack
+        recorder.kept_operators = list(keep.operators)
+        self._kept_modules = KeptModules(keep, recorder)
         self._was_multithreaded = torch.autograd.is_multithreading_enabled()
         hooks = self._hooks
         self._listeners: list[tuple[Any, Callable[..., Any]]] = [
@@ -53,11 +54,13 @@ class _Region:
         for patch, listener in self._listeners:
             patch.listen(listener)
         modes.push_saved_tensor_hooks(self._hooks)
+        self._kept_modules.watch()
         self.recorder.start()
 
     def close(self) -> None:
         """Undoes however much of `open` is still in force. Another thread cannot do that."""
         self.has_ended = True
+        self._kept_modules.stop()
         if _thread.region is self:
             self.recorder.stop()
             modes.remove_saved_tensor_hooks(self._hooks)
@@ -76,7 +79,7 @@ _thread = _Thread()
 
 @contextlib.contextmanager
 def recording(
-    budget: int | None, block_size: int | None, tier: Tier, *, verify: bool
+    budget: Wish, block_size: int | None, keep: Keep, tier: Tier, *, verify: bool
 ) -> Iterator[Report]:
     from .tape import Tape  # It uses private names of PyTorch's as it is imported.
 
@@ -91,12 +94,13 @@ def recording(
     _require_that_it_can_start()
     native = _native.implementation()
     usage = Usage(native.Counts(), native.NAME)
-    placement = _placement(usage, budget, block_size)
-    tape = Tape(usage, placement, tier)
+    is_free = block_size is None or budget is not None
+    blocks = Blocks(usage) if is_free else EveryFewOperators(usage, block_size or 0)
+    tape = Tape(usage, Budget(budget, usage), blocks, tier)
     recorder = native.Recorder(tape, usage.counts, verify)
-    tape.recorder = cast("Recorder", weakref.proxy(recorder))
+    tape.attach(recorder)
     patches.returning_saved_originals(recorder)
-    region = _Region(recorder, usage)
+    region = _Region(recorder, usage, keep)
     try:
         region.open()
         yield Report(usage)
@@ -106,10 +110,7 @@ def recording(
         finally:
             region.close()  # An interrupt may have cut the call above short.
             tape.close()
-    placement.finish(recorder.history)
-    placement.check()
-    tier.flush()
-    _warn_if_little_is_saved(usage)
+    tape.finish()
 
 
 @contextlib.contextmanager
@@ -136,21 +137,3 @@ def _require_that_it_can_start() -> None:
         )
     if is_capturing_a_graph():
         raise errors.capturing()
-
-
-def _placement(usage: Usage, budget: int | None, block_size: int | None) -> Placement:
-    if budget is not None:
-        return WithinBudget(usage, budget)
-    return Placement(usage) if block_size is None else EveryFewOperators(usage, block_size)
-
-
-def _warn_if_little_is_saved(usage: Usage) -> None:
-    kept = usage.most_kept
-    if kept.total() > _NOTICEABLE and 2 * kept.total() > usage.most_saved > 0:
-        why, size = kept.most_common(1)[0]
-        warn(
-            f"rematerialize saves little memory: it keeps {format_bytes(kept.total())} that it "
-            f"cannot replay, where autograd would hold {format_bytes(usage.most_saved)}. Of that, "
-            f"{format_bytes(size)} are {why}. A loop such as checkpointing.scan runs the Python "
-            "again, and can replay those too."
-        )

@@ -1,65 +1,20 @@
-"""Counts the bytes of one `rematerialize` region, and prints them."""
+"""What a `rematerialize` region tells its caller, and what it warns of."""
 
-import types
+import os
 from collections import Counter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from .._errors import warn
 from .._sizes import format_bytes, table
+from . import reasons
+from .restoring import MOST_REPLAYS
+from .usage import Usage
 
 if TYPE_CHECKING:
-    from .._native.extension import Counts
+    from matplotlib.figure import Figure
 
-
-class Usage:
-    """The running totals. They hold no tensor, so the caller's report keeps nothing alive."""
-
-    def __init__(self, counts: "Counts", recorder: str) -> None:
-        self.counts, self.recorder = counts, recorder
-        self.stored = 0  # Stored states, wherever they are.
-        self.fixed = 0  # Stored states and kept tensors, on the compute device.
-        self.masks = 0  # The bits of random masks, which spare a replay the draws.
-        self.unfollowed = 0  # The kept tensors that are not among the recorder's own counts.
-        self.kept: Counter[str] = Counter()
-        self.most_saved = self.most_held = 0
-        self.most_kept: Counter[str] = Counter()
-
-    @classmethod
-    def of_nothing(cls) -> "Usage":
-        """The usage of a region that does nothing, and so needs no recorder to be built."""
-        counts: Any = types.SimpleNamespace(operators=0, recomputed=0)
-        return cls(counts, "none")
-
-    def add_stored(self, nbytes: int, why_kept: str | None, *, on_device: bool = True) -> None:
-        if why_kept is None:
-            self.stored += nbytes
-        else:
-            self.kept[why_kept] += nbytes
-            self.most_kept[why_kept] = max(self.most_kept[why_kept], self.kept[why_kept])
-        if on_device:
-            self.fixed += nbytes
-
-    def note_peak(self, temporaries: int = 0) -> None:
-        counts = self.counts
-        self.most_saved = max(self.most_saved, counts.most_saved, counts.saved + self.unfollowed)
-        self.most_held = max(
-            self.most_held, counts.resident + self.fixed + self.masks + temporaries
-        )
-
-
-class Counted:
-    """Reports a saved tensor that the recorder does not follow, for as long as this lives."""
-
-    def __init__(self, usage: Usage, nbytes: int, why: str) -> None:
-        self._usage, self._nbytes, self._why = usage, nbytes, why
-        self._add(nbytes)
-        usage.note_peak()
-
-    def __del__(self) -> None:
-        self._add(-self._nbytes)
-
-    def _add(self, nbytes: int) -> None:
-        self._usage.unfollowed += nbytes
-        self._usage.add_stored(nbytes, self._why)
+_NOTICEABLE = 1 << 22  # Keeping fewer bytes is not worth a warning.
+_SOURCES_SHOWN = 5
 
 
 class Report:
@@ -67,6 +22,31 @@ class Report:
 
     def __init__(self, usage: Usage) -> None:
         self._usage = usage
+
+    @property
+    def peak_bytes(self) -> int:
+        """The most that forward and backward have added on the compute device, as a budget counts."""
+        return self._usage.counts.peak
+
+    @property
+    def peak_by_kind(self) -> dict[str, int]:
+        """What the peak consists of, the largest part first."""
+        usage, near = self._usage, self._usage.counts.near_peak
+        kinds, rest = Counter({"saved tensors": near.resident}), near.held
+        for kind, nbytes in {**usage.kept_at_peak, "stored states": usage.states_at_peak}.items():
+            kinds[kind] = min(nbytes, rest)
+            rest -= kinds[kind]
+        kinds["tensors that the program holds"], kinds[self._working()] = rest, near.working
+        return dict((+kinds).most_common())
+
+    @property
+    def peak_by_source(self) -> dict[str, int]:
+        """The same, by the line and the operator that made each tensor."""
+        near = self._usage.counts.near_peak
+        sources = Counter({self._working(): near.working})
+        for name, nbytes in zip(self._usage.sites, near.by_site):
+            sources[name] += nbytes
+        return dict((+sources).most_common())
 
     @property
     def saved_bytes(self) -> int:
@@ -84,6 +64,11 @@ class Report:
         return dict((+self._usage.most_kept).most_common())
 
     @property
+    def offloaded_bytes(self) -> int:
+        """The saved tensors that were sent to the host in place of being recomputed."""
+        return self._usage.offloaded
+
+    @property
     def operators(self) -> int:
         """The number of operators that were recorded."""
         return self._usage.counts.operators
@@ -98,13 +83,84 @@ class Report:
         """Which recorder ran: "native", "python", or "none" if the region did nothing."""
         return self._usage.recorder
 
+    def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
+        """Draws the memory over both passes with matplotlib, and saves that if given a path."""
+        from .drawing import draw
+
+        figure = draw(self._usage)
+        if path is not None:
+            figure.savefig(path)
+        return figure
+
     def __repr__(self) -> str:
+        counts, sources = self._usage.counts, list(self.peak_by_source.items())
+        position = counts.near_peak.position
+        when = (
+            f"forward, operator {position:,}"
+            if position >= 0
+            else f"backward, operator {~position:,}"
+        )
         rows = [
             ("autograd would have held", format_bytes(self.saved_bytes)),
             ("held", format_bytes(self.held_bytes)),
             *((f"kept: {why}", format_bytes(size)) for why, size in self.kept_bytes.items()),
+            *[("offloaded", format_bytes(self.offloaded_bytes))] * bool(self.offloaded_bytes),
+            (f"peak ({when})", format_bytes(self.peak_bytes)),
+            *((f"  {kind}", format_bytes(size)) for kind, size in self.peak_by_kind.items()),
+            ("the peak's largest sources", ""),
+            *((f"  {name}", format_bytes(size)) for name, size in sources[:_SOURCES_SHOWN]),
             ("operators recorded", f"{self.operators:,}"),
             ("operators recomputed", f"{self.recomputed:,}"),
+            (
+                "  as a share of the forward pass's time",
+                f"{counts.recomputed_cost / max(1, counts.cost):.0%}",
+            ),
+            *self._other_budgets(),
             ("recorder", self.recorder),
         ]
         return table(("rematerialize", ""), rows)
+
+    def _working(self) -> str:
+        is_backward = self._usage.counts.near_peak.position < 0
+        return "gradients and recomputed tensors" if is_backward else "a kernel's workspace"
+
+    def _other_budgets(self) -> list[tuple[str, str]]:
+        if (forecast := self._usage.forecast) is None or not forecast.by_price:
+            return []
+        return [
+            (
+                f"  with a budget of {format_bytes(budget)}",
+                f"{forecast.recomputation(budget):.0%}"
+                if budget >= min(self.peak_bytes, forecast.least(MOST_REPLAYS))
+                else "too small",
+            )
+            for budget in (self.peak_bytes * 2 / 3, self.peak_bytes * 3 / 2)
+        ]
+
+
+def warn_of_a_missed_budget(usage: Usage) -> None:
+    assert usage.limit is not None and usage.forecast is not None
+    report = Report(usage)
+    least = int(1.05 * max(report.peak_bytes, usage.forecast.least(MOST_REPLAYS)))
+    kinds, sources = (
+        "; ".join(f"{format_bytes(size)} of {name}" for name, size in list(parts.items())[:3])
+        for parts in (report.peak_by_kind, report.peak_by_source)
+    )
+    warn(
+        f"rematerialize cannot meet its memory_budget of {format_bytes(usage.limit)}, and holds "
+        f"the least that it can. The least budget that would do is {least} bytes "
+        f"({format_bytes(least)}). The peak has {kinds}. Its largest sources are {sources}."
+    )
+
+
+def warn_if_little_is_saved(usage: Usage) -> None:
+    kept = usage.most_kept.copy()
+    del kept[reasons.ASKED]
+    if kept.total() > _NOTICEABLE and 2 * kept.total() > usage.most_saved > 0:
+        why, size = kept.most_common(1)[0]
+        remedy = reasons.REMEDIES.get(why, reasons.USUAL_REMEDY)
+        warn(
+            f"rematerialize saves little memory: it keeps {format_bytes(kept.total())} that it "
+            f"cannot replay, where autograd would hold {format_bytes(usage.most_saved)}. Of that, "
+            f"{format_bytes(size)} are {why}. {remedy}"
+        )

@@ -14,10 +14,10 @@ from torch import Tensor
 
 from .._storage import duplicate
 from .._tensors import SMALL
-from .._torch.objects import version, version_witness_below_autograd
+from .._torch.objects import owners_of, version, version_witness_below_autograd
 from . import errors, reasons
-from .report import Counted, Usage
 from .stored import StoredValue, is_weight
+from .usage import Counted, Usage
 
 _ROOM_FOR_INPUTS = 1 << 20  # Small inputs have this much, and other inputs as much again.
 _LARGEST_SNAPSHOT = 1 << 24
@@ -48,12 +48,14 @@ class Snapshot:
 
     is_held = True
 
-    def __init__(self, source: Tensor) -> None:
+    def __init__(self, source: Tensor, usage: Usage) -> None:
+        self._usage = usage
         self._source: Tensor | None = source.detach()
         self._witness, self._version = version_witness_below_autograd(source), version(source)
         self._copy: Tensor | None = duplicate(self._source)
         self._counted: Counted | None = None
         self.nbytes = self._copy.untyped_storage().nbytes()
+        usage.counts.count(self._copy)
 
     def is_copy(self, tensor: Tensor) -> bool:
         return tensor is self._copy
@@ -62,12 +64,16 @@ class Snapshot:
         assert self._source is not None and self._copy is not None
         return torch.equal(_bits(self._copy), _bits(self._source))
 
-    def retire(self, usage: Usage) -> None:
+    def is_only_for_replay(self) -> bool:
+        """Whether it has changed, or no other tensor is on its memory. An array may still be."""
+        return self._source is None or owners_of(self._source.untyped_storage()) == 1
+
+    def retire(self) -> None:
         """Keeps only the source if that is unchanged, and otherwise only the copy."""
         if self.is_current():
             self._copy, self._version = None, version(self._witness)
         else:
-            self._source, self._counted = None, Counted(usage, self.nbytes, reasons.FOREIGN)
+            self._source, self._counted = None, Counted(self._usage, self.nbytes, reasons.FOREIGN)
 
     def get(self) -> Tensor:
         if self._copy is not None:
@@ -98,7 +104,7 @@ class Snapshots:
         if key in self._recent and not self._recent[key].is_current():
             self._retire(key)
         if key not in self._recent:
-            self._recent[key] = Snapshot(tensor)
+            self._recent[key] = Snapshot(tensor, self._usage)
             self._nbytes += self._recent[key].nbytes
         self._recent.move_to_end(key)
         # There is room for a few buffers of the largest size, such as a batch and its targets.
@@ -113,7 +119,7 @@ class Snapshots:
     def _retire(self, key: Hashable) -> None:
         snapshot = self._recent.pop(key)
         self._nbytes -= snapshot.nbytes
-        snapshot.retire(self._usage)
+        snapshot.retire()
 
 
 def _bits(tensor: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """The values that replays start from: inputs, states that cross a cut, and what is kept."""
 
 import weakref
+from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
 
@@ -10,7 +11,10 @@ from .._torch.dispatch import hidden_from_dynamo
 from .._torch.modes import without_dispatch_modes, without_function_modes
 from .._torch.objects import base_of, owners_of, version
 from . import errors, reasons
-from .report import Usage
+from .usage import Usage
+
+if TYPE_CHECKING:
+    from .._native.extension import Value
 
 
 def is_weight(tensor: Tensor) -> bool:
@@ -23,14 +27,15 @@ class StoredValue:
 
     __slots__ = (
         *("is_held", "nbytes", "why_kept", "is_weight", "cuts", "last_cut", "_usage", "_counted"),
-        *("_base", "_in_tier", "_version", "_owner", "__weakref__"),
+        *("_base", "_in_tier", "_version", "_owner", "_value", "is_permanent", "__weakref__"),
     )
 
-    def __init__(self, tensor: Tensor, base: Tensor, why_kept: str | None, usage: Usage) -> None:
+    def __init__(self, value: "Value", tensor: Tensor, base: Tensor, usage: Usage) -> None:
         """`base` is the whole storage of the program's `tensor`, and has its version counter."""
         self.is_held, self._counted, self._usage = True, False, usage
-        self.nbytes, self.why_kept = base.nbytes, why_kept
-        self.is_weight = why_kept == reasons.INPUT and is_weight(tensor)
+        self.nbytes, self.why_kept, self._value = base.nbytes, value.why_kept, value.weak()
+        self.is_permanent = False  # It cannot be computed again, so no cut releases it.
+        self.is_weight = self.why_kept == reasons.INPUT and is_weight(tensor)
         self.cuts = 0  # The number of cuts that need it.
         self.last_cut = -1  # The position of the latest of them.
         self._base: Tensor | None = None
@@ -51,6 +56,25 @@ class StoredValue:
     def is_in_use(self) -> bool:
         """Whether the program still has the tensor whose memory it shares."""
         return self.shares_memory and self._owner() is not None
+
+    def is_only_for_replay(self) -> bool:
+        """Whether nothing else holds its memory. An input is then counted from now on."""
+        base = self._base
+        if base is None or self.is_in_use or owners_of(base.untyped_storage()) > 1:
+            return False
+        if self.why_kept == reasons.INPUT:
+            self.why_kept = reasons.RELEASED
+            self._count(1)
+            self._usage.counts.count(base)
+        return True
+
+    def sever(self) -> None:
+        if self.is_held and (value := self._value()) is not None:
+            self.is_permanent = True
+            value.sever()
+
+    def park(self, held: Held) -> None:
+        self._move(None, held)
 
     def share(self, tensor: Tensor, base: Tensor) -> None:
         self._move(base, None)
@@ -82,7 +106,8 @@ class StoredValue:
         if self.shares_memory:
             with without_function_modes(), without_dispatch_modes():
                 if not self._is_freed() and not self._is_updated():
-                    self._move(self.get().clone(), None)
+                    self._move(copy := self.get().clone(), None)
+                    self._usage.counts.count(copy)
 
     @hidden_from_dynamo
     def copy(self) -> None:
@@ -122,4 +147,7 @@ class StoredValue:
     def _count(self, sign: int) -> None:
         if self._counted != (sign > 0) and self.why_kept != reasons.INPUT:
             self._counted = sign > 0
-            self._usage.add_stored(sign * self.nbytes, self.why_kept, on_device=self.is_on_device)
+            if self.why_kept is not None:
+                self._usage.add_kept(sign * self.nbytes, self.why_kept)
+            elif self.is_on_device:
+                self._usage.states += sign * self.nbytes

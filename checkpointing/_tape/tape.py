@@ -1,16 +1,19 @@
 """The policy of one region. `_native/protocol.py` says when each of its methods is called."""
 
+import contextlib
+import sys
 import threading
+import types
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._errors import CheckpointError
-from .._operators import Operator
-from .._storage import Tier
+from .._operators import Operator, estimate
+from .._storage import Tier, duplicate, streams
 from .._tensors import SMALL, plain_parts
 from .._torch.compiler import is_called_by_compiled_code
 from .._torch.dispatch import methods_hidden_from_dynamo
@@ -23,23 +26,31 @@ from .._torch.modes import (
     without_function_modes,
 )
 from .._torch.objects import (
+    base_of,
     is_capturing_a_graph,
     is_in_custom_function,
     is_under_torch_func,
     version,
     without_own_graph,
 )
-from . import draws, errors, reasons, verification
+from . import draws, errors, reasons, report
+from .blocks import Blocks
+from .budget import Budget
+from .forecast import Forecast
+from .offloading import Offloads
 from .ordering import Ordering
-from .placement import Placement
-from .report import Counted, Usage
+from .pinning import Pinning
+from .restoring import Restorer
+from .room import Room
 from .snapshots import InputCopies, Snapshot, Snapshots
 from .stored import StoredValue
+from .undroppable import Undroppable
+from .usage import Counted, Usage, is_library
 
 if TYPE_CHECKING:
     from .._native.extension import Recorder, Value
 
-_MANY_RESULTS = 8
+_MANY_RESULTS = _MANY_WRITES = 8
 
 
 class _Unusual(NamedTuple):
@@ -56,50 +67,75 @@ class Tape:
     """Autograd's nodes keep the recorder alive through its unpack hook, and that keeps the tape."""
 
     INPUT, FOREIGN, UNUSUAL = reasons.INPUT, reasons.FOREIGN, reasons.UNUSUAL
-    recorder: "Recorder"  # This is a weak proxy.
+    ASKED, BUFFER = reasons.ASKED, reasons.BUFFER
+    estimate, is_library = staticmethod(estimate), staticmethod(is_library)
 
-    def __init__(self, usage: Usage, placement: Placement, tier: Tier) -> None:
-        self._usage, self._counts, self._placement, self._tier = (
-            usage,
-            usage.counts,
-            placement,
-            tier,
-        )
-        self._ordering = Ordering()
-        self._verifier = verification.Verifier(self._ordering, placement.budget)
+    def __init__(self, usage: Usage, budget: Budget, blocks: Blocks, tier: Tier) -> None:
+        self._usage, self._counts, self._blocks, self._tier = usage, usage.counts, blocks, tier
+        self._budget, self._ordering = budget, Ordering()
+        self._room = Room(usage, budget, blocks, self._ordering)
+        self._restorer = Restorer(usage, blocks, self._room, self._ordering)
+        self._pinning, self._undroppable = Pinning(blocks, usage.counts), Undroppable(usage)
+        self._verifier = self._room.verifier
         self._input_copies, self._snapshots = InputCopies(), Snapshots(usage)
         self._latest_snapshot: Snapshot | None = None
         self._stored: weakref.WeakSet[StoredValue] = weakref.WeakSet()
         self._flags = kernel_flags()
-        self._is_open = True
         self._unrecorded_backward: int | None = None
+        self._has_warned = False
         self._lock = threading.RLock()  # Backward may run on other threads, even during the region.
         weakref.finalize(self, tier.close)
         weakref.finalize(self, self._ordering.take_back).atexit = False
 
-    def on_due(self, context: int) -> None:
-        with self._lock:
-            self._cut_and_drop(context)
+    def attach(self, recorder: "Recorder") -> None:
+        self._recorder = self._room.recorder = self._restorer.recorder = weakref.proxy(recorder)
 
-    def _cut_and_drop(self, context: int) -> None:
-        counts, placement = self._counts, self._placement
-        # After a backward has freed the graph, the record starts afresh.
-        if counts.has_emptied or placement.wants_cut(context):
-            is_fresh, counts.has_emptied = counts.has_emptied or not counts.storages, False
-            self.recorder.cut(is_fresh or not placement.merges)
-            placement.cut(self.recorder.history, is_fresh=is_fresh)
-        allowance = placement.allowance()
-        if counts.resident > allowance:
-            with without_function_modes(), without_dispatch_modes():
-                self._ordering.take_back()
-                self.recorder.drop(placement.after_dropping(allowance))
-                self._verifier.flush()
-        self._usage.note_peak()
-        placement.check()
-        placement.set_thresholds(allowance)
+    def on_due(self, context: int) -> None:
+        counts, blocks = self._counts, self._blocks
+        with self._lock, without_function_modes(), without_dispatch_modes():
+            # After a backward has freed the graph, the record starts afresh.
+            if counts.has_emptied or blocks.wants_cut(context):
+                is_fresh, counts.has_emptied = counts.has_emptied or not counts.storages, False
+                self._recorder.cut()
+                self._recorder.sever(sys.maxsize if is_fresh or not blocks.merges else -1)
+                blocks.cut(self._recorder.history, is_fresh=is_fresh)
+                self._stop_replaying_wasteful_blocks(is_final=False)
+                blocks.thin()
+                self._room.after_cut()
+                self._usage.note_forward()
+            blocks.set_thresholds()
+
+    def make_room(self, incoming: int) -> None:
+        with self._lock, without_function_modes(), without_dispatch_modes():
+            self._usage.note_forward()
+            self._room.before_operator(incoming)
+
+    def _stop_replaying_wasteful_blocks(self, *, is_final: bool) -> None:
+        blocks = self._blocks
+        for index in self._pinning.wasteful(self._recorder, is_final=is_final):
+            span = blocks.span(index)
+            with self._replaying():
+                self._restorer.restore_all(span)
+            self._recorder.keep_within(span, reasons.SMALLER)
+            self._recorder.sever(span[1] + 1)
+            blocks.stop_replaying(index)
+
+    def site(self, code: types.CodeType | None, line: int, operator: Operator | None) -> int:
+        return self._usage.add_site(code, line, operator)
 
     def note_stream(self, device: torch.device) -> None:
         self._ordering.note_stream(device)
+        self._budget.note_device(device)
+        if self._room.offloads is None and self._tier.in_flight and streams.serves(device):
+            self._room.offloads = Offloads(self._usage, self._ordering)
+
+    def note_function(self, result: Tensor) -> None:
+        with without_function_modes():
+            self._undroppable.note_function(result, self._recorder)
+
+    def note_tangent(self, tensor: Tensor) -> None:
+        with without_function_modes(), without_dispatch_modes():
+            self._undroppable.note_tangent(tensor, self._recorder)
 
     def parts(self, tensor: Tensor) -> list[Tensor]:
         with without_function_modes(), without_dispatch_modes():
@@ -112,11 +148,14 @@ class Tape:
         is_idle = is_idle or backward_id() == self._unrecorded_backward
         return reasons.WITHOUT_GRAD if is_idle or torch.is_inference_mode_enabled() else None
 
-    def why_not_copied(self, value: "Value", tensor: Tensor) -> str | None:
-        """Each block would copy the whole buffer for a write to a part, as in `out[t] = y`."""
+    def is_buffer(self, partial_writes: int, is_long_unused: bool) -> bool:
+        """A solver's boundary conditions are a few such writes, between uses of the whole."""
+        return is_long_unused or partial_writes >= _MANY_WRITES
+
+    def copy_part(self, tensor: Tensor) -> Tensor:
         with without_function_modes(), without_dispatch_modes():
-            is_a_part = 2 * tensor.nbytes <= value.nbytes
-        return reasons.WRITE_ONLY if is_a_part and self._placement.is_old(value) else None
+            self._counts.count(copy := duplicate(tensor.detach()))
+        return copy
 
     def why_not_gathered(self, count: int) -> str | None:
         """The result is no larger than the results that were collected for it, and is one value."""
@@ -132,30 +171,41 @@ class Tape:
         with without_function_modes():
             if snapshot is not None and snapshot.is_copy(tensor):
                 value.stored = snapshot
+                self._pin(snapshot)
             elif value.why_kept is None:
                 self._store_state(value, tensor, base)
             else:
-                stored = self._share(value, tensor, base)
-                if value.why_kept == reasons.INPUT:
-                    self._input_copies.consider(stored, is_read_whole=tensor.nbytes >= value.nbytes)
+                self._store_input(value, tensor, base)
+
+    def _store_input(self, value: "Value", tensor: Tensor, base: Tensor) -> None:
+        stored, is_read_whole = self._share(value, tensor, base), tensor.nbytes >= value.nbytes
+        if stored.is_weight:
+            leaf = base_of(tensor)
+            if leaf.requires_grad and leaf.is_leaf and leaf.grad is None:
+                self._budget.note_new_gradient(leaf.nbytes)
+        else:
+            self._pin(stored, is_new=is_read_whole or value.why_kept != reasons.INPUT)
+        if value.why_kept == reasons.INPUT:
+            self._input_copies.consider(stored, is_read_whole=is_read_whole)
+
+    def _pin(self, stored: StoredValue | Snapshot, *, is_new: bool = True) -> None:
+        """A data set that is read in parts is not new, and does not bring the block's end nearer."""
+        self._blocks.cuts[-1].pinned.append(weakref.ref(stored))
+        self._blocks.note_needed(stored.nbytes * is_new, is_state=False)
 
     def _store_state(self, value: "Value", tensor: Tensor, base: Tensor) -> None:
-        placement, stored = self._placement, value.stored
+        blocks, stored = self._blocks, value.stored
         if stored is None or not stored.is_held:
             stored = self._share(value, tensor, base)
+            blocks.note_needed(value.nbytes, is_state=True)
             stored.offload(self._tier)
-        elif not stored.is_on_device and placement.is_needed_by_an_earlier_block(stored):
+        elif not stored.is_on_device and stored.last_cut < blocks.cuts[-1].position:
             stored.share(tensor, base)  # It is loop-invariant, and would cross the bus every block.
-        placement.add_to_cuts(value, stored)
-        if not placement.merges:
-            value.sever()
+        blocks.add_to_cuts(value, stored)
 
     def _share(self, value: "Value", tensor: Tensor, base: Tensor) -> StoredValue:
-        stored = value.stored = StoredValue(tensor, base, value.why_kept, self._usage)
+        stored = value.stored = StoredValue(value, tensor, base, self._usage)
         self._stored.add(stored)
-        if value.why_kept != reasons.INPUT:
-            self._placement.note_stored(value.nbytes)
-            self._counts.due_mass -= value.nbytes
         return stored
 
     def flags(self, operator: Operator, dtype: torch.dtype) -> Any:
@@ -171,7 +221,9 @@ class Tape:
 
     def after_draw(self, repeat: draws.Draw, result: Tensor) -> draws.Draw | draws.Mask:
         with without_function_modes(), without_dispatch_modes():
-            if draws.Mask.can_stand_for(repeat, result) and self._placement.keeps_mask(result):
+            if draws.Mask.can_stand_for(repeat, result) and self._room.keeps_mask(
+                result.numel() // 8
+            ):
                 return draws.Mask(result, self._usage)
         return repeat
 
@@ -185,6 +237,8 @@ class Tape:
         if tensor.grad_fn is not None:
             why = reasons.TORCH_FUNC if is_under_torch_func() else reasons.UNUSUAL
             counted = Counted(self._usage, tensor.numel() * tensor.element_size(), why)
+            for part in [] if is_wrapped(tensor) else self.parts(tensor):
+                self._counts.count(part)
         return _Unusual(held, version(held), held is tensor, counted)
 
     def unpack_unusual(self, packed: _Unusual, checks_version: bool) -> Tensor:
@@ -211,42 +265,56 @@ class Tape:
     ) -> None:
         self._verifier.compare(expected, actual, dtype, made_by)
 
+    def offload(self, value: "Value", base: Tensor, position: int) -> None:
+        assert self._room.offloads is not None
+        stored = StoredValue(value, base, base, self._usage)
+        stored.park(self._room.offloads.park(base, position))
+        value.stored = stored
+
+    def prepare(self, position: int) -> None:
+        if is_capturing_a_graph():
+            raise errors.capturing()
+        with self._lock, without_function_modes(), without_dispatch_modes():
+            self._restorer.prepare(position)
+        self._check_the_budget()
+
     def restore(self, packed: Any, position: int, mass: int, is_stored: bool) -> None:
         if is_capturing_a_graph():
             raise errors.capturing()
         with self._lock, without_function_modes(), without_dispatch_modes():
-            callers_flags = kernel_flags()
-            self._ordering.take_back()
-            try:
-                self._replay(packed, position, mass, is_stored)
-            except (CheckpointError, torch.OutOfMemoryError):
-                raise
-            except (RuntimeError, IndexError) as error:
-                raise errors.failure(error) from error
-            finally:
-                set_kernel_flags(callers_flags)
-                self._verifier.flush()
-                self._ordering.join()
+            with self._replaying():
+                if is_stored:
+                    self._restorer.load(packed, position, mass)
+                else:
+                    first, _ = self._restorer.replay(packed, position, mass)
             self._verifier.finish_with_backward()
-            self._placement.check()
-        if self._is_open and not is_stored:  # A backward inside the region has needed a replay.
-            if torch.is_grad_enabled():
-                self._placement.note_early_use(self._counts.mass - mass)
-            else:  # It is a long one, whose gradients are not worth a record.
+        if not self._restorer.is_recording:
+            self._check_the_budget()
+        elif not is_stored:  # A backward inside the region has needed a replay.
+            self._room.note_restored_inside((first, position), is_early_use=torch.is_grad_enabled())
+            if not torch.is_grad_enabled():  # It is a long one, which is not worth a record.
                 self._unrecorded_backward = backward_id()
 
-    def _replay(self, packed: Any, position: int, mass: int, is_stored: bool) -> None:
-        """Restores a saved tensor. Unless it is only loaded, those that backward needs next too."""
-        placement = self._placement
-        plan = placement.plan_load(mass) if is_stored else placement.plan(position, mass)
-        replay = self.recorder.plan_replay(packed, plan.position, plan.mass, not is_stored)
-        self._verifier.flush()  # This frees what has just been dropped.
-        before = self._counts.resident
-        most = replay.run(placement.choose_cuts(replay, plan.cuts) if plan.cuts else set())
-        self._usage.note_peak(max(0, most - (self._counts.resident - before)))
-        self._ordering.lend(replay.restored_on_devices())
-        if not is_stored:
-            placement.prefetch_after(plan)
+    @contextlib.contextmanager
+    def _replaying(self) -> Iterator[None]:
+        callers_flags = kernel_flags()
+        self._ordering.take_back()
+        try:
+            yield
+        except (CheckpointError, torch.OutOfMemoryError):
+            raise
+        except (RuntimeError, IndexError) as error:
+            raise errors.failure(error) from error
+        finally:
+            set_kernel_flags(callers_flags)
+            self._verifier.flush()
+            self._ordering.join()
+
+    def _check_the_budget(self) -> None:
+        limit = self._usage.limit
+        if limit is not None and self._counts.peak > 1.02 * limit and not self._has_warned:
+            self._has_warned = True
+            report.warn_of_a_missed_budget(self._usage)
 
     def set_flags(self, flags: Any) -> None:
         set_kernel_flags(flags)
@@ -254,20 +322,20 @@ class Tape:
     def store_state(self, position: int, mass: int, state: list[tuple["Value", Tensor]]) -> None:
         for value, base in state:
             if value.stored is None or not value.stored.is_held:
-                value.stored = StoredValue(base, base, None, self._usage)
+                value.stored = StoredValue(value, base, base, self._usage)
                 value.stored.offload(self._tier)
-        self._placement.insert_cut(position, mass, [value.stored for value, _ in state])
+        self._blocks.insert(position, mass, [value.stored for value, _ in state])
 
     def refusal(self, cause: str, *details: Any) -> Exception:
         return getattr(errors, cause)(*details)
 
     def close(self) -> None:
         """The region ends, so later writes go unseen. What the program may write to is copied."""
-        self._is_open = False
+        self._restorer.is_recording = False
         with self._lock, without_function_modes(), without_dispatch_modes():
             self._ordering.join()
             try:
-                self.recorder.close()
+                self._recorder.close()
             finally:
                 self._verifier.flush()
                 self._snapshots.clear()
@@ -276,4 +344,31 @@ class Tape:
                         stored.copy_in_case()
                     elif stored.nbytes <= SMALL:
                         self._input_copies.consider(stored, is_read_whole=True)
-        self._usage.note_peak()
+        self._usage.note_forward()
+
+    def finish(self) -> None:
+        """The region has ended without an error. Makes room for the start of its backward."""
+        counts, usage, blocks = self._counts, self._usage, self._blocks
+        with self._lock, without_function_modes(), without_dispatch_modes():
+            self._tier.flush()
+            if self._room.offloads is not None:
+                self._room.offloads.finish()
+            self._stop_replaying_wasteful_blocks(is_final=True)
+            counts.sweep()
+            usage.limit = self._budget.limit
+            usage.forecast = Forecast(
+                by_price=self._recorder.bytes_by_price(),
+                cost=counts.cost,
+                fixed=max(0, counts.in_memory - counts.resident - usage.states),
+                states=usage.states,
+                working=self._recorder.gradients_during((0, counts.operators))[1],
+                largest=counts.largest,
+                state=blocks.state_bytes,
+                block=blocks.due_bytes,
+            )
+            if counts.storages:
+                self._restorer.prepare(counts.operators)
+                counts.prepared = 0, -1  # The program may make or free much before backward.
+        self._check_the_budget()
+        if not self._has_warned:
+            report.warn_if_little_is_saved(usage)

@@ -1,7 +1,7 @@
 """Tells whether a replay has given the saved tensors again, up to rounding."""
 
 import functools
-import sys
+import math
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from .._storage import streams
 from .._tensors import SMALL
 from .._torch.modes import rounding_of
 from . import errors
+from .budget import Budget
 from .ordering import Ordering
 
 _FEWEST_STRETCHES = 32
@@ -74,8 +75,9 @@ class _Batch:
 
 
 class Verifier:
-    def __init__(self, ordering: Ordering, budget: int | None) -> None:
-        self._batch_bytes = min(_BATCH_BYTES, max(SMALL, (budget or sys.maxsize) // 32))
+    def __init__(self, ordering: Ordering, budget: Budget) -> None:
+        # This stays the same, since it decides the layout of a sketch.
+        self._batch_bytes = int(min(_BATCH_BYTES, max(SMALL, (budget.limit or math.inf) / 64)))
         self._comparison, self._ordering = Comparison(), ordering
         self._batches: dict[tuple[torch.device, torch.dtype, int], _Batch] = {}
         self._batched_bytes = 0
@@ -94,7 +96,9 @@ class Verifier:
             self.flush()
         return sketch
 
-    def flush(self) -> None:
+    def flush(self) -> bool:
+        """Returns whether it has let go of any tensor."""
+        has_held = bool(self._batches)
         for key, batch in list(self._batches.items()):
             batch.launch(self._batch_bytes)
             self._ordering.join()  # The storages are freed now, and may belong to other streams.
@@ -103,6 +107,7 @@ class Verifier:
         waiting, self._waiting, self._batched_bytes = self._waiting, [], 0
         for comparison in waiting:
             self._comparison.compare(*comparison)
+        return has_held
 
     def note_precision(self, operator: Operator, dtype: torch.dtype, flags: Any) -> None:
         """On an accelerator, the rounding of a low-precision kernel reaches all later results."""

@@ -258,3 +258,27 @@ def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
     for dtype in dict.fromkeys(target.dtype for target in targets):
         pairs = [pair for pair in zip(targets, sources) if pair[0].dtype == dtype]
         torch._foreach_copy_([target for target, _ in pairs], [source for _, source in pairs])
+
+
+def tangent_of(tensor: Tensor) -> Tensor | None:
+    """Its forward-mode tangent. Unlike `unpack_dual`, this adds no node to the graph."""
+    with torch.no_grad():
+        return torch._unpack_dual(tensor, 0)[1]
+
+
+def overloads_of(item: object) -> list[Any] | None:
+    """The overloads that something from `torch.ops` stands for. None for anything else."""
+    if isinstance(item, torch._ops.OpOverloadPacket):
+        overloads = (getattr(item, name) for name in item.overloads())
+        return [op for op in overloads if torch._C._dispatch_has_kernel(op.name())]
+    return [item] if isinstance(item, torch._ops.OpOverload) else None
+
+
+def is_composite(op: Any) -> bool:
+    """Whether the operator only calls other operators."""
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    return has_kernel(op.name(), "CompositeImplicitAutograd") and not has_kernel(op.name(), "CPU")
+
+
+def is_in_a_dual_level() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0

@@ -1,6 +1,5 @@
 """Refuses the in-place updates that would make a replay differ from the forward pass."""
 
-import itertools
 from collections.abc import Sequence
 
 from torch import Tensor
@@ -35,9 +34,11 @@ class SharedMemory(Guard):
         self._groups = [(group, list(map(version, group))) for group in groups]
 
     def after_steps(self, segment: Segment, steps: Steps) -> None:
-        for group, versions in self._groups:
-            pairs = itertools.combinations(group, 2)
-            if list(map(version, group)) != versions and any(overlap(*pair) for pair in pairs):
+        groups, self._groups = self._groups, []
+        for group, versions in groups:
+            if list(map(version, group)) == versions:
+                self._groups.append((group, versions))
+            elif overlap(group):
                 if self._replaying or any(tensor.requires_grad for tensor in group):
                     raise CheckpointError(_SHARED_MEMORY)
                 self._found = True

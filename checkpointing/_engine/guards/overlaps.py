@@ -1,6 +1,5 @@
 """Refuses a backward after an in-place update of one of several results that overlap in memory."""
 
-import itertools
 import weakref
 from collections.abc import Sequence
 
@@ -11,8 +10,6 @@ from ..._tensors import overlap, sharing_storage
 from ..._torch.graph import Node
 from ..._torch.objects import version, version_witness
 
-_FEW = 8  # More results on one storage than this are taken to overlap, without a check.
-
 
 class OverlappingResults:
     """The node hides from autograd that its outputs are views, so one misses another's update."""
@@ -22,8 +19,7 @@ class OverlappingResults:
         self._outputs = [
             (places[id(output)], weakref.ref(output), version_witness(output), version(output))
             for group in sharing_storage(outputs)
-            if len(group) > _FEW
-            or any(itertools.starmap(overlap, itertools.combinations(group, 2)))
+            if overlap(group)
             for output in group
         ]
 

@@ -42,6 +42,14 @@ void for_each_result(c10::ArrayRef<c10::IValue> results, Visit&& visit) {
   }
 }
 
+// `_operators/costs.py` documents these.
+struct Estimate final : c10::intrusive_ptr_target {
+  float cost = 0;
+  int64_t results = 0;  // This is corrected once such a call has ended.
+  int64_t scratch = 0;
+  int64_t backward_scratch = 0;
+};
+
 struct Call final : c10::intrusive_ptr_target {
   struct Slot {
     int position;
@@ -56,6 +64,7 @@ struct Call final : c10::intrusive_ptr_target {
   const Operator* op = nullptr;
   std::vector<c10::IValue> arguments;  // The slots are empty here.
   std::vector<Slot> slots;
+  c10::intrusive_ptr<Estimate> estimate;
   py::object flags;  // The global settings that choose kernels, as the policy gave them.
   // A kernel that has no autocast rule of its own may call others that have one.
   std::optional<std::pair<c10::DeviceType, c10::ScalarType>> autocast;

@@ -31,6 +31,9 @@ py::object Recorder::pack(py::handle object, const SaveSite* site) {
     return call_method(policy_, "pack_unusual", object, is_output);
   }
   const auto saved = site ? saved_for(tensor) : c10::intrusive_ptr<Saved>();
+  if (const auto* meta = torch::autograd::impl::get_autograd_meta(tensor); site && meta && meta->fw_grad_) {
+    call_method(policy_, "note_tangent", object);
+  }
   auto entry = saved && !is_output ? find_entry(*saved, tensor) : c10::intrusive_ptr<SavedTensor>();
   if (!entry) {
     entry = c10::make_intrusive<SavedTensor>();
@@ -52,7 +55,9 @@ void Recorder::introduce(const at::Tensor& tensor) {
     auto result = c10::make_intrusive<Value>(tensor.storage().nbytes(), open_->operation,
                                              Value::kUnknownResult);
     open_->saved_results.push_back(result);
-    storages_.meet(tensor.storage()).set_value(std::move(result));
+    Memory& memory = storages_.meet(tensor.storage());
+    memory.set_value(std::move(result));
+    count_result(memory, tensor.storage(), open_->op);
   }
 }
 
@@ -63,7 +68,9 @@ c10::intrusive_ptr<Saved> Recorder::saved_for(const at::Tensor& tensor) {
     if (open_ && open_->operation) {
       introduce(tensor);
     } else if (py::object why = null_if_none(call_method(policy_, "why_unknown", tensor))) {
-      storages_.meet(storage).set_unknown(storage, std::move(why));
+      Memory& unknown = storages_.meet(storage);
+      unknown.set_unknown(storage, std::move(why));
+      count_result(unknown, storage, nullptr);
     }
   }
   Memory& memory = checked(tensor);
@@ -93,6 +100,10 @@ py::object Recorder::unpack(py::handle object, bool checks_version, bool is_reco
   if (checks_version && entry.version() != packed->version) {
     const at::IntArrayRef shape = entry.tensor.defined() ? entry.tensor.sizes() : entry.view->sizes;
     refuse(policy_, "version", shape.vec());
+  }
+  const auto [first, last] = counts_->prepared;
+  if (is_closed_ && (packed->position < first || packed->position > last)) {
+    call_method(policy_, "prepare", packed->position);
   }
   if (entry.tensor.defined()) {
     return py::cast(entry.tensor);
@@ -134,15 +145,18 @@ at::Tensor Recorder::revive(py::handle object, const at::Tensor& tensor) {
   return entry.tensor.defined() ? entry.tensor : tensor;
 }
 
-std::unique_ptr<Replay> Recorder::plan_replay(py::handle object, int64_t first_position,
-                                              int64_t first_mass, bool makes_room) {
+std::unique_ptr<Replay> Recorder::plan_replay(py::handle object, Span span, int64_t first_mass) {
   const Packed* packed = as_packed(object);
-  TORCH_CHECK_TYPE(packed && packed->entry->saved, "Only a dropped tensor can be replayed.");
-  pool_.claim(counts_->most_saved);
-  const auto wanted = neighbours_of(*packed, first_position, first_mass);
-  if (makes_room) {
-    saved_->drop_all_but(policy_, wanted);
+  Saved* const own = packed ? packed->entry->saved.get() : nullptr;
+  auto wanted = saved_->within(span, first_mass, own);
+  if (own != nullptr) {
+    // A value from an earlier block would bring all of that block with it.
+    std::erase_if(wanted, [&](const auto& saved) {
+      return saved->value->operation && saved->value->position() < span.first;
+    });
+    wanted.push_back(packed->entry->saved);
   }
+  pool_.claim(counts_->most_saved);
   return std::make_unique<Replay>(policy_, counts_, wanted);
 }
 

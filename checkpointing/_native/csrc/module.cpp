@@ -7,9 +7,30 @@
 namespace checkpointing {
 namespace {
 
+using WeakValue = c10::weak_intrusive_ptr<Value>;
+
 void bind_record(py::module_& module) {
+  py::class_<Contents>(module, "Contents", py::module_local())
+      .def_readonly("position", &Contents::position)
+      .def_readonly("resident", &Contents::resident)
+      .def_readonly("held", &Contents::held)
+      .def_readonly("working", &Contents::working)
+      .def_readonly("by_site", &Contents::by_site);
+
   py::class_<Counts, std::shared_ptr<Counts>>(module, "Counts", py::module_local())
       .def(py::init())
+      .def("count", [](Counts& counts, const at::Tensor& tensor) {
+        counts.ledger.add(tensor.storage(), counts.ledger.remove(tensor.storage(), Sites::kCopy));
+      })
+      .def("sweep", [](Counts& counts) { counts.ledger.sweep(); })
+      .def("note_peak", &Counts::note_peak)
+      .def_property_readonly("in_memory", &Counts::in_memory)
+      .def_readonly("peak", &Counts::peak)
+      .def_readonly("near_peak", &Counts::near_peak)
+      .def_readonly("cost", &Counts::cost)
+      .def_readonly("recomputed_cost", &Counts::recomputed_cost)
+      .def_readwrite("due_bytes", &Counts::due_bytes)
+      .def_readwrite("prepared", &Counts::prepared)
       .def_readonly("operators", &Counts::operators)
       .def_readonly("recomputed", &Counts::recomputed)
       .def_readonly("mass", &Counts::mass)
@@ -30,11 +51,17 @@ void bind_record(py::module_& module) {
       .def_property(
           "stored", [](Value& value) { return none_if_null(value.stored); },
           [](Value& value, py::object stored) { value.stored = null_if_none(std::move(stored)); })
+      .def("weak", [](const c10::intrusive_ptr<Value>& value) { return WeakValue(value); })
       .def("sever", [](Value& value) { value.operation.reset(); });
+
+  py::class_<WeakValue>(module, "WeakValue", py::module_local())
+      .def("__call__", [](const WeakValue& weak) { return weak.lock(); });
 
   py::class_<Replay>(module, "Replay", py::module_local())
       .def("masses", &Replay::masses)
       .def("crossing_bytes", &Replay::crossing_bytes)
+      .def("positions", &Replay::positions)
+      .def("sizes", &Replay::sizes)
       .def("run", &Replay::run)
       .def("restored_on_devices", &Replay::restored_on_devices);
 }
@@ -87,7 +114,19 @@ void bind_recorder(py::module_& module) {
       .def("identity", &Recorder::identity)
       .def("revive", &Recorder::revive)
       .def("cut", &Recorder::cut)
+      .def("sever", &Recorder::sever)
       .def("drop", &Recorder::drop)
+      .def("offload", &Recorder::offload)
+      .def("keep_within", &Recorder::keep_within)
+      .def("bytes_since_each", [](Recorder& recorder, const std::vector<int64_t>& positions) {
+        return recorder.saved().bytes_since_each(positions);
+      })
+      .def("bytes_by_price", [](Recorder& recorder) { return recorder.saved().bytes_by_price(); })
+      .def("gradients_during", [](Recorder& recorder, Span span) {
+        return recorder.gradients().during(span.first, span.second);
+      })
+      .def("has_made", &Recorder::has_made)
+      .def_readwrite("kept_operators", &Recorder::kept_operators)
       .def("history", &Recorder::history)
       .def("before_foreign_write", &Recorder::before_foreign_write)
       .def("plan_replay", &Recorder::plan_replay)

@@ -24,6 +24,13 @@ Operation::~Operation() {
   }
 }
 
+void Counts::note_peak(int64_t working, int64_t position) {
+  peak = std::max(peak, in_memory() + working);
+  if (peak > near_peak.total() + near_peak.total() / 100) {
+    near_peak = {position, resident, ledger.bytes(), working, ledger.by_site()};
+  }
+}
+
 void Value::release_resources() {
   operation.reset();
   stored = py::object();

@@ -12,6 +12,7 @@
 #include <unordered_set>
 
 #include "calls.h"
+#include "ledger.h"
 
 namespace checkpointing {
 
@@ -31,6 +32,7 @@ struct Operation final : c10::intrusive_ptr_target, SmallObject {
   py::object repeat;                  // If set, it makes the call again with the same draws.
   int64_t position = 0;               // Operations are numbered as they start.
   int64_t mass = 0;                   // The bytes that autograd had saved before it.
+  float cost = 0;  // Its own, with a share of that of the unsaved results that it reads.
 };
 
 struct Value final : c10::intrusive_ptr_target, SmallObject {
@@ -59,8 +61,29 @@ struct Value final : c10::intrusive_ptr_target, SmallObject {
   bool is_workspace = false;   // Its bytes may differ in a replay, without harm.
 };
 
+// What was in memory at one time.
+struct Contents {
+  int64_t position = 0;
+  int64_t resident = 0;
+  int64_t held = 0;
+  int64_t working = 0;
+  std::vector<int64_t> by_site;
+
+  int64_t total() const { return resident + held + working; }
+};
+
 // The running totals of one region. They hold no tensor, so a report can keep them.
 struct Counts {
+  int64_t in_memory() const { return resident + ledger.bytes(); }
+
+  // That many more bytes are in use for a moment, at that position.
+  void note_peak(int64_t working, int64_t position);
+
+  Ledger ledger;  // It has every storage that the region has made, except those in `resident`.
+  int64_t peak = 0;
+  Contents near_peak;  // This is renewed whenever the peak has grown by a hundredth.
+  double cost = 0;     // The estimated time of the recorded operators, in nanoseconds.
+  double recomputed_cost = 0;
   int64_t operators = 0;   // Those recorded, which is also the position of the next one.
   int64_t recomputed = 0;  // Those run again.
   int64_t mass = 0;        // The bytes of all the storages that autograd has ever saved.
@@ -74,6 +97,9 @@ struct Counts {
   int64_t due_mass = 0;
   int64_t due_position = 0;
   std::unordered_set<int64_t> due_contexts;  // It is also called in any of these.
+  int64_t due_bytes = 0;  // It is asked for room before an operator that would take more in all.
+  // It is called before backward is given a tensor that was saved outside these positions.
+  std::pair<int64_t, int64_t> prepared{0, -1};
 };
 
 }  // namespace checkpointing

@@ -58,6 +58,10 @@ void Recorder::begin(OpenCall& call, c10::ArrayRef<c10::IValue> arguments,
     }
     if (py::object why = why_not_recorded(op, tensors)) {
       call.why_kept = std::move(why);
+      if (std::ranges::all_of(tensors, [](auto& argument) { return is_plain(argument.tensor); })) {
+        call.estimate = estimates_.of(policy_, op, arguments, tensors);
+        account_for(call, tensors);
+      }
     } else {
       record(call, arguments, tensors);
     }
@@ -66,11 +70,12 @@ void Recorder::begin(OpenCall& call, c10::ArrayRef<c10::IValue> arguments,
     before_write(storages_.of(target.storage));
   }
   call.first_serial = storages_.next_serial();
+  make_room_for(call);
 }
 
 void Recorder::find_targets(OpenCall& call, const TensorArguments& tensors) {
   const auto add = [&](const at::Tensor& tensor) {
-    call.targets.push_back({tensor, tensor.storage(), version_of(tensor)});
+    call.targets.push_back({tensor, tensor.storage(), version_of(tensor), tensor.storage().nbytes()});
   };
   for (const TensorArgument& argument : tensors) {
     if (argument.access == Access::kRead) {
@@ -114,6 +119,9 @@ py::object Recorder::why_not_recorded(const Operator& op, TensorArguments& tenso
   if (op.why_kept || why_paused) {
     return op.why_kept ? op.why_kept : why_paused;
   }
+  if (std::ranges::any_of(kept_operators, [&](auto& kept) { return kept.is(op.facts); })) {
+    return policy_.attr("ASKED");
+  }
   if (!c10::GradMode::is_enabled()) {
     if (py::object why = null_if_none(call_method(policy_, "why_not_recorded_without_grad"))) {
       return why;
@@ -144,37 +152,68 @@ py::object Recorder::why_not_recorded(const Operator& op, TensorArguments& tenso
     }
     if (op.overwrites && covers_its_storage(tensor, tensors)) {
       access = Access::kOverwrite;
+      uses_a_buffer(tensor, memory, /*writes=*/true);
       continue;
     }
     if (memory.contents &&
         !call_method(memory.contents, "allows_write", tensor, op.overwrites).cast<bool>()) {
       return foreign_;
     }
-    const auto value = memory.current(tensor.storage());
-    if (!memory.was_read && value->position() < cut_position_) {
-      if (py::object why = null_if_none(call_method(policy_, "why_not_copied", value, tensor))) {
-        return why;
-      }
+    if (uses_a_buffer(tensor, memory, /*writes=*/true)) {
+      return policy_.attr("BUFFER");
     }
   }
   return py::object();
+}
+
+// Whether the tensor is a small part of a storage that the program is filling part by part. Storing
+// or copying all of that for each block would cost more than the plain code holds.
+bool Recorder::uses_a_buffer(const at::Tensor& tensor, Memory& memory, bool writes) {
+  if (4 * tensor.nbytes() > tensor.storage().nbytes()) {
+    memory.last_whole_use = counts_->operators;
+    memory.partial_writes = 0;
+    return memory.is_buffer = false;
+  }
+  if (writes) {
+    memory.last_partial_write = counts_->operators;
+    ++memory.partial_writes;
+  }
+  if (!memory.is_buffer && memory.partial_writes > 0 &&
+      memory.current(tensor.storage())->position() < cut_position_) {
+    const bool is_long_unused = memory.last_whole_use < previous_cut_position_;
+    memory.is_buffer =
+        call_method(policy_, "is_buffer", memory.partial_writes, is_long_unused).cast<bool>();
+  }
+  return memory.is_buffer && memory.last_partial_write >= previous_cut_position_;
 }
 
 void Recorder::record(OpenCall& call, c10::ArrayRef<c10::IValue> arguments,
                       TensorArguments& tensors) {
   const Operator& op = *call.op;
   auto operation = c10::make_intrusive<Operation>();
+  operation->call = intern_call(calls_, policy_, op, arguments, tensors);
+  if (!operation->call->estimate) {
+    operation->call->estimate = estimates_.of(policy_, op, arguments, tensors);
+  }
+  call.estimate = operation->call->estimate;
+  account_for(call, tensors);
   operation->position = counts_->operators++;
   operation->mass = counts_->mass;
   contexts_.push_back(context_of(op));
   changes_.push_back(0);
   operation->inputs.reserve(tensors.size());
+  bool has_copies = false;
   for (TensorArgument& argument : tensors) {
+    const c10::TensorImpl* original = argument.tensor.unsafeGetTensorImpl();
     const bool is_read = argument.access == Access::kRead || argument.access == Access::kUpdate;
     auto value = is_read ? read(argument, *operation) : c10::intrusive_ptr<Value>();
     operation->inputs.push_back({std::move(value), argument.tensor.storage_offset()});
+    has_copies |= argument.tensor.unsafeGetTensorImpl() != original;
   }
-  operation->call = intern_call(calls_, policy_, op, arguments, tensors);
+  if (has_copies) {
+    operation->call = intern_call(calls_, policy_, op, arguments, tensors);
+    operation->call->estimate = call.estimate;
+  }
   if (op.is_random) {
     py::list given;
     for (const c10::IValue& argument : arguments) {
@@ -191,12 +230,11 @@ void Recorder::record(OpenCall& call, c10::ArrayRef<c10::IValue> arguments,
   call.operation = std::move(operation);
 }
 
-// It may put a snapshot in the place of the argument's tensor.
+// It may put a copy in the place of the argument's tensor.
 c10::intrusive_ptr<Value> Recorder::read(TensorArgument& argument, const Operation& operation) {
   at::Tensor& tensor = argument.tensor;
   Memory* memory = &checked(tensor);
   if (argument.access == Access::kRead) {
-    memory->was_read = true;
     if (memory->contents && !call_method(memory->contents, "allows_read", tensor).cast<bool>()) {
       memory->set_unknown(tensor.storage(), foreign_);
     }
@@ -206,6 +244,10 @@ c10::intrusive_ptr<Value> Recorder::read(TensorArgument& argument, const Operati
       memory->is_trusted = snapshot.is_none();
       tensor = memory->is_trusted ? tensor : snapshot.cast<at::Tensor>();
       memory = &storages_.of(tensor.storage());
+    } else if (uses_a_buffer(tensor, *memory, /*writes=*/false)) {
+      tensor = call_method(policy_, "copy_part", tensor).cast<at::Tensor>();
+      memory = &storages_.meet(tensor.storage());
+      memory->set_unknown(tensor.storage(), policy_.attr("BUFFER"));
     }
   }
   auto value = memory->current(tensor.storage());
@@ -300,6 +342,9 @@ void Recorder::end(OpenCall& call, const c10::ArrayRef<c10::IValue>* results) {
     py::object& repeat = call.operation->repeat;
     repeat = call_method(policy_, "after_draw", repeat, (*results)[0].toTensor());
   }
+  if (results != nullptr) {
+    settle_costs(call);
+  }
 }
 
 void Recorder::finish_write(OpenCall& call, OpenCall::Target& target) {
@@ -309,7 +354,15 @@ void Recorder::finish_write(OpenCall& call, OpenCall::Target& target) {
   Memory& memory = storages_.of(target.storage);
   // Below a dispatch mode, the version rises only after this call has ended.
   memory.version = std::max({memory.version + 1, target.version + 1, version_of(target.tensor)});
+  if (target.storage.nbytes() != target.nbytes && !memory.is_input && !memory.saved.lock()) {
+    counts_->ledger.add(target.storage, counts_->ledger.remove(target.storage, Sites::kSmall));
+  }
   if (call.op->is_view) {
+    // This is how a tensor that has been loaded or received gets its memory.
+    if (is_plain(target.tensor) && !storages_.find(target.tensor.storage())) {
+      const c10::Storage& loaded = target.tensor.storage();
+      count_result(storages_.of(loaded), loaded, call.op);
+    }
     return;
   }
   if (!call.operation || target.slot < 0) {
@@ -331,17 +384,23 @@ void Recorder::note_result(OpenCall& call, const at::Tensor& tensor, int index) 
   auto value = memory ? memory->owned : c10::intrusive_ptr<Value>();
   if (value && value->result == Value::kUnknownResult && value->operation == call.operation) {
     value->result = index;
+    call.result_bytes += value->nbytes;
   } else if (memory &&
              (memory->serial < call.first_serial || (call.operation && !memory->is_input))) {
     return;  // It is an alias of an input, or one of autograd's own calls has made it.
   } else {
-    memory = memory ? memory : &storages_.meet(storage);
-    memory->is_input = false;
+    if (!memory || memory->is_input) {
+      memory = &storages_.of(storage);
+      memory->is_input = false;
+      count_result(*memory, storage, call.op);
+    }
+    const bool is_in_function = !c10::AutogradState::get_tls_state().get_fw_grad_mode();
+    memory->is_from_function = is_in_function;
+    call.result_bytes += static_cast<int64_t>(storage.nbytes());
     if (!call.operation) {
       memory->set_unknown(storage, call.why_kept);
       return;
     }
-    const bool is_in_function = !c10::AutogradState::get_tls_state().get_fw_grad_mode();
     memory->contents = is_in_function ? call.op->contents_in_function : call.op->contents;
     value = c10::make_intrusive<Value>(storage.nbytes(), call.operation, index);
     memory->set_value(value);
@@ -365,9 +424,8 @@ std::pair<std::vector<int64_t>, std::vector<int64_t>> Recorder::history(size_t l
   return {contexts_, changes_};
 }
 
-void Recorder::cut(bool sever) {
-  cut_position_ = counts_->operators;
-  storages_.sweep(sever);
+void Recorder::cut() {
+  previous_cut_position_ = std::exchange(cut_position_, counts_->operators);
   pool_.claim(counts_->most_saved);
 }
 
@@ -412,6 +470,9 @@ void Recorder::raise_deferred() {
 void Recorder::close() {
   storages_.clear();
   calls_.clear();
+  gradients_.finish();
+  is_closed_ = true;
+  pool_.claim(counts_->most_saved);
   raise_deferred();
   saved_->settle(policy_);
 }

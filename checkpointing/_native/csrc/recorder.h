@@ -6,6 +6,9 @@
 #include <exception>
 #include <memory>
 
+#include "estimates.h"
+#include "gradients.h"
+#include "packed.h"
 #include "pool.h"
 #include "replay.h"
 #include "storages.h"
@@ -19,6 +22,7 @@ struct OpenCall {
     at::Tensor tensor;
     c10::Storage storage;
     int64_t version;
+    size_t nbytes;
     int slot = -1;  // This stays negative if a replay will not give the new contents.
     bool is_done = false;
   };
@@ -27,6 +31,10 @@ struct OpenCall {
   OpenCall* outer = nullptr;
   c10::intrusive_ptr<Operation> operation;  // This is null if the call is not recorded.
   py::object why_kept;                      // This then says why.
+  c10::intrusive_ptr<Estimate> estimate;    // This is null if a tensor is not plain.
+  int64_t position = 0;
+  int64_t result_bytes = 0;
+  std::optional<int64_t> gradient_bytes;  // What its node will make, if it has one.
   c10::SmallVector<Target, 1> targets;
   c10::SmallVector<c10::intrusive_ptr<Value>, 2> saved_results;
   int64_t first_serial = std::numeric_limits<int64_t>::max();  // Later storages are its own.
@@ -55,14 +63,22 @@ class Recorder final : public c10::intrusive_ptr_target {
   py::object identity(py::handle object) const;
   at::Tensor revive(py::handle object, const at::Tensor& tensor);
   void close();
-  void cut(bool sever);
-  void drop(int64_t allowance) { saved_->drop(policy_, allowance); }
+  void cut();
+  void sever(int64_t position) { storages_.sweep(position); }
+  void drop(int64_t allowance, Span spared) { saved_->drop(policy_, allowance, spared); }
+  void offload(int64_t nbytes, int least_price, Span spared) {
+    saved_->offload(policy_, nbytes, least_price, spared);
+  }
+  void keep_within(Span span, const py::object& why) { saved_->keep_within(policy_, span, why); }
+  const SavedStorages& saved() const { return *saved_; }
+  const Gradients& gradients() const { return gradients_; }
+  bool has_made(const at::Tensor& tensor);
   std::pair<std::vector<int64_t>, std::vector<int64_t>> history(size_t length);
   void before_foreign_write(const at::Tensor& tensor);
-  std::unique_ptr<Replay> plan_replay(py::handle object, int64_t first_position, int64_t first_mass,
-                                      bool makes_room);
+  std::unique_ptr<Replay> plan_replay(py::handle object, Span span, int64_t first_mass);
 
   py::object why_paused;
+  std::vector<py::object> kept_operators;
 
  private:
   void raise_deferred();
@@ -75,10 +91,15 @@ class Recorder final : public c10::intrusive_ptr_target {
   c10::intrusive_ptr<Value> read(TensorArgument& argument, const Operation& operation);
   void store_if_needed(const at::Tensor& tensor, Memory& memory,
                        const c10::intrusive_ptr<Value>& value);
+  bool uses_a_buffer(const at::Tensor& tensor, Memory& memory, bool writes);
   Memory& checked(const at::Tensor& tensor);
   void before_write(Memory& memory);
   void finish_write(OpenCall& call, OpenCall::Target& target);
   void note_result(OpenCall& call, const at::Tensor& tensor, int index);
+  void account_for(OpenCall& call, const TensorArguments& tensors);
+  void make_room_for(const OpenCall& call);
+  void settle_costs(OpenCall& call);
+  void count_result(Memory& memory, const c10::Storage& storage, const Operator* op);
   c10::intrusive_ptr<Saved> saved_for(const at::Tensor& tensor);
   int64_t latest_position() const { return std::max(cut_position_, counts_->operators - 1); }
 
@@ -89,10 +110,15 @@ class Recorder final : public c10::intrusive_ptr_target {
   c10::intrusive_ptr<SavedStorages> saved_;
   Storages storages_;
   Interned<Call> calls_;
+  Estimates estimates_;
+  Gradients gradients_;
+  Sites sites_;
+  bool is_closed_ = false;
   OpenCall* open_ = nullptr;  // The innermost one.
   std::exception_ptr deferred_;
   std::vector<c10::Stream> streams_;
   int64_t cut_position_ = 0;
+  int64_t previous_cut_position_ = 0;
   // For each of the latest operations, its context and how the bytes in use change just before it.
   std::vector<int64_t> contexts_;
   std::vector<int64_t> changes_{0};

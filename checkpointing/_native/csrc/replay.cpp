@@ -8,24 +8,6 @@
 
 namespace checkpointing {
 
-std::vector<c10::intrusive_ptr<Saved>> neighbours_of(const Packed& packed, int64_t first_position,
-                                                     int64_t first_mass) {
-  Saved* const own = packed.entry->saved.get();
-  std::vector<c10::intrusive_ptr<Saved>> found{packed.entry->saved};
-  // The same node may save more tensors during the next operation.
-  Saved* other = own;
-  while (other->later && other->later->position <= packed.position + 1) {
-    other = other->later;
-  }
-  for (; other && other->position >= first_position && other->mass > first_mass;
-       other = other->earlier) {
-    if (other != own && (!other->value->operation || other->value->position() >= first_position)) {
-      found.push_back(c10::intrusive_ptr<Saved>::reclaim_copy(other));
-    }
-  }
-  return found;
-}
-
 Replay::Replay(py::object policy, std::shared_ptr<Counts> counts,
                const std::vector<c10::intrusive_ptr<Saved>>& wanted)
     : policy_(std::move(policy)), counts_(std::move(counts)) {
@@ -38,6 +20,11 @@ Replay::Replay(py::object policy, std::shared_ptr<Counts> counts,
   ska::flat_hash_map<const Operation*, size_t> step_of;
   for (int index = 0; index < std::ssize(needed_); ++index) {  // `need` makes the vector grow.
     const auto value = needed_[index].value;
+    if (value->saved && value->saved->is_source()) {
+      needed_[index].storage = value->saved->storage;
+      needed_[index].is_borrowed = true;
+      continue;
+    }
     if (value->is_stored()) {
       needed_[index].stored = value->stored;
       continue;
@@ -55,6 +42,7 @@ Replay::Replay(py::object policy, std::shared_ptr<Counts> counts,
       }
     }
     steps_[found->second].results.push_back(index);
+    needed_[index].is_computed = true;
   }
   std::ranges::sort(steps_, {}, [](const Step& step) { return step.operation->position; });
   for (int index = 0; index < std::ssize(steps_); ++index) {
@@ -82,6 +70,14 @@ std::vector<int64_t> Replay::masses() const {
   return masses;
 }
 
+std::vector<int64_t> Replay::positions() const {
+  std::vector<int64_t> positions;
+  for (const Step& step : steps_) {
+    positions.push_back(step.operation->position);
+  }
+  return positions;
+}
+
 std::vector<int64_t> Replay::crossing_bytes() const {
   std::vector<int64_t> changes(steps_.size() + 1);
   for (size_t index = 0; index < steps_.size(); ++index) {
@@ -97,7 +93,33 @@ std::vector<int64_t> Replay::crossing_bytes() const {
   return changes;
 }
 
-int64_t Replay::run(const std::set<int>& cuts) {
+std::array<int64_t, 4> Replay::sizes() const {
+  int64_t most = 0, restored = 0, most_beside = 0, largest = 0;
+  for (const Needed& one : needed_) {
+    const int64_t nbytes = one.wanted ? one.value->nbytes : 0;
+    largest = std::max(largest, nbytes);
+    restored += one.is_computed ? 0 : nbytes;
+  }
+  std::vector<int64_t> freed(steps_.size());
+  int64_t temporaries = 0;
+  for (int index = 0; index < std::ssize(steps_); ++index) {
+    const Estimate& estimate = *steps_[index].operation->call->estimate;
+    int64_t unneeded = estimate.results;
+    for (int result : steps_[index].results) {
+      const Needed& made = needed_[result];
+      (made.wanted ? restored : temporaries) += made.value->nbytes;
+      freed[std::max(index, made.last_use)] += made.wanted ? 0 : made.value->nbytes;
+      unneeded -= made.value->nbytes;
+    }
+    const int64_t beside = temporaries + std::max<int64_t>(0, unneeded) + estimate.scratch;
+    most_beside = std::max(most_beside, beside);
+    most = std::max(most, restored + beside);
+    temporaries -= freed[index];
+  }
+  return {std::max(most, restored), restored, most_beside, largest};
+}
+
+void Replay::run(const std::set<int>& cuts) {
   Unobserved unobserved;
   for (int index = 0; index < std::ssize(steps_); ++index) {
     if (cuts.contains(index)) {
@@ -105,13 +127,13 @@ int64_t Replay::run(const std::set<int>& cuts) {
     }
     run_step(index);
     ++counts_->recomputed;
+    counts_->recomputed_cost += steps_[index].operation->call->estimate->cost;
   }
   for (Needed& source : needed_) {
     if (source.stored && source.wanted && source.wanted->state == Saved::State::kDropped) {
       load(source);
     }
   }
-  return most_bytes_in_use_;
 }
 
 void Replay::load(Needed& source) {
@@ -138,6 +160,9 @@ void Replay::store_state(int index) {
   py::list state;
   for (Needed& other : needed_) {
     if (other.storage && other.last_use >= index && other.value->operation) {
+      if (other.is_computed && !other.is_borrowed) {
+        counts_->ledger.add(other.storage, Sites::kCopy);
+      }
       state.append(py::make_tuple(other.value, flat_tensor(other.storage)));
       other.is_borrowed = true;
     }
@@ -235,18 +260,15 @@ void Replay::run_step(int index) {
     if (!made.storage || static_cast<int64_t>(made.storage.nbytes()) != value.nbytes) {
       refuse(policy_, "size", op->facts);
     }
-    bytes_in_use_ += value.nbytes;
     if (made.wanted) {
       restore(made, made.wanted, op);
     }
   }
-  most_bytes_in_use_ = std::max(most_bytes_in_use_, bytes_in_use_);
   for (const Operation::Input& input : operation.inputs) {
     if (!input.value) {
       continue;
     }
     if (Needed& source = needed(input.value.get()); source.last_use == index && source.storage) {
-      bytes_in_use_ -= source.stored || source.wanted ? 0 : source.value->nbytes;
       source.storage = c10::Storage();
     }
   }

@@ -3,16 +3,13 @@
 
 #include <c10/util/flat_hash_map.h>
 
+#include <array>
 #include <set>
 #include <vector>
 
-#include "packed.h"
+#include "saved.h"
 
 namespace checkpointing {
-
-// The storage of `packed`, and those that were saved before it but after that position and mass.
-std::vector<c10::intrusive_ptr<Saved>> neighbours_of(const Packed& packed, int64_t first_position,
-                                                     int64_t first_mass);
 
 class Replay {
  public:
@@ -23,12 +20,18 @@ class Replay {
   // For each operation, the bytes that autograd had saved before it.
   std::vector<int64_t> masses() const;
 
+  std::vector<int64_t> positions() const;
+
   // For each operation, the size of the state that a cut just before it would store.
   std::vector<int64_t> crossing_bytes() const;
 
+  // The most bytes that it adds at any time, those that it restores, the most that it adds beside
+  // those, and the largest storage that it restores.
+  std::array<int64_t, 4> sizes() const;
+
   // Restores the wanted storages. Before each operation whose index is in `cuts`, the policy is
-  // given the values in use. Returns the most bytes that it had made and not freed at any time.
-  int64_t run(const std::set<int>& cuts);
+  // given the values in use.
+  void run(const std::set<int>& cuts);
 
   // Those of the restored storages that are on an accelerator.
   const std::vector<at::Tensor>& restored_on_devices() const { return restored_on_devices_; }
@@ -38,9 +41,10 @@ class Replay {
   struct Needed {
     c10::intrusive_ptr<Value> value;
     c10::intrusive_ptr<Saved> wanted;
-    py::object stored;  // It is loaded from this, or else it is computed.
+    py::object stored;  // It is loaded from this, or is in memory already, or else is computed.
     c10::Storage storage;
     int last_use = -1;         // The index of the last step that reads it.
+    bool is_computed = false;
     bool is_borrowed = false;  // Something else holds its storage, which must stay as it is.
   };
 
@@ -64,8 +68,6 @@ class Replay {
   ska::flat_hash_map<const Value*, int> indices_;
   std::vector<Step> steps_;  // These are in their original order.
   py::handle flags_;         // The flags that are in force.
-  int64_t bytes_in_use_ = 0;
-  int64_t most_bytes_in_use_ = 0;
   std::vector<at::Tensor> restored_on_devices_;
 };
 

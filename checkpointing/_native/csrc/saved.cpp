@@ -1,11 +1,15 @@
 #include "saved.h"
 
-#include <c10/util/flat_hash_map.h>
+#include <c10/util/ScopeExit.h>
 
 #include <algorithm>
+#include <cmath>
+#include <ranges>
 
 namespace checkpointing {
 namespace {
+
+constexpr int64_t kSmallestOffloaded = 1 << 16;  // For less, starting the copy is most of its time.
 
 // A storage that has ever been seen from Python has one more owner: its Python object.
 bool has_one_owner(const c10::Storage& storage) {
@@ -23,7 +27,7 @@ void Saved::release_resources() {
     earlier->later = later;
   }
   (later ? later->earlier : owner->latest_) = earlier;
-  owner->set_state(*this, State::kDropped);
+  owner->set_state(*this, storage && storage.use_count() > 1 ? State::kShared : State::kDropped);
   Counts& counts = *owner->counts_;
   counts.saved -= nbytes;
   counts.has_emptied |= --counts.storages == 0;
@@ -42,6 +46,17 @@ void Saved::follow(c10::intrusive_ptr<Value> next) {
   }
   value = std::move(next);
   sketch = {};
+}
+
+int Saved::price() const {
+  // One that cannot be computed comes first, and is then found to be kept.
+  const float cost = value->operation ? value->operation->cost : 0;
+  return static_cast<int>(std::floor(2 * std::log2(cost / static_cast<float>(nbytes + 1) + 1e-9f)));
+}
+
+bool Saved::is_source() const {
+  return storage && !is_exposed && storage.resizable() && !value->is_incomplete &&
+         static_cast<int64_t>(storage.nbytes()) == value->nbytes;
 }
 
 void SavedTensor::release_resources() {
@@ -85,50 +100,131 @@ c10::intrusive_ptr<Saved> SavedStorages::add(const at::Tensor& tensor,
   return saved;
 }
 
+// While it is in memory, a storage is counted either as resident or in the ledger.
 void SavedStorages::set_state(Saved& saved, Saved::State state) {
   const int change = (state == Saved::State::kResident) - (saved.state == Saved::State::kResident);
+  Ledger& ledger = counts_->ledger;
+  if (change > 0) {
+    saved.site = ledger.remove(saved.storage, saved.site);
+  } else if (change < 0 && state != Saved::State::kDropped) {
+    ledger.add(saved.storage, saved.site);
+  }
+  ledger.charge(saved.site, change * saved.nbytes);
   counts_->resident += change * saved.nbytes;
   saved.state = state;
 }
 
 void SavedStorages::make_resident(const c10::intrusive_ptr<Saved>& saved) {
-  if (std::ssize(resident_) > 1024 + 2 * counts_->storages) {
-    std::erase_if(resident_, [](const auto& weak) { return weak.expired(); });
+  if (++queued_since_purge_ > 1024 + 2 * counts_->storages) {
+    queued_since_purge_ = 0;
+    const auto has_died = [](const auto& weak) { return weak.expired(); };
+    std::erase_if(unpriced_, has_died);
+    for (auto& [price, queue] : by_price_) {
+      std::erase_if(queue, has_died);
+    }
   }
   set_state(*saved, Saved::State::kResident);
-  resident_.emplace_back(saved);
+  unpriced_.emplace_back(saved);
 }
 
-void SavedStorages::drop(py::handle policy, int64_t allowance) {
+void SavedStorages::sort_by_price() {
+  for (auto& weak : std::exchange(unpriced_, {})) {
+    if (const auto saved = weak.lock()) {
+      by_price_[saved->price()].push_back(std::move(weak));
+    }
+  }
+}
+
+// Offers the oldest resident storages to `take`. Those that are spared or declined stay in order.
+void SavedStorages::take_from(Queue& queue, Span spared, const std::function<bool()>& is_enough,
+                              const std::function<bool(const c10::intrusive_ptr<Saved>&)>& take) {
+  std::vector<Queue::value_type> staying;
+  const auto put_back = c10::make_scope_exit(
+      [&] { queue.insert(queue.begin(), staying.begin(), staying.end()); });
+  while (!queue.empty() && !is_enough()) {
+    const auto saved = queue.front().lock();
+    queue.pop_front();
+    if (saved && saved->state == Saved::State::kResident && (saved->is_in(spared) || !take(saved))) {
+      staying.emplace_back(saved);
+    }
+  }
+}
+
+void SavedStorages::drop(py::handle policy, int64_t allowance, Span spared) {
   // The program may hold any number of them for good, so the cost of retrying is spread out.
   retry_credit_ += 64;
   if (retry_credit_ >= shared_.size()) {
     retry_shared(policy);
   }
-  while (counts_->resident > allowance && !resident_.empty()) {
-    const auto saved = resident_.front().lock();
-    resident_.pop_front();
-    try_to_drop(policy, saved);
-    retry_credit_ += 4;
+  sort_by_price();
+  const auto is_enough = [&] { return counts_->in_memory() <= allowance; };
+  for (auto& [price, queue] : by_price_) {
+    take_from(queue, spared, is_enough, [&](const auto& saved) {
+      try_to_drop(policy, saved);
+      retry_credit_ += 4;
+      return true;
+    });
   }
 }
 
-void SavedStorages::drop_all_but(py::handle policy,
-                                 const std::vector<c10::intrusive_ptr<Saved>>& spared) {
-  ska::flat_hash_set<Saved*> is_spared;
-  for (const auto& saved : spared) {
-    if (saved->state == Saved::State::kResident) {
-      is_spared.insert(saved.get());
+void SavedStorages::offload(py::handle policy, int64_t nbytes, int least_price, Span spared) {
+  sort_by_price();
+  for (auto& [price, queue] : by_price_ | std::views::reverse) {
+    const auto is_enough = [&, is_dear = price >= least_price] { return nbytes <= 0 || !is_dear; };
+    take_from(queue, spared, is_enough, [&](const auto& saved) {
+      if (saved->storage.device_type() == c10::kCPU || saved->nbytes < kSmallestOffloaded) {
+        return false;
+      }
+      try_to_drop(policy, saved, /*offloads=*/true);
+      nbytes -= saved->state == Saved::State::kDropped ? saved->nbytes : 0;
+      return true;
+    });
+  }
+}
+
+void SavedStorages::keep_within(py::handle policy, Span span, const py::object& why) {
+  for (const auto& saved : within(span, -1)) {
+    if (saved->storage && saved->state != Saved::State::kKept) {
+      keep(policy, *saved, why);
     }
   }
-  retry_shared(policy);
-  for (const auto& weak : std::exchange(resident_, {})) {
-    if (const auto saved = weak.lock(); is_spared.count(saved.get())) {
-      resident_.push_back(weak);
-    } else {
-      try_to_drop(policy, saved);
+}
+
+std::vector<c10::intrusive_ptr<Saved>> SavedStorages::within(Span span, int64_t first_mass,
+                                                             Saved* near) const {
+  Saved* saved = near ? near : latest_;
+  while (saved && saved->later && saved->later->position <= span.second) {
+    saved = saved->later;
+  }
+  std::vector<c10::intrusive_ptr<Saved>> found;
+  for (; saved && saved->position >= span.first && saved->mass > first_mass;
+       saved = saved->earlier) {
+    if (saved->position <= span.second) {
+      found.push_back(c10::intrusive_ptr<Saved>::reclaim_copy(saved));
     }
   }
+  return found;
+}
+
+std::vector<int64_t> SavedStorages::bytes_since_each(const std::vector<int64_t>& positions) const {
+  std::vector<int64_t> bytes(positions.size());
+  const Saved* saved = latest_;
+  for (size_t index = positions.size(); index-- > 0;) {
+    for (; saved && saved->position >= positions[index]; saved = saved->earlier) {
+      bytes[index] += saved->state == Saved::State::kKept ? 0 : saved->nbytes;
+    }
+  }
+  return bytes;
+}
+
+std::map<int, int64_t> SavedStorages::bytes_by_price() const {
+  std::map<int, int64_t> bytes;
+  for (const Saved* saved = latest_; saved; saved = saved->earlier) {
+    if (saved->state != Saved::State::kKept) {
+      bytes[saved->price()] += saved->nbytes;
+    }
+  }
+  return bytes;
 }
 
 void SavedStorages::retry_shared(py::handle policy) {
@@ -140,8 +236,8 @@ void SavedStorages::retry_shared(py::handle policy) {
 
 void SavedStorages::settle(py::handle policy) {
   retry_shared(policy);
-  for (const auto& weak : Queue(resident_)) {
-    if (const auto saved = weak.lock(); saved && saved->state == Saved::State::kResident) {
+  for (const auto& saved : within({0, counts_->operators}, -1)) {
+    if (saved->state == Saved::State::kResident) {
       release_tensors(policy, *saved);
       keep_if_not_recomputable(policy, *saved);
     }
@@ -154,6 +250,7 @@ void SavedStorages::settle(py::handle policy) {
 }
 
 void SavedStorages::expect_unseen_writes(Saved& saved) const {
+  saved.is_exposed = true;
   const bool is_sketched =
       verify_ && !saved.value->is_workspace && saved.state != Saved::State::kKept;
   if (is_sketched && saved.storage && saved.storage.device_type() == c10::kCPU &&
@@ -163,7 +260,7 @@ void SavedStorages::expect_unseen_writes(Saved& saved) const {
   }
 }
 
-void SavedStorages::try_to_drop(py::handle policy, const c10::intrusive_ptr<Saved>& saved) {
+void SavedStorages::try_to_drop(py::handle policy, const c10::intrusive_ptr<Saved>& saved, bool offloads) {
   if (!saved || saved->state == Saved::State::kKept || saved->state == Saved::State::kDropped) {
     return;
   }
@@ -175,6 +272,11 @@ void SavedStorages::try_to_drop(py::handle policy, const c10::intrusive_ptr<Save
   if (!has_one_owner(saved->storage)) {
     shared_.emplace_back(saved);
   } else if (take_sketch(policy, *saved)) {
+    if (offloads && !saved->value->is_stored()) {
+      call_method(policy, "offload", saved->value, flat_tensor(saved->storage), saved->position);
+    } else {
+      counts_->ledger.remove(saved->storage, 0);
+    }
     set_state(*saved, Saved::State::kDropped);
     std::exchange(saved->storage, {});
   } else {
@@ -269,6 +371,7 @@ void SavedStorages::restore(py::handle policy, const c10::intrusive_ptr<Saved>& 
            call_method(policy, "sketch", flat_tensor(storage, saved->dtype)));
   }
   saved->storage = std::move(storage);
+  saved->is_exposed = false;
   make_resident(saved);
 }
 

@@ -6,16 +6,21 @@
 #pragma once
 
 #include <deque>
+#include <functional>
+#include <map>
 #include <memory>
 #include <variant>
 #include <vector>
 
 #include "record.h"
+#include "sites.h"
 #include "sketch.h"
 
 namespace checkpointing {
 
 class SavedStorages;
+
+using Span = std::pair<int64_t, int64_t>;  // The first and the last of some positions.
 
 // One tensor that autograd has saved, perhaps several times.
 struct SavedTensor final : c10::intrusive_ptr_target, SmallObject {
@@ -51,6 +56,14 @@ struct Saved final : c10::intrusive_ptr_target, SmallObject {
 
   void follow(c10::intrusive_ptr<Value> next);
 
+  // The cost of computing it again for each of its bytes, as twice its binary logarithm.
+  int price() const;
+
+  bool is_in(Span span) const { return span.first <= position && position <= span.second; }
+
+  // Whether a replay may read it in place of computing its value.
+  bool is_source() const;
+
   c10::intrusive_ptr<SavedStorages> owner;
   c10::intrusive_ptr<Value> value;
   c10::Storage storage;  // This is null exactly while it is dropped.
@@ -64,7 +77,9 @@ struct Saved final : c10::intrusive_ptr_target, SmallObject {
   int64_t position = 0;  // The latest operation at the first save.
   int64_t mass = 0;      // The bytes that had been saved by then, with its own.
   c10::ScalarType dtype = c10::kByte;
-  State state = State::kKept;
+  State state = State::kDropped;
+  bool is_exposed = false;  // Something other than an operator has had the chance to write to it.
+  int site = Sites::kCopy;
 };
 
 // All the storages that autograd has saved in one region.
@@ -76,11 +91,16 @@ class SavedStorages final : public c10::intrusive_ptr_target {
   c10::intrusive_ptr<Saved> add(const at::Tensor& tensor, c10::intrusive_ptr<Value> value,
                                 int64_t position);
 
-  // Drops the oldest until at most `allowance` bytes are resident.
-  void drop(py::handle policy, int64_t allowance);
+  // `extension.pyi` documents these as methods of the recorder.
+  void drop(py::handle policy, int64_t allowance, Span spared);
+  void offload(py::handle policy, int64_t nbytes, int least_price, Span spared);
+  void keep_within(py::handle policy, Span span, const py::object& why);
+  std::vector<int64_t> bytes_since_each(const std::vector<int64_t>& positions) const;
+  std::map<int, int64_t> bytes_by_price() const;
 
-  // Drops all that are resident, except `spared`.
-  void drop_all_but(py::handle policy, const std::vector<c10::intrusive_ptr<Saved>>& spared);
+  // Those that were first saved within that span, and after that mass. The search begins at `near`.
+  std::vector<c10::intrusive_ptr<Saved>> within(Span span, int64_t first_mass,
+                                                Saved* near = nullptr) const;
 
   // Lets go of the tensors that the program has let go of, and reports what has to be kept.
   void settle(py::handle policy);
@@ -99,7 +119,11 @@ class SavedStorages final : public c10::intrusive_ptr_target {
 
   void set_state(Saved& saved, Saved::State state);
   void make_resident(const c10::intrusive_ptr<Saved>& saved);
-  void try_to_drop(py::handle policy, const c10::intrusive_ptr<Saved>& saved);
+  void sort_by_price();
+  static void take_from(Queue& queue, Span spared, const std::function<bool()>& is_enough,
+                        const std::function<bool(const c10::intrusive_ptr<Saved>&)>& take);
+  void try_to_drop(py::handle policy, const c10::intrusive_ptr<Saved>& saved,
+                   bool offloads = false);
   void retry_shared(py::handle policy);
   bool keep_if_not_recomputable(py::handle policy, Saved& saved);
   void keep(py::handle policy, Saved& saved, py::object why);
@@ -109,7 +133,10 @@ class SavedStorages final : public c10::intrusive_ptr_target {
   std::shared_ptr<Counts> counts_;
   bool verify_;
   Saved* latest_ = nullptr;
-  Queue resident_;  // The one to drop first comes first.
+  // A resident storage waits in one of these. It is saved before its price is known.
+  Queue unpriced_;
+  std::map<int, Queue> by_price_;
+  int64_t queued_since_purge_ = 0;
   Queue shared_;
   size_t retry_credit_ = 0;
   Interned<View> views_;

@@ -64,13 +64,13 @@ Memory& Storages::of(const c10::Storage& storage) {
   return memory;
 }
 
-void Storages::sweep(bool sever) {
+void Storages::sweep(int64_t sever_before) {
   // Freeing a value can run Python, which must not find the table in the middle of a change.
   std::vector<c10::intrusive_ptr<Value>> freed;
   for (auto entry = memories_.begin(); entry != memories_.end();) {
     Memory& memory = *entry->second;
     const bool has_died = memory.pin.expired();
-    if (memory.owned && (has_died || sever)) {
+    if (memory.owned && (has_died || memory.owned->position() < sever_before)) {
       freed.push_back(std::move(memory.owned));
     }
     entry = has_died ? memories_.erase(entry) : std::next(entry);
@@ -80,7 +80,7 @@ void Storages::sweep(bool sever) {
 
 void Storages::sweep_if_grown() {
   if (memories_.size() >= 64 + 2 * size_after_sweep_) {
-    sweep(/*sever=*/false);
+    sweep();
   }
 }
 

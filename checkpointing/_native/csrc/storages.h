@@ -32,8 +32,14 @@ struct Memory : SmallObject {
   py::object contents;   // Which parts operators have written, until they have written them all.
   int64_t version = -1;  // A tensor with a higher version has had a write that was not seen.
   int64_t serial = 0;    // Storages are numbered as they are met.
+  // The latest operation that made it, or that read it and will make a gradient for it.
+  int64_t gradient_since = -1;
+  int64_t last_whole_use = -1;  // The latest operation that made it or used a large part of it.
+  int64_t last_partial_write = -1;
+  int partial_writes = 0;  // The writes to small parts of it since its last whole use.
+  bool is_buffer = false;  // Such writes are not recorded, and small parts are copied when read.
   bool is_input = false;
-  bool was_read = false;
+  bool is_from_function = false;  // A custom Function has made it, and its node is yet to be seen.
   bool is_trusted = false;  // NumPy may share it, but the policy takes no snapshots of it.
 };
 
@@ -51,9 +57,9 @@ class Storages {
   // The serial number of the next storage to be met.
   int64_t next_serial() const { return next_serial_; }
 
-  // Forgets the storages that have died. With `sever`, later operations cannot reach the values
-  // that nothing has needed so far, so the operations behind those are freed.
-  void sweep(bool sever);
+  // Forgets the storages that have died. Later operations also cannot reach the values from before
+  // `sever_before` that nothing has needed so far, so the operations behind those are freed.
+  void sweep(int64_t sever_before = -1);
   void sweep_if_grown();
   void clear() { std::exchange(memories_, {}); }
 

@@ -1,6 +1,8 @@
 """The half of the recorder that autograd calls: its saved-tensor hooks."""
 
+import bisect
 import weakref
+from collections import Counter
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -9,11 +11,11 @@ from ..._tensors import storage_behind
 from ..._torch import modes
 from ..._torch.dispatch import hidden_from_dynamo
 from ..._torch.graph import is_saving_its_tensors, next_node_number, node_number
-from ..._torch.objects import version
+from ..._torch.objects import is_in_a_dual_level, version
 from .record import Counts
 from .recorder import Observer
 from .replay import Replay
-from .saved import Saved, SavedStorages, SavedTensor
+from .saved import Saved, SavedStorages, SavedTensor, Span
 
 
 class Packed(NamedTuple):
@@ -29,12 +31,34 @@ class Recorder(Observer):
     def __init__(self, policy: Any, counts: Counts, verify: bool) -> None:
         super().__init__(policy, counts)
         self._saved = SavedStorages(policy, counts, verify)
+        self._is_closed = False
 
-    def drop(self, allowance: int) -> None:
-        self._saved.drop(allowance)
+    def drop(self, allowance: int, spared: Span) -> None:
+        self._saved.drop(allowance, spared)
+
+    def offload(self, nbytes: int, least_price: int, spared: Span) -> None:
+        self._saved.offload(nbytes, least_price, spared)
+
+    def keep_within(self, span: Span, why: str) -> None:
+        self._saved.keep_within(span, why)
+
+    def bytes_since_each(self, positions: list[int]) -> list[int]:
+        sizes = [0] * len(positions)
+        for saved in self._saved.droppable():
+            if (index := bisect.bisect(positions, saved.position) - 1) >= 0:
+                sizes[index] += saved.nbytes
+        return sizes
+
+    def bytes_by_price(self) -> dict[int, int]:
+        sizes = Counter[int]()
+        for saved in self._saved.droppable():
+            sizes[saved.price] += saved.nbytes
+        return sizes
 
     def close(self) -> None:
         self._storages.clear()
+        self._accountant.gradients.finish()
+        self._is_closed = True
         with modes.without_function_modes(), modes.without_dispatch_modes():
             self._saved.settle()
 
@@ -49,6 +73,8 @@ class Recorder(Observer):
             return self._policy.pack_unusual(tensor, is_output)
         with modes.without_function_modes(), modes.without_dispatch_modes():
             saved = self._saved_for(tensor) if self._is_open else None
+            if self._is_open and is_in_a_dual_level():
+                self._policy.note_tangent(tensor)
             if is_output:  # A node must not hold its own output, which holds the node.
                 entry = SavedTensor(saved, tensor.detach(), None)
             else:
@@ -85,22 +111,12 @@ class Recorder(Observer):
                 entry.saved.tensors.add(entry)
         return tensor if entry.tensor is None else entry.tensor
 
-    def plan_replay(
-        self, packed: Packed, first_position: int, first_mass: int, makes_room: bool
-    ) -> Replay:
-        assert packed.entry.saved is not None
-        last_position = (
-            packed.position + 1
-        )  # The same node may save more during the next operation.
-        wanted = {packed.entry.saved} | {
-            saved
-            for saved in self._saved.all
-            if first_position <= saved.position <= last_position
-            and saved.mass > first_mass
-            and not 0 <= saved.value.position < first_position
-        }
-        if makes_room:
-            self._saved.drop_all_but(wanted)
+    def plan_replay(self, packed: Packed | None, span: Span, first_mass: int) -> Replay:
+        wanted = {s for s in self._saved.all if s.is_in(span) and s.mass > first_mass}
+        if packed is not None and packed.entry.saved is not None:
+            # A value from an earlier block would bring all of that block with it.
+            wanted = {saved for saved in wanted if not 0 <= saved.value.position < span[0]}
+            wanted.add(packed.entry.saved)
         return Replay(self._policy, self._counts, self._saved, wanted)
 
     def _latest_position(self) -> int:
@@ -122,6 +138,7 @@ class Recorder(Observer):
         storage = tensor.untyped_storage()
         if self._storages.find(storage) is None and (why := self._policy.why_unknown(tensor)):
             self._storages.meet(storage).set_unknown(storage, why)
+            self._accountant.count(self._storages.of(storage), storage, None)
         memory = self._checked(tensor)
         is_in_a_dataset = not storage.resizable() and 2 * tensor.nbytes < storage.nbytes()
         if memory.is_input or is_in_a_dataset:
@@ -144,8 +161,12 @@ class Recorder(Observer):
             if checks_version and entry.version() != packed.version:
                 shape = view.shape if tensor is None and view else entry.tensor.shape  # type: ignore[union-attr]
                 raise self._policy.refusal("version", shape)
+            first, last = self._counts.prepared
+            if self._is_closed and not first <= packed.position <= last:
+                self._policy.prepare(packed.position)
             if tensor is not None:
                 return tensor
+            view = entry.view
             assert saved is not None and view is not None
             while (storage := saved.storage) is None:  # Another thread may drop it again at once.
                 self._policy.restore(packed, packed.position, packed.mass, saved.value.is_stored)

@@ -2,12 +2,15 @@
 
 import dataclasses
 import enum
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
-from ..._operators import Operator
+from ..._operators import Estimate, Operator
+from .ledger import COPY_SITE, Ledger
 from .views import View
 
 
@@ -20,6 +23,16 @@ class Access(enum.Enum):
     UPDATE = enum.auto()  # The operator reads it and writes to it, or writes to a part of it.
     OVERWRITE = enum.auto()  # The operator replaces all of its storage, and does not read that.
     STATISTICS = enum.auto()  # The operator writes to it, but no result depends on it.
+
+
+@dataclasses.dataclass
+class Argument:
+    """One tensor among a call's arguments."""
+
+    tensor: Tensor
+    position: int
+    index_in_list: int | None
+    access: Access
 
 
 class Blank(NamedTuple):
@@ -49,6 +62,8 @@ class Operation:
     inputs: list[Input] = dataclasses.field(default_factory=list)
     flags: Any = None
     repeat: Callable[[list[Any]], list[Any]] | None = None
+    estimate: Estimate = Estimate(0, 0, 0, 0)
+    cost: float = 0  # Its own, with a share of that of the unsaved results that it reads.
 
 
 class Value:
@@ -82,12 +97,28 @@ class Value:
     def is_stored(self) -> bool:
         return self.stored is not None and self.stored.is_held
 
+    def weak(self) -> Callable[[], "Value | None"]:
+        return weakref.ref(self)
+
     def sever(self) -> None:
         self.operation = None
 
 
+class Contents(NamedTuple):
+    position: int = 0
+    resident: int = 0
+    held: int = 0
+    working: int = 0
+    by_site: tuple[int, ...] = ()
+
+
 @dataclasses.dataclass
 class Counts:
+    ledger: Ledger = dataclasses.field(default_factory=Ledger)
+    peak: int = 0
+    near_peak: Contents = Contents()
+    cost: float = 0
+    recomputed_cost: float = 0
     operators: int = 0
     recomputed: int = 0
     mass: int = 0
@@ -100,3 +131,21 @@ class Counts:
     due_mass: int = 0
     due_position: int = 0
     due_contexts: set[int] = dataclasses.field(default_factory=set)
+    due_bytes: int = 0
+    prepared: tuple[int, int] = (0, -1)
+
+    @property
+    def in_memory(self) -> int:
+        return self.resident + self.ledger.bytes
+
+    def count(self, tensor: Tensor) -> None:
+        self.ledger.add(tensor.untyped_storage(), COPY_SITE)
+
+    def sweep(self) -> None:
+        """This ledger hears of each death at once."""
+
+    def note_peak(self, working: int, position: int) -> None:
+        if self.in_memory + working > self.peak:
+            self.peak, sites = self.in_memory + working, self.ledger.by_site
+            by_site = tuple(sites[site] for site in range(max(sites, default=0) + 1))
+            self.near_peak = Contents(position, self.resident, self.ledger.bytes, working, by_site)

@@ -1,6 +1,5 @@
 """The half of the recorder that turns observed calls into operations."""
 
-import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -13,22 +12,14 @@ from ..._torch import modes
 from ..._torch.dispatch import DispatchMode, as_without_a_mode, hidden_from_dynamo
 from ..._torch.graph import next_node_number
 from ..._torch.objects import dispatches_in_python, is_in_custom_function, version
-from .record import Access, Blank, Counts, Input, Operation, Value
+from .accounting import Account, Accountant
+from .ledger import SMALL_SITE
+from .record import Access, Argument, Blank, Counts, Input, Operation, Value
 from .storages import Memory, Storages
 from .views import versioned_base, view_of
 
 
-@dataclasses.dataclass
-class _Argument:
-    """One tensor among a call's arguments."""
-
-    tensor: Tensor
-    position: int
-    index_in_list: int | None
-    access: Access
-
-
-def _tensors_among(operator: Operator, arguments: Sequence[Any]) -> Iterator[_Argument]:
+def _tensors_among(operator: Operator, arguments: Sequence[Any]) -> Iterator[Argument]:
     is_training = operator.training < 0 or arguments[operator.training]
     for position, argument in enumerate(arguments):
         access = Access.UPDATE if position in operator.written else Access.READ
@@ -36,10 +27,10 @@ def _tensors_among(operator: Operator, arguments: Sequence[Any]) -> Iterator[_Ar
             access = Access.STATISTICS
         for index, item in enumerate(flat_results(argument)):
             if isinstance(item, Tensor):
-                yield _Argument(item, position, None if item is argument else index, access)
+                yield Argument(item, position, None if item is argument else index, access)
 
 
-def _covers_its_storage(target: Tensor, tensors: Sequence[_Argument]) -> bool:
+def _covers_its_storage(target: Tensor, tensors: Sequence[Argument]) -> bool:
     """Whether writing all of `target` replaces all of its storage, which the call does not read."""
     storage = target.untyped_storage()
     uses = sum(other.tensor.untyped_storage() is storage for other in tensors)
@@ -62,7 +53,9 @@ class Observer(DispatchMode):
         super().__init__()
         self.why_paused: str | None = None
         self._policy, self._counts, self._storages = policy, counts, Storages(policy.INPUT)
-        self._is_open, self._cut_position = False, 0
+        self.kept_operators: list[Operator] = []
+        self._accountant = Accountant(policy, counts, self._storages)
+        self._is_open, self._cut_position, self._previous_cut_position = False, 0, 0
         self._node_at_latest_operator = -1  # The number that the next node had then.
         # For each of the latest operations, its context and how the bytes in use change before it.
         self._contexts: list[int] = []
@@ -81,10 +74,19 @@ class Observer(DispatchMode):
         self._is_open = False
         modes.remove_dispatch_mode(self)
 
-    def cut(self, sever: bool) -> None:
-        self._cut_position = self._counts.operators
-        if sever:
-            self._storages.sever()
+    def cut(self) -> None:
+        self._previous_cut_position, self._cut_position = self._cut_position, self._counts.operators
+
+    def sever(self, position: int) -> None:
+        self._storages.sever(position)
+
+    def gradients_during(self, span: tuple[int, int]) -> tuple[int, int]:
+        return self._accountant.gradients.during(*span)
+
+    def has_made(self, tensor: Tensor) -> bool:
+        storage = storage_behind(tensor)
+        memory = None if storage is None else self._storages.find(storage)
+        return memory is not None and not memory.is_input
 
     def history(self, length: int) -> tuple[list[int], list[int]]:
         excess = max(0, len(self._contexts) - length)
@@ -111,8 +113,10 @@ class Observer(DispatchMode):
                 # The subclass runs first, and the operators that it calls come back here.
                 self._finish_writes(operator, self._before_writes(tensors), self._policy.UNUSUAL)
                 return NotImplemented
-            outcome = self._begin(operator, arguments, tensors)
+            outcome, account = self._begin(operator, arguments, tensors)
             targets = self._before_writes(tensors)
+            if not operator.is_view:
+                self._accountant.make_room(account)
         try:
             with as_without_a_mode(op):
                 returned = operator.call(*args, **kwargs)
@@ -124,15 +128,17 @@ class Observer(DispatchMode):
                 self._finish_writes(operator, targets, outcome)
         if not operator.is_view:
             with modes.without_function_modes(), modes.without_dispatch_modes():
-                self._note_results(operator, flat_results(returned), outcome)
+                nbytes = self._note_results(operator, flat_results(returned), outcome)
+                operation = None if isinstance(outcome, str) else outcome
+                self._accountant.close(account, operation, nbytes)
         return returned
 
     def _begin(
-        self, operator: Operator, arguments: list[Any], tensors: list[_Argument]
-    ) -> Operation | str:
+        self, operator: Operator, arguments: list[Any], tensors: list[Argument]
+    ) -> tuple[Operation | str, Account | None]:
         """Returns the call's operation, or else why its results are kept."""
         if operator.is_view:
-            return self._policy.FOREIGN
+            return self._policy.FOREIGN, None
         devices = {one.tensor.device for one in tensors if storage_behind(one.tensor) is not None}
         devices.update(_with_index(a) for a in arguments if isinstance(a, torch.device))
         for device in devices:
@@ -145,13 +151,17 @@ class Observer(DispatchMode):
         ) and self.why_paused is None:
             self._policy.on_due(context)
         why = self._why_not_recorded(operator, tensors)
-        return why or self._record(operator, arguments, tensors, context)
+        is_plain = operator.names and all(storage_behind(t.tensor) is not None for t in tensors)
+        account = self._accountant.open(operator, arguments, tensors) if is_plain else None
+        return why or self._record(operator, arguments, tensors, context), account
 
-    def _why_not_recorded(self, operator: Operator, tensors: list[_Argument]) -> str | None:
+    def _why_not_recorded(self, operator: Operator, tensors: list[Argument]) -> str | None:
         """Also finds out which of the targets the operator overwrites whole."""
         policy = self._policy
         if why := operator.why_kept or self.why_paused:
             return why
+        if any(kept is operator for kept in self.kept_operators):
+            return policy.ASKED
         if not torch.is_grad_enabled() and (why := policy.why_not_recorded_without_grad()):
             return why
         if any(storage_behind(one.tensor) is None for one in tensors):
@@ -166,15 +176,30 @@ class Observer(DispatchMode):
                 return policy.FOREIGN
             if operator.overwrites and _covers_its_storage(tensor, tensors):
                 target.access = Access.OVERWRITE
+                self._uses_a_buffer(tensor, memory, writes=True)
                 continue
             contents = memory.contents
             if contents is not None and not contents.allows_write(tensor, operator.overwrites):
                 return policy.FOREIGN
-            value = memory.current(storage)
-            is_old = not memory.was_read and value.position < self._cut_position
-            if is_old and (why := policy.why_not_copied(value, tensor)):
-                return why
+            if self._uses_a_buffer(tensor, memory, writes=True):
+                return policy.BUFFER
         return None
+
+    def _uses_a_buffer(self, tensor: Tensor, memory: Memory, *, writes: bool) -> bool:
+        """Whether it is a small part of a storage that the program is filling part by part."""
+        storage, earlier = tensor.untyped_storage(), self._previous_cut_position
+        if 4 * tensor.nbytes > storage.nbytes():
+            memory.last_whole_use, memory.partial_writes = self._counts.operators, 0
+            memory.is_buffer = False
+            return False
+        if writes:
+            memory.last_partial_write = self._counts.operators
+            memory.partial_writes += 1
+        is_candidate = memory.partial_writes and not memory.is_buffer
+        if is_candidate and memory.current(storage).position < self._cut_position:
+            is_long_unused = memory.last_whole_use < earlier
+            memory.is_buffer = self._policy.is_buffer(memory.partial_writes, is_long_unused)
+        return memory.is_buffer and memory.last_partial_write >= earlier
 
     def _is_old(self, tensor: Tensor) -> bool:
         """Whether the region has made it, and has not used it since the latest cut."""
@@ -183,7 +208,7 @@ class Observer(DispatchMode):
         return (value := memory.value()) is None or value.last_read < self._cut_position
 
     def _record(
-        self, operator: Operator, arguments: list[Any], tensors: list[_Argument], context: int
+        self, operator: Operator, arguments: list[Any], tensors: list[Argument], context: int
     ) -> Operation:
         counts, policy = self._counts, self._policy
         constants = [list(a) if type(a) in (list, tuple) else _with_index(a) for a in arguments]
@@ -210,12 +235,11 @@ class Observer(DispatchMode):
             operation.repeat = policy.before_draw(operator, arguments)
         return operation
 
-    def _read(self, argument: _Argument, operation: Operation) -> Value:
-        """It may put a snapshot in the place of the argument's tensor."""
+    def _read(self, argument: Argument, operation: Operation) -> Value:
+        """It may put a copy in the place of the argument's tensor."""
         tensor = argument.tensor
         memory = self._checked(tensor)
         if argument.access is Access.READ:
-            memory.was_read = True
             if memory.contents is not None and not memory.contents.allows_read(tensor):
                 memory.set_unknown(tensor.untyped_storage(), self._policy.FOREIGN)
             # PyTorch marks memory that NumPy shares as not resizable.
@@ -224,6 +248,10 @@ class Observer(DispatchMode):
                 memory.is_trusted = snapshot is None
                 tensor = argument.tensor = tensor if snapshot is None else snapshot
                 memory = self._storages.of(tensor.untyped_storage())
+            elif self._uses_a_buffer(tensor, memory, writes=False):
+                tensor = argument.tensor = self._policy.copy_part(tensor)
+                memory = self._storages.meet(tensor.untyped_storage())
+                memory.set_unknown(tensor.untyped_storage(), self._policy.BUFFER)
         value = memory.current(tensor.untyped_storage())
         self._store_if_needed(tensor, memory, value)
         if value.why_kept is None:
@@ -254,7 +282,7 @@ class Observer(DispatchMode):
             memory.set_unknown(storage, self._policy.FOREIGN)
         return memory
 
-    def _before_writes(self, tensors: list[_Argument]) -> list[tuple[int, Tensor, int]]:
+    def _before_writes(self, tensors: list[Argument]) -> list[tuple[int, Tensor, int]]:
         """Returns each plain tensor that will change, with its slot and its version."""
         targets = []
         for slot, one in enumerate(tensors):
@@ -273,7 +301,11 @@ class Observer(DispatchMode):
     ) -> None:
         for slot, tensor, version_before in targets:
             storage = tensor.untyped_storage()
+            if self._storages.find(storage) is None:  # A loaded tensor has just been given it.
+                self._accountant.count(self._storages.of(storage), storage, operator)
             memory = self._storages.of(storage)
+            if not memory.is_input and memory.saved() is None:  # It may have been resized.
+                self._counts.ledger.add(storage, SMALL_SITE)
             # The version usually rises only after this call has ended.
             memory.version = max(memory.version + 1, version_before + 1, version(tensor))
             if operator.is_view:
@@ -290,22 +322,24 @@ class Observer(DispatchMode):
 
     def _note_results(
         self, operator: Operator, results: list[Any], outcome: Operation | str
-    ) -> None:
-        nbytes = 0
+    ) -> int:
+        """Returns the bytes that are new."""
+        nbytes, in_function = 0, is_in_custom_function()
         for index, result in enumerate(results):
             storage = storage_behind(result) if isinstance(result, Tensor) else None
             if storage is None or self._storages.find(storage) is not None:
                 continue
             memory = self._storages.meet(storage)
+            memory.is_from_function, nbytes = in_function, nbytes + storage.nbytes()
+            self._accountant.count(memory, storage, operator)
             if isinstance(outcome, str):
                 memory.set_unknown(storage, outcome)
                 continue
-            in_function = is_in_custom_function()
             memory.contents = operator.contents_in_function if in_function else operator.contents
             memory.set_value(value := Value(storage.nbytes(), outcome, index))
             value.is_workspace = index > 0 and operator.has_workspace
             memory.version = version(result)
-            nbytes += value.nbytes
         self._previous = id(operator), nbytes
         if isinstance(outcome, Operation) and outcome.repeat and isinstance(results[0], Tensor):
             outcome.repeat = self._policy.after_draw(outcome.repeat, results[0])
+        return nbytes

@@ -10,6 +10,7 @@ from torch import Tensor, UntypedStorage
 from ..._operators import Operator, flat_results
 from ..._tensors import whole
 from ..._torch.dispatch import as_without_a_mode
+from .ledger import COPY_SITE
 from .record import Access, Blank, Counts, Operation, Value
 from .saved import Saved, SavedStorages, State
 
@@ -26,6 +27,7 @@ class Replay:
         self._wanted = {saved.value: saved for saved in wanted if saved.state is State.DROPPED}
         self._results: dict[Operation, list[Value]] = {}  # What is needed of each operation.
         self._sources: dict[Value, Any] = {}  # The values to load, and where they are stored.
+        self._live: dict[Value, UntypedStorage] = {}
         self._find_operations()
         self._operations = sorted(self._results, key=lambda operation: operation.position)
         self._last_use = {
@@ -33,15 +35,16 @@ class Replay:
             for index, operation in enumerate(self._operations)
             for value in _values_read(operation)
         }
-        self._live: dict[Value, UntypedStorage] = {}
-        self._borrowed: set[Value] = set()  # Something else holds these, so they must not change.
+        self._borrowed = set(self._live)  # Something else holds these, so they must not change.
         self._restored_on_devices: list[Tensor] = []
 
     def _find_operations(self) -> None:
         pending, seen = list(self._wanted), set(self._wanted)
         while pending:
             value = pending.pop()
-            if value.is_stored:
+            if (saved := value.saved()) is not None and saved.is_source:
+                self._live[value] = saved.storage
+            elif value.is_stored:
                 self._sources[value] = value.stored
             elif value.operation is None:
                 raise self._policy.refusal("lost")
@@ -52,6 +55,28 @@ class Replay:
 
     def masses(self) -> list[int]:
         return [operation.mass for operation in self._operations]
+
+    def positions(self) -> list[int]:
+        return [operation.position for operation in self._operations]
+
+    def sizes(self) -> tuple[int, int, int, int]:
+        restored = sum(value.nbytes for value in self._wanted if value in self._sources)
+        freed = [0] * len(self._operations)
+        most = most_beside = temporaries = 0
+        for index, operation in enumerate(self._operations):
+            results, estimate = self._results[operation], operation.estimate
+            for value in results:
+                if value in self._wanted:
+                    restored += value.nbytes
+                else:
+                    temporaries += value.nbytes
+                    freed[self._last_use[value]] += value.nbytes
+            unneeded = max(0, estimate.results - sum(value.nbytes for value in results))
+            beside = temporaries + unneeded + estimate.scratch
+            most, most_beside = max(most, restored + beside), max(most_beside, beside)
+            temporaries -= freed[index]
+        largest = max((value.nbytes for value in self._wanted), default=0)
+        return max(most, restored), restored, most_beside, largest
 
     def crossing_bytes(self) -> list[int]:
         changes = [0] * (len(self._operations) + 1)
@@ -65,8 +90,8 @@ class Replay:
     def restored_on_devices(self) -> list[Tensor]:
         return self._restored_on_devices
 
-    def run(self, cuts: Set[int]) -> int:
-        flags, in_use, most = None, 0, 0
+    def run(self, cuts: Set[int]) -> None:
+        flags = None
         for index, operation in enumerate(self._operations):
             if index in cuts:
                 self._store_state(operation)
@@ -74,20 +99,18 @@ class Replay:
                 self._policy.set_flags(flags := operation.flags)
             self._run_step(index, operation)
             self._counts.recomputed += 1
-            in_use += sum(value.nbytes for value in self._results[operation])
-            most = max(most, in_use)
+            self._counts.recomputed_cost += operation.estimate.cost
             for value in set(_values_read(operation)):
                 if self._last_use[value] == index:
                     del self._live[value]
-                    is_temporary = value not in self._sources and value not in self._wanted
-                    in_use -= value.nbytes * is_temporary
         for value, saved in self._wanted.items():
             if value in self._sources and saved.state is State.DROPPED:
                 self._load(value)
-        return most
 
     def _store_state(self, before: Operation) -> None:
         state = [v for v in self._live if v in self._last_use and v.operation is not None]
+        for value in set(state) - self._borrowed:
+            self._counts.ledger.add(self._live[value], COPY_SITE)
         self._borrowed.update(state)
         bases = [(value, whole(self._live[value])) for value in state]
         self._policy.store_state(before.position, before.mass, bases)

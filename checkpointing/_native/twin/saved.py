@@ -4,13 +4,12 @@ The invariant that makes this exact: the tape holds the very tensor that autogra
 drops a storage only when nothing else refers to it.
 """
 
-import collections
 import ctypes
 import dataclasses
 import enum
+import math
 import sys
 import weakref
-from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -19,10 +18,14 @@ from torch import Tensor, UntypedStorage
 from ..._operators import Operator
 from ..._tensors import storage_behind, whole
 from ..._torch.objects import owners_of, version, version_witness_below_autograd
+from .ledger import COPY_SITE
 from .record import Counts, Value, nothing
 from .views import View, view_of
 
+Span = tuple[int, int]  # The first and the last of some positions.
+
 _BYTES_BETWEEN_TRIMS = 1 << 25
+_SMALLEST_OFFLOADED = 1 << 16
 
 
 class State(enum.Enum):
@@ -50,15 +53,40 @@ class Saved:
         self.dtype, self.position, self.mass = tensor.dtype, position, counts.mass
         self.tensors: weakref.WeakSet[SavedTensor] = weakref.WeakSet()  # Those that hold a tensor.
         self.sketch: Any = None  # The contents when they were last looked at.
-        self.value = value
+        self.is_exposed = False  # Something other than an operator has had the chance to write.
+        self.site, self.value = COPY_SITE, value
         self.follow(value)
+
+    @property
+    def price(self) -> int:
+        """The cost of computing it again for each byte, as twice its binary logarithm."""
+        cost = 0 if self.value.operation is None else self.value.operation.cost
+        return math.floor(2 * math.log2(cost / (self.nbytes + 1) + 1e-9))
+
+    @property
+    def is_source(self) -> bool:
+        """Whether a replay may read it in place of computing its value."""
+        storage, value = self.storage, self.value
+        if storage is None or self.is_exposed or value.is_incomplete:
+            return False
+        return storage.resizable() and storage.nbytes() == value.nbytes
+
+    def is_in(self, span: Span) -> bool:
+        return span[0] <= self.position <= span[1]
 
     def follow(self, value: Value) -> None:
         self.value.saved = nothing
         self.value, self.sketch, value.saved = value, None, weakref.ref(self)
 
     def set_state(self, state: State) -> None:
+        """While it is in memory, a storage is counted either as resident or in the ledger."""
         change = (state is State.RESIDENT) - (self.state is State.RESIDENT)
+        ledger = self._counts.ledger
+        if self.storage is not None and change > 0:
+            self.site = ledger.remove(self.storage, self.site)
+        elif self.storage is not None and change < 0:
+            ledger.add(self.storage, self.site)
+        ledger.by_site[self.site] += change * self.nbytes
         self._counts.resident += change * self.nbytes
         self.state = state
 
@@ -96,29 +124,37 @@ class SavedStorages:
     def __init__(self, policy: Any, counts: Counts, verify: bool) -> None:
         self._policy, self._counts, self._verify = policy, counts, verify
         self.all: weakref.WeakSet[Saved] = weakref.WeakSet()
-        self._resident: collections.deque[weakref.ref[Saved]] = collections.deque()
         self._shared: weakref.WeakSet[Saved] = weakref.WeakSet()
         self._bytes_since_trim = 0
 
     def add(self, tensor: Tensor, value: Value, position: int) -> Saved:
         saved = Saved(self._counts, tensor, value, position)
         self.all.add(saved)
-        self._make_resident(saved)
+        saved.set_state(State.RESIDENT)
         return saved
 
-    def drop(self, allowance: int) -> None:
-        self._retry_shared()
-        while self._counts.resident > allowance and self._resident:
-            self._try_to_drop(self._resident.popleft()())
+    def droppable(self) -> list[Saved]:
+        return [saved for saved in self.all if saved.state is not State.KEPT]
 
-    def drop_all_but(self, spared: Collection[Saved]) -> None:
+    def drop(self, allowance: int, spared: Span) -> None:
         self._retry_shared()
-        resident, self._resident = self._resident, collections.deque()
-        for weak in resident:
-            if weak() in spared:
-                self._resident.append(weak)
-            else:
-                self._try_to_drop(weak())
+        if self._counts.in_memory > allowance:
+            for saved in sorted(self._resident(spared), key=lambda s: (s.price, s.mass)):
+                if self._counts.in_memory > allowance:
+                    self._try_to_drop(saved)
+
+    def offload(self, nbytes: int, least_price: int, spared: Span) -> None:
+        for saved in sorted(self._resident(spared), key=lambda s: (-s.price, s.mass)):
+            is_on_device = saved.storage is not None and saved.storage.device.type != "cpu"
+            is_worthwhile = saved.price >= least_price and saved.nbytes >= _SMALLEST_OFFLOADED
+            if nbytes > 0 and is_on_device and is_worthwhile:
+                self._try_to_drop(saved, offloads=True)
+                nbytes -= saved.nbytes * (saved.state is State.DROPPED)
+
+    def keep_within(self, span: Span, why: str) -> None:
+        for saved in self.droppable():
+            if saved.is_in(span) and saved.storage is not None:
+                self._keep(saved, why)
 
     def settle(self) -> None:
         """Lets go of the tensors that the program has let go of, and reports what is kept."""
@@ -132,6 +168,7 @@ class SavedStorages:
 
     def expect_unseen_writes(self, saved: Saved) -> None:
         """Sketches a CPU storage before someone else can write to it, so a change is noticed."""
+        saved.is_exposed = True
         storage, is_needed = saved.storage, saved.sketch is None and saved.state is not State.KEPT
         if is_needed and storage is not None and storage.device.type == "cpu":
             self._take_sketch(saved, storage)
@@ -142,23 +179,20 @@ class SavedStorages:
             actual = self._policy.sketch(whole(storage, saved.dtype))
             self._policy.verify(saved.sketch, actual, saved.dtype, made_by)
             saved.sketch = actual
-        saved.storage = storage
-        self._make_resident(saved)
+        saved.storage, saved.is_exposed = storage, False
+        saved.set_state(State.RESIDENT)
         self._note_turnover(saved.nbytes)
 
-    def _make_resident(self, saved: Saved) -> None:
-        while self._resident and self._resident[0]() is None:
-            self._resident.popleft()
-        saved.set_state(State.RESIDENT)
-        self._resident.append(weakref.ref(saved))
+    def _resident(self, spared: Span) -> list[Saved]:
+        return [s for s in self.all if s.state is State.RESIDENT and not s.is_in(spared)]
 
     def _retry_shared(self) -> None:
         shared, self._shared = self._shared, weakref.WeakSet()
         for saved in sorted(shared, key=lambda saved: saved.mass):
             self._try_to_drop(saved)
 
-    def _try_to_drop(self, saved: Saved | None) -> None:
-        if saved is None or saved.storage is None or saved.state is State.KEPT:
+    def _try_to_drop(self, saved: Saved, *, offloads: bool = False) -> None:
+        if saved.storage is None or saved.state is State.KEPT:
             return
         saved.set_state(State.SHARED)
         self._release_tensors(saved)
@@ -167,6 +201,10 @@ class SavedStorages:
         if not _is_last_owner(saved):
             self._shared.add(saved)
         elif self._take_sketch(saved, saved.storage):
+            if offloads and not saved.value.is_stored:
+                self._policy.offload(saved.value, whole(saved.storage), saved.position)
+            else:
+                self._counts.ledger.remove(saved.storage, 0)
             saved.set_state(State.DROPPED)
             saved.storage = None
             self._note_turnover(saved.nbytes)

@@ -21,7 +21,17 @@ class Memory:
         self.why_kept: str | None = None  # The reason that `current` gives to a new value.
         self.contents: Contents | None = None
         self.version = -1  # A tensor with a higher version has had a write that was not seen.
-        self.is_input = self.was_read = False
+        # The latest operation that made it, or that read it and will make a gradient for it.
+        self.gradient_since = -1
+        self.last_whole_use = self.last_partial_write = -1
+        self.partial_writes = 0  # The writes to small parts of it since its last whole use.
+        self.is_buffer = (
+            False  # Such writes are not recorded, and small parts are copied when read.
+        )
+        self.is_input = False
+        self.is_from_function = (
+            False  # A custom Function has made it, whose node is yet to be seen.
+        )
         self.is_trusted = False  # NumPy may share it, but the policy takes no snapshots of it.
 
     def current(self, storage: UntypedStorage) -> Value:
@@ -69,10 +79,11 @@ class Storages:
             memory.is_input, memory.why_kept = True, self._input_reason
         return memory
 
-    def sever(self) -> None:
-        """Later operations cannot reach the values that nothing has needed so far."""
+    def sever(self, position: int) -> None:
+        """Later operations cannot reach the earlier values that nothing has needed so far."""
         for memory in list(self._memories.values()):
-            memory.owned = None
+            if memory.owned is not None and memory.owned.position < position:
+                memory.owned = None
 
     def clear(self) -> None:
         self._memories.clear()

@@ -1,0 +1,116 @@
+"""Estimates a call's time and memory from its shapes, so that every run and rank decides alike.
+
+The time is a roofline's: a launch, the bytes that are moved, and the arithmetic. Only its ratios
+between operators matter. A wrong estimate costs time or memory, and never changes a result.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+
+from .facts import Operator
+
+Shape = Sequence[int]
+
+
+class Estimate(NamedTuple):
+    cost: float  # This is in nanoseconds, and the rest are in bytes.
+    results: int  # What it allocates and returns. A recorder corrects this after the first call.
+    scratch: int  # What its kernel allocates and frees again.
+    backward_scratch: int  # What its node allocates beside the gradients for its inputs.
+
+
+class _Machine(NamedTuple):
+    launch: float  # This is in nanoseconds, and the rest are rates for each nanosecond.
+    bytes_moved: float
+    flops: float
+    draws: float
+
+
+_HOST, _ACCELERATOR = _Machine(2000, 20, 100, 0.2), _Machine(5000, 1000, 100_000, 100)
+
+_PRODUCTS = frozenset({"mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "_addmm_activation"})
+# The gradient of one of these is made in one step, with no temporary.
+_LINEAR = _PRODUCTS | {"add", "sub", "neg", "sum", "mean", "clone", "copy", "to_copy", "cat"}
+# An operator with one of these in its name does about a row's work for each element.
+_CUBIC = ("linalg", "cholesky", "solve", "cdist", "fft", "sort")
+
+
+def estimate(
+    operator: Operator,
+    tensors: Sequence[tuple[int, Shape, int]],
+    integers: Mapping[int, Sequence[int]],
+    is_on_host: bool,
+) -> Estimate:
+    """Arguments are given by their positions. Each tensor also has its shape and its item size."""
+    name, shapes = operator.name.strip("_"), [shape for _, shape, _ in tensors]
+    options = {operator.names[position]: numbers for position, numbers in integers.items()}
+    itemsize = tensors[0][2] if tensors else 4
+    if "dtype" in options or "size" in options:
+        itemsize = max(itemsize, 4)
+    elements, flops = _work(operator, shapes, options)
+    read, result = sum(math.prod(shape) * size for _, shape, size in tensors), elements * itemsize
+    machine = _HOST if is_on_host else _ACCELERATOR
+    cost = machine.launch + (read + result) / machine.bytes_moved + flops / machine.flops
+    if operator.is_random and "attention" not in name:
+        cost += elements / machine.draws
+    # A library copies a convolution's tensors into a layout of its own.
+    scratch = read + result if "conv" in name else 0
+    if name in _LINEAR or _has_a_backward_kernel(operator.name):
+        backward_scratch = scratch
+    else:
+        backward_scratch = result if name == "mul" else 2 * result
+    return Estimate(cost, 0 if operator.written else result, scratch, backward_scratch)
+
+
+def _work(
+    operator: Operator, shapes: Sequence[Shape], options: Mapping[str, Sequence[int]]
+) -> tuple[int, int]:
+    """The elements of the result, and the arithmetic that is more than one pass over them."""
+    name, counts = operator.name, [math.prod(shape) for shape in shapes]
+    if "size" in options or not shapes:
+        return math.prod(options.get("size", ())), 0
+    first = shapes[0]
+    if name in _PRODUCTS and not operator.written:
+        left, right = shapes[-2:]
+        elements = math.prod(left[:-1]) * (right[-1] if len(right) > 1 else 1)
+        return elements, 2 * elements * left[-1]
+    if name in ("convolution", "_convolution"):
+        weight, strides = shapes[1], math.prod(options["stride"])
+        places = first[0] * math.prod(first[2:])
+        if options["transposed"][0]:
+            return places * strides * weight[1] * options["groups"][0], 2 * places * counts[1]
+        return places // strides * weight[0], 2 * places // strides * counts[1]
+    if name == "convolution_backward":
+        return counts[1] + counts[2], 4 * counts[0] * math.prod(shapes[2][1:])
+    if "scaled_dot_product" in name:
+        return counts[0], 4 * counts[0] * shapes[1][-2]
+    if "rnn" in name:
+        return 8 * counts[0], 2 * math.prod(first[:-1]) * sum(counts[1:3])
+    if name == "embedding":
+        return counts[1] * math.prod(first[1:]), 0
+    if name == "index_select" and first:
+        return counts[1] * counts[0] // max(1, first[options["dim"][0]]), 0
+    if name == "repeat":
+        return counts[0] * math.prod(options["repeats"]), 0
+    if "output_size" in options:
+        sizes = options["output_size"]
+        return math.prod(first[: -len(sizes) or None]) * math.prod(sizes), 0
+    if operator.gathers or name.startswith("_foreach"):
+        return sum(counts), 0
+    if torch.Tag.pointwise in operator.op.tags:
+        sizes = [max(n) for n in itertools.zip_longest(*map(reversed, shapes), fillvalue=1)]
+        return math.prod(sizes), 0
+    is_cubic = first and any(word in name for word in _CUBIC)
+    return max(counts), 4 * counts[0] * first[-1] if is_cubic else 0
+
+
+@functools.cache
+def _has_a_backward_kernel(name: str) -> bool:
+    stem = {"relu": "threshold", "embedding": "embedding_dense"}.get(name, name)
+    stem = stem.removesuffix("_forward").removesuffix("_")
+    return any(hasattr(torch.ops.aten, stem + end) for end in ("_backward", "_backward_data"))

@@ -1,0 +1,202 @@
+"""Decides where the record is cut, and which cuts stay. A budget only ever removes more of them."""
+
+import bisect
+import collections
+import itertools
+import math
+import sys
+from typing import TYPE_CHECKING
+
+from .cuts import Cut, CutFinder, History
+from .usage import Usage
+
+if TYPE_CHECKING:
+    from .._native.extension import Value
+    from .stored import StoredValue
+
+Span = tuple[int, int]  # The first and the last of some positions.
+
+_SMALLEST_BLOCK, _SMALL_BLOCK = 1 << 19, 1 << 21
+_MOST_OPERATIONS = 10_000  # A longer block is ended even if it saves nothing, to free its record.
+_PATIENCE = 3  # A block that is due may grow to this many times its size.
+
+
+class Blocks:
+    """Blocks and stored states both grow as the square root of what autograd saves.
+
+    Backward frees a state for each block that it passes, so earlier blocks have room to be longer.
+    They are merged as the record grows, wherever that does not raise the peak.
+    """
+
+    merges = True  # Whether a stored state may be dropped, and computed again from an earlier one.
+
+    def __init__(self, usage: Usage) -> None:
+        self.usage, self.counts, self.finder = usage, usage.counts, CutFinder()
+        self.cuts = [Cut(0, 0)]
+        # A block is due at this position, or once it has this many bytes.
+        self.due_position, self.due_bytes = _MOST_OPERATIONS, _SMALLEST_BLOCK
+        self._needed_in_block = 0  # The bytes of the states and the inputs that it has read first.
+        self._state_in_block = 0
+        self._latest_states: collections.deque[int] = collections.deque(maxlen=4)
+        self._count = self._count_when_thinned = 0  # These are numbers of cuts ever made.
+
+    @property
+    def state_bytes(self) -> int:
+        """The size of the state at a cheap cut."""
+        return max(1, min(filter(None, self._latest_states), default=self.counts.largest))
+
+    def note_needed(self, nbytes: int, *, is_state: bool) -> None:
+        self._needed_in_block += nbytes
+        self._state_in_block += nbytes * is_state
+        self.counts.due_mass -= nbytes
+
+    def wants_cut(self, context: int) -> bool:
+        if self.counts.operators >= self.due_position:
+            return True
+        slack, _ = self._stage()
+        return slack is not None and (slack == math.inf or self.finder.is_cheap(context, slack))
+
+    def set_thresholds(self) -> None:
+        """Tells the recorder when the block may end."""
+        counts, (slack, until_next_stage) = self.counts, self._stage()
+        counts.due_position, counts.due_mass = self.due_position, counts.mass + until_next_stage
+        counts.due_contexts = set() if slack is None else self.finder.cheap_contexts(slack)
+
+    def cut(self, history: History, *, is_fresh: bool) -> None:
+        """With `is_fresh`, no saved tensor depends on what lies before this cut."""
+        self._learn(history)
+        self.cuts.append(Cut(self.counts.operators, self.counts.mass))
+        self._latest_states.append(self._state_in_block)
+        self._needed_in_block = self._state_in_block = 0
+        self._count += 1
+        if is_fresh:
+            del self.cuts[:-1]
+        self._plan_the_next()
+
+    def index_at(self, position: int) -> int:
+        """The index of the cut that begins the block with that position."""
+        return max(0, bisect.bisect_right(self.cuts, position, key=_position) - 1)
+
+    def span(self, index: int) -> Span:
+        is_last = index + 1 == len(self.cuts)
+        end = sys.maxsize if is_last else self.cuts[index + 1].position
+        return self.cuts[index].position, end - 1
+
+    def add_to_cuts(self, value: "Value", stored: "StoredValue") -> None:
+        """Every cut that a value crosses needs it."""
+        stored.is_permanent |= value.position < 0 or not self.merges
+        for cut in reversed(self.cuts[-1:] if stored.is_permanent else self.cuts):
+            if cut.position <= max(stored.last_cut, value.position):
+                break
+            cut.add(stored)
+        stored.last_cut = self.cuts[-1].position
+        if not self.merges:
+            value.sever()
+
+    def insert(self, position: int, mass: int, state: list["StoredValue"]) -> None:
+        cut = Cut(position, mass)
+        for stored in state:
+            cut.add(stored)
+        bisect.insort(self.cuts, cut, key=_position)
+
+    def remove(self, index: int) -> None:
+        """Joins a block to the one before it."""
+        self.cuts[index - 1].pinned += self.cuts[index].pinned
+        self.cuts.pop(index).drop()
+
+    def stop_replaying(self, index: int) -> None:
+        """No saved tensor needs the block any longer, so nothing after it may."""
+        self.cuts[index].pinned = []
+        for cut in self.cuts[index + 1 : index + 2]:
+            cut.sever()
+        if 0 < index < len(self.cuts) - 1:
+            self.remove(index)
+
+    def remove_one_before(self, end: int, room: int) -> bool:
+        """Removes the cut that is missed the least. Returns False if none would free anything.
+
+        The longer a block is, and the less of `room` the states before it leave, the more often its
+        operators are replayed.
+        """
+        cuts, scores = self.cuts, {}
+        for index in range(1, end):
+            if nbytes := cuts[index].own_bytes:
+                length = cuts[index + 1].mass - cuts[index - 1].mass
+                scores[index] = length / nbytes / max(nbytes, room) ** 2
+                room -= nbytes
+        if scores:
+            self.remove(min(scores, key=scores.__getitem__))
+        return bool(scores)
+
+    def thin(self) -> None:
+        """Removes the cuts that backward can do without, at no higher a peak."""
+        if 8 * (self._count - self._count_when_thinned) < len(self.cuts):
+            return
+        self._count_when_thinned, cuts = self._count, list(self.cuts)
+        sizes = [cut.own_bytes for cut in cuts]
+        lengths = [later.mass - cut.mass for cut, later in itertools.pairwise(cuts)]
+        peak = max(map(sum, zip(itertools.accumulate(sizes), lengths)), default=0)
+        start, held = cuts[0], sizes[0]
+        # The latest cut has yet to find out what crosses it.
+        for index in range(1, len(cuts) - 2):
+            fits = held + cuts[index + 1].mass - start.mass <= peak
+            if fits and 3 * sizes[index] >= 2 * sizes[index + 1] and sizes[index]:
+                self.remove(index - len(cuts) + len(self.cuts))
+            else:
+                start, held = cuts[index], held + sizes[index]
+
+    def _size(self) -> int:
+        return self.counts.mass - self.cuts[-1].mass + self._needed_in_block
+
+    def _stage(self) -> tuple[float | None, int]:
+        """A block that is due waits for a cheap place, and grows less particular meanwhile.
+
+        Returns the slack that it allows now, which is None before it is due, and the bytes until
+        that changes.
+        """
+        size = self._size()
+        for slack, end in ((None, 1), (0.15, (1 + _PATIENCE) / 2), (0.6, _PATIENCE)):
+            if size < end * self.due_bytes:
+                return slack, min(math.ceil(end * self.due_bytes) - size, sys.maxsize // 2)
+        return math.inf, 0
+
+    def _learn(self, history: History) -> None:
+        # A loop stays the same, so it is looked at less and less often.
+        count, has_waited = self._count + 1, 4 * self._size() > 5 * self.due_bytes
+        if count.bit_count() == 1 or (has_waited and (count < 16 or count % 4 == 0)):
+            self.finder.learn(history, self.counts.operators - self.cuts[-1].position)
+
+    def _plan_the_next(self) -> None:
+        counts = self.counts
+        self.due_position = counts.operators + _MOST_OPERATIONS
+        # Each block costs calls of the policy, so it gets room for some dozens of tensors.
+        enough = min(_SMALL_BLOCK, 64 * counts.largest)
+        root = math.isqrt(counts.saved * self.state_bytes // 2)
+        self.due_bytes = max(_SMALLEST_BLOCK, enough, root)
+
+
+class EveryFewOperators(Blocks):
+    """Ends a block after `block_size` operators, and keeps every cut."""
+
+    merges = False
+
+    def __init__(self, usage: Usage, block_size: int) -> None:
+        super().__init__(usage)
+        self._operators = block_size
+        self.due_position, self.due_bytes = block_size, sys.maxsize
+
+    def wants_cut(self, context: int) -> bool:
+        return self.counts.operators >= self.due_position
+
+    def thin(self) -> None:
+        pass
+
+    def _learn(self, history: History) -> None:
+        history(0)
+
+    def _plan_the_next(self) -> None:
+        self.due_position = self.counts.operators + self._operators
+
+
+def _position(cut: Cut) -> int:
+    return cut.position

@@ -1,0 +1,44 @@
+"""What other budgets would cost, by the same estimates that the region decides with."""
+
+import dataclasses
+import math
+
+from .._schedules import Capacity, Tree
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Forecast:
+    """A region as it is when it ends. Sizes are in bytes."""
+
+    by_price: dict[int, int]  # The saved tensors that can be dropped.
+    cost: float  # The time of the forward pass.
+    fixed: int  # What no budget frees: what the program holds, and what is kept.
+    states: int
+    working: int  # The most that backward's gradients take.
+    largest: int  # The largest saved tensor.
+    state: int  # The state at one cheap cut.
+    block: int
+
+    def least(self, replays: int) -> int:
+        """About the least budget under which no operator is run more often than that."""
+        steps, states = sum(self.by_price.values()) / self.state, 1
+        while math.comb(states + replays, states) < steps:
+            states += 1
+        return self.fixed + self.working + self.largest + (states + 1) * self.state
+
+    def recomputation(self, budget: float) -> float:
+        """The time of the replays under that budget, as a multiple of the forward pass's."""
+        total, room = sum(self.by_price.values()), int(budget) - self.fixed - self.working
+        costs = {price: 2 ** ((price + 0.5) / 2) for price in self.by_price}
+        scale = max(self.cost, sum(costs[p] * nbytes for p, nbytes in self.by_price.items()), 1)
+        if room >= total:
+            return 0.0
+        excess, spent = total - max(0, room - self.states), 0.0
+        for price, nbytes in sorted(self.by_price.items()):
+            spent += costs[price] * max(0, min(nbytes, excess))
+            excess -= nbytes
+        if room >= self.states + self.block:
+            return spent / scale
+        step = max(self.state, room // 64)
+        steps, tree = math.ceil(total / step), Tree(Capacity(max(room, 3 * step), self.state, step))
+        return spent / scale * max(1, tree.executions(steps, 0) / steps - 1)

@@ -1,0 +1,33 @@
+"""Finds the blocks whose replay would need more memory than dropping their tensors frees.
+
+A replay needs the block's inputs. If the program has let go of those, as it does of a batch that it
+has loaded, only the record still holds them. A block whose graph has been freed needs nothing.
+"""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from .blocks import Blocks
+
+if TYPE_CHECKING:
+    from .._native.extension import Counts, Recorder
+
+_RECENT = 3  # The program lets go of a block's inputs within about this many blocks, or keeps them.
+
+
+class Pinning:
+    def __init__(self, blocks: Blocks, counts: "Counts") -> None:
+        self._blocks, self._counts = blocks, counts
+        self._freed = 0  # What autograd had freed when all blocks were last looked at.
+
+    def wasteful(self, recorder: "Recorder", *, is_final: bool) -> Iterator[int]:
+        """The indices of such blocks, from the last. The caller may remove each one's cut."""
+        counts, cuts = self._counts, self._blocks.cuts
+        first, freed = max(0, len(cuts) - 1 - _RECENT), counts.mass - counts.saved
+        if is_final or 2 * (freed - self._freed) > counts.saved:
+            first, self._freed = 0, freed
+        saved = recorder.bytes_since_each([cut.position for cut in cuts[first:]])
+        for index in reversed(range(first, len(cuts) - (not is_final))):
+            nbytes = saved[index - first]
+            if not nbytes or cuts[index].pinned_bytes() > nbytes:
+                yield index

@@ -1,0 +1,140 @@
+"""Brings dropped tensors back when backward asks for one, within the room that there is."""
+
+import bisect
+import itertools
+import math
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from .._schedules import Capacity, Tree
+from .blocks import Blocks, Span
+from .ordering import Ordering
+from .room import NOTHING, Room
+from .usage import Usage
+
+if TYPE_CHECKING:
+    from .._native.extension import Recorder, Replay
+
+MOST_REPLAYS = 16  # A budget is exceeded before an operator is run this often, on average.
+
+
+class Restorer:
+    """A block is replayed once if it fits. Otherwise it is split, by the plan that the loops use."""
+
+    recorder: "Recorder"  # This is a weak proxy.
+
+    def __init__(self, usage: Usage, blocks: Blocks, room: Room, ordering: Ordering) -> None:
+        self._usage, self._counts, self._blocks = usage, usage.counts, blocks
+        self._room, self._ordering = room, ordering
+        self.is_recording = True  # Until the region ends, backward's own operators are seen.
+
+    def prepare(self, position: int) -> None:
+        """Backward has reached the block with that position. Makes room for its gradients."""
+        blocks, room = self._blocks, self._room
+        index = blocks.index_at(position)
+        self._counts.prepared = first, _ = blocks.span(index)
+        _, working = self._gradients((first, position))
+        self._counts.sweep()
+        spared = first, position + 1
+        if working > room.spare():
+            room.drop(room.target() - working, spared)
+        if room.is_strict and not room.fit(working, NOTHING, position):
+            room.widen(working - room.spare())
+        if room.offloads is not None:
+            ahead = blocks.span(max(0, index - 1))[0], position
+            room.drop(room.target() - working - room.offloads.bytes_within(ahead), spared)
+            room.offloads.fetch(ahead, room.spare() - working)
+        self._usage.note_backward(position, working)
+
+    def load(self, packed: Any, position: int, mass: int) -> None:
+        """Restores one tensor that is stored, and nothing else."""
+        spared = self._blocks.span(self._blocks.index_at(position))
+        replay = self.recorder.plan_replay(packed, (sys.maxsize, position), mass)
+        self._room.drop(self._room.target() - self._needs(replay, (position, position)), spared)
+        self._run(replay, (position, position))
+
+    def replay(self, packed: Any, position: int, mass: int) -> Span:
+        """Restores a tensor, and those that backward needs next. Returns where they were saved."""
+        blocks, room = self._blocks, self._room
+        # The same node may save more tensors during the next operation.
+        span = blocks.cuts[blocks.index_at(position)].position, position + 1
+        self._counts.sweep()
+        replay = self.recorder.plan_replay(packed, span, -1)
+        needed = self._needs(replay, span)
+        room.drop(room.target() - needed, span)
+        if room.is_strict and needed > room.spare():
+            del replay  # It holds what it would have read.
+            self._split(packed, span, mass)
+            blocks.cuts[blocks.index_at(position)].prefetch()
+        else:
+            self._run(replay, span)
+            blocks.cuts[max(0, blocks.index_at(position) - 1)].prefetch()
+        return span
+
+    def restore_all(self, span: Span) -> None:
+        self._run(self.recorder.plan_replay(None, span, -1), span)
+
+    def _split(self, packed: Any, span: Span, mass: int) -> None:
+        blocks, position = self._blocks, span[1] - 1
+        # Backward has passed these. While the region is open, the last cut is still in use.
+        for index in reversed(
+            range(blocks.index_at(position) + 1, len(blocks.cuts) - self.is_recording)
+        ):
+            blocks.remove(index)
+        self._room.drop(0, NOTHING)
+        start = blocks.cuts[blocks.index_at(position)].mass
+        masses, room = self._plan(self.recorder.plan_replay(packed, span, -1), span, mass - start)
+        masses = [start, *(start + offset for offset in masses)]
+        replay = self.recorder.plan_replay(packed, span, masses[-1] if masses[1:] else -1)
+        cuts = _cheap_places(replay, masses[:-1], room)
+        first = [span[0], *replay.positions()][bisect.bisect_left(replay.masses(), masses[-1])]
+        self._run(replay, (first, span[1]), cuts)
+
+    def _plan(self, whole: "Replay", span: Span, length: int) -> tuple[list[int], int]:
+        """Where to cut that many bytes, and the room for the states. The last is only a start."""
+        room, (_, _, beside, largest) = self._room, whole.sizes()
+        waiting, working = self._gradients(span)
+        # The tensors that are restored may begin with a part of one.
+        reserved = max(waiting + beside, working) + largest
+        costs = whole.crossing_bytes()
+        state = max(1, min(costs[len(costs) // 4 : 3 * len(costs) // 4 + 1], default=0))
+        while True:
+            spare = room.spare() - reserved
+            step = max(1, largest, spare // 64)
+            steps = max(1, math.ceil(length / step))
+            if spare >= step:
+                # The plan counts the state that it starts from, which is stored already.
+                tree = Tree(Capacity(spare + state, state, step))
+                if tree.executions(steps, 0) <= MOST_REPLAYS * steps:
+                    return [step * cut for cut in tree.cuts(0, steps, 0)], spare - step
+            more = max(step - spare, state, spare // 8)
+            if not room.fit(room.spare() + more, NOTHING, span[0]):
+                room.widen(reserved + spare + more - room.spare())
+
+    def _run(self, replay: "Replay", span: Span, cuts: dict[int, int] | None = None) -> None:
+        """`cuts` has the size of the state before each of the operations that get one."""
+        most, states = replay.sizes()[0], sum((cuts or {}).values())
+        self._usage.note_backward(span[1], self._needs(replay, span) + states, most + states)
+        replay.run(set(cuts or ()))
+        self._ordering.lend(replay.restored_on_devices())
+
+    def _needs(self, replay: "Replay", span: Span) -> int:
+        (most, restored, _, _), (waiting, working) = replay.sizes(), self._gradients(span)
+        return max(most + waiting, restored + working)
+
+    def _gradients(self, span: Span) -> tuple[int, int]:
+        return (0, 0) if self.is_recording else self.recorder.gradients_during(span)
+
+
+def _cheap_places(replay: "Replay", masses: Sequence[int], room: int) -> dict[int, int]:
+    """For each of `masses` after the first, a nearby operation before which little is in use."""
+    places, costs, chosen = replay.masses(), replay.crossing_bytes(), {}
+    for before, mass in itertools.pairwise(masses):
+        reach = min((mass - before) // 2, 4 * room)
+        first, last = (bisect.bisect(places, mass + distance) for distance in (-reach, reach))
+        if candidates := range(max(1, first), last):
+            index = min(candidates, key=lambda i: (costs[i], abs(places[i] - mass)))
+            if (room := room - costs[index]) >= 0:
+                chosen[index] = costs[index]
+    return chosen
