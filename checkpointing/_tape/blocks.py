@@ -5,6 +5,7 @@ import collections
 import itertools
 import math
 import sys
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from .cuts import Cut, CutFinder, History
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 
 Span = tuple[int, int]  # The first and the last of some positions.
 
-_SMALLEST_BLOCK, _SMALL_BLOCK = 1 << 19, 1 << 21
+_SMALLEST_BLOCK, _SMALL_BLOCK = 1 << 19, 1 << 20
 _MOST_OPERATIONS = 10_000  # A longer block is ended even if it saves nothing, to free its record.
 _PATIENCE = 3  # A block that is due may grow to this many times its size.
 
@@ -50,11 +51,15 @@ class Blocks:
         self._state_in_block += nbytes * is_state
         self.counts.due_mass -= nbytes
 
-    def wants_cut(self, context: int) -> bool:
+    def wants_cut(self, context: int, history: History) -> bool:
         if self.counts.operators >= self.due_position:
             return True
-        slack, _ = self._stage()
-        return slack is not None and (slack == math.inf or self.finder.is_cheap(context, slack))
+        if (slack := self._stage()[0]) is None:
+            return False
+        finder = self.finder
+        if not finder.knows(context):
+            finder.learn(history, self.counts.operators - self.cuts[-1].position)
+        return slack == math.inf or not finder.knows(context) or finder.is_cheap(context, slack)
 
     def set_thresholds(self) -> None:
         """Tells the recorder when the block may end."""
@@ -132,18 +137,31 @@ class Blocks:
         """Removes the cuts that backward can do without, at no higher a peak."""
         if 8 * (self._count - self._count_when_thinned) < len(self.cuts):
             return
-        self._count_when_thinned, cuts = self._count, list(self.cuts)
-        sizes = [cut.own_bytes for cut in cuts]
-        lengths = [later.mass - cut.mass for cut, later in itertools.pairwise(cuts)]
-        peak = max(map(sum, zip(itertools.accumulate(sizes), lengths)), default=0)
-        start, held = cuts[0], sizes[0]
+        self._count_when_thinned, cuts = self._count, self.cuts[:-1]
         # The latest cut has yet to find out what crosses it.
-        for index in range(1, len(cuts) - 2):
-            fits = held + cuts[index + 1].mass - start.mass <= peak
-            if fits and 3 * sizes[index] >= 2 * sizes[index + 1] and sizes[index]:
-                self.remove(index - len(cuts) + len(self.cuts))
+        sizes = [cut.own_bytes for cut in cuts]
+        lengths = [later.mass - cut.mass for cut, later in itertools.pairwise(self.cuts)]
+        peak = max(map(sum, zip(itertools.accumulate(sizes), lengths)), default=0)
+        self._remove_all(_merged(sizes, lengths, [0] * len(cuts), peak) or ())
+
+    def thin_for_backward(self, working: Callable[[Span], int]) -> None:
+        """The record is complete, so the cuts that give the lowest peak can be searched for."""
+        sizes = [cut.own_bytes for cut in self.cuts]
+        masses = [*(cut.mass for cut in self.cuts), self.counts.mass]
+        lengths = [later - mass for mass, later in itertools.pairwise(masses)]
+        gradients = [working(self.span(index)) for index in range(len(sizes))]
+        low, best = 0, None
+        high = max(map(sum, zip(itertools.accumulate(sizes), lengths, gradients)))
+        while high - low > high // 50:
+            if (found := _merged(sizes, lengths, gradients, (low + high) // 2)) is None:
+                low = (low + high) // 2 + 1
             else:
-                start, held = cuts[index], held + sizes[index]
+                high, best = (low + high) // 2, found
+        self._remove_all(best or ())
+
+    def _remove_all(self, indices: Sequence[int]) -> None:
+        for index in reversed(indices):
+            self.remove(index)
 
     def _size(self) -> int:
         return self.counts.mass - self.cuts[-1].mass + self._needed_in_block
@@ -185,10 +203,13 @@ class EveryFewOperators(Blocks):
         self._operators = block_size
         self.due_position, self.due_bytes = block_size, sys.maxsize
 
-    def wants_cut(self, context: int) -> bool:
+    def wants_cut(self, context: int, history: History) -> bool:
         return self.counts.operators >= self.due_position
 
     def thin(self) -> None:
+        pass
+
+    def thin_for_backward(self, working: Callable[[Span], int]) -> None:
         pass
 
     def _learn(self, history: History) -> None:
@@ -196,6 +217,27 @@ class EveryFewOperators(Blocks):
 
     def _plan_the_next(self) -> None:
         self.due_position = self.counts.operators + self._operators
+
+
+def _merged(
+    sizes: Sequence[int], lengths: Sequence[int], gradients: Sequence[int], peak: int
+) -> list[int] | None:
+    """The cuts that can go while each block fits that peak, beside the states up to its own."""
+    removed: list[int] = []
+    held = length = working = 0
+    for index, size in enumerate(sizes):
+        length, working = length + lengths[index], max(working, gradients[index])
+        # A cut stays if that spares the next one, which is far dearer.
+        is_cheap = 3 * size < 2 * sum(sizes[index + 1 : index + 2]) and (
+            held + length + lengths[index + 1] + working > peak
+        )
+        if index and size and held + length + working <= peak and not is_cheap:
+            removed.append(index)
+        else:
+            held, length, working = held + size, lengths[index], gradients[index]
+            if held + length + working > peak:
+                return None
+    return removed
 
 
 def _position(cut: Cut) -> int:

@@ -1,6 +1,7 @@
 """Cuts, at which the values in use are stored, and how to find places where those are few."""
 
 import weakref
+from collections import Counter
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -78,16 +79,18 @@ class CutFinder:
         # The latest places look too cheap, since some of their values are yet to be read.
         settled, crossing = len(contexts) * 3 // 4, 0
         costs: dict[int, int] = {}
-        repeated = set()
         for index in reversed(range(len(contexts))):
             crossing -= changes[index + 1]
             if index < settled:
-                if (context := contexts[index]) in costs:
-                    repeated.add(context)
-                costs[context] = max(crossing, costs.get(context, 0))
+                costs[contexts[index]] = max(crossing, costs.get(contexts[index], 0))
+        repeated = [context for context, count in Counter(contexts).items() if count > 1]
         self._costs = costs
-        self.cheapest = min(map(costs.__getitem__, repeated or costs), default=0)
+        self.cheapest = min(list(filter(None, map(costs.get, repeated))) or costs.values(), default=0)
         self.dearest = max(costs.values(), default=0)
+
+    def knows(self, context: int) -> bool:
+        """Whether the program has been there before, so that a cheap place should come again."""
+        return context in self._costs
 
     def is_cheap(self, context: int, slack: float) -> bool:
         """Whether a cut in that context should store nearly the least, give or take that share."""

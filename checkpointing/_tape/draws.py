@@ -16,15 +16,17 @@ from .usage import Usage
 
 _CPU = torch.device("cpu")
 
+State = Tensor | torch.Generator  # A copy of a CPU's generator is half the size of its state.
+
 
 class Draw(NamedTuple):
     """A random operator, with the state of the generator that it was about to draw from."""
 
     operator: Operator
     device: torch.device
-    state: Tensor
+    state: State
     # With an accelerator's default generator: the CPU's state, since a kernel may fall back to it.
-    host_state: Tensor | None = None
+    host_state: State | None = None
 
     @property
     def share_of_cost(self) -> float:
@@ -33,20 +35,22 @@ class Draw(NamedTuple):
     @classmethod
     def before(cls, operator: Operator, arguments: Sequence[Any]) -> "Draw":
         if (generator := operator.argument("generator", arguments, {})) is not None:
-            return cls(operator, generator.device, generator.get_state())
+            is_cpu = generator.device.type == "cpu"
+            state = generator.clone_state() if is_cpu else generator.get_state()
+            return cls(operator, generator.device, state)
         devices = (argument.device for argument in arguments if isinstance(argument, Tensor))
         device = torch.device(operator.argument("device", arguments, {}) or next(devices, _CPU))
         if device.type in ("cpu", "meta"):
-            return cls(operator, _CPU, torch.get_rng_state())
+            return cls(operator, _CPU, _get_state(_CPU))
         if device.index is None:
             device = torch.device(device.type, torch.accelerator.current_device_index())
-        return cls(operator, device, _get_state(device), torch.get_rng_state())
+        return cls(operator, device, _get_state(device), _get_state(_CPU))
 
     def __call__(self, arguments: list[Any]) -> list[Any]:
         """Calls the operator. It leaves shared generators alone if it can be given its own."""
         if self.host_state is None and (variant := _taking_a_generator(self.operator.op)):
             named = dict(zip(self.operator.names, arguments))
-            named["generator"] = torch.Generator(self.device).set_state(self.state)
+            named["generator"] = torch.Generator(self.device).set_state(_as_tensor(self.state))
             return flat_results(variant.call_in_order([named[name] for name in variant.names]))
         with contextlib.ExitStack() as stack:
             stack.enter_context(turn_at_the_generators())
@@ -123,14 +127,18 @@ def _taking_a_generator(op: Any) -> Operator | None:
     return None
 
 
-def _get_state(device: torch.device) -> Tensor:
+def _get_state(device: torch.device) -> State:
     if device.type == "cpu":
-        return torch.get_rng_state()
+        return torch.default_generator.clone_state()
     return torch.get_device_module(device).get_rng_state(device)
 
 
-def _set_state(device: torch.device, state: Tensor) -> None:
+def _set_state(device: torch.device, state: State) -> None:
     if device.type == "cpu":
-        torch.set_rng_state(state)
+        torch.set_rng_state(_as_tensor(state))
     else:
         torch.get_device_module(device).set_rng_state(state, device)
+
+
+def _as_tensor(state: State) -> Tensor:
+    return state if isinstance(state, Tensor) else state.get_state()

@@ -19,12 +19,10 @@ class Forecast:
     state: int  # The state at one cheap cut.
     block: int
 
-    def least(self, replays: int) -> int:
-        """About the least budget under which no operator is run more often than that."""
-        steps, states = sum(self.by_price.values()) / self.state, 1
-        while math.comb(states + replays, states) < steps:
-            states += 1
-        return self.fixed + self.working + self.largest + (states + 1) * self.state
+    @property
+    def least(self) -> int:
+        """No smaller budget can be met."""
+        return self.fixed + self.working + self.largest + self.state
 
     def recomputation(self, budget: float) -> float:
         """The time of the replays under that budget, as a multiple of the forward pass's."""

@@ -31,3 +31,21 @@ class Pinning:
             nbytes = saved[index - first]
             if not nbytes or cuts[index].pinned_bytes() > nbytes:
                 yield index
+
+    def passed(self, recorder: "Recorder", position: int) -> Iterator[int]:
+        """The same among the blocks that backward has left behind, where a state counts too.
+
+        The program may hold a tensor that backward never reaches, such as a recurrent state after
+        the last step. Its saved tensors must not keep all the states before them alive.
+        """
+        counts, cuts = self._counts, self._blocks.cuts
+        first, freed = self._blocks.index_at(position) + 1, counts.mass - counts.saved
+        if freed == self._freed:
+            return
+        self._freed, end = freed, counts.mass
+        saved = recorder.bytes_since_each([cut.position for cut in cuts[first:]])
+        for index in reversed(range(first, len(cuts))):
+            nbytes, cut = saved[index - first], cuts[index]
+            length, end = end - cut.mass, cut.mass
+            if 2 * nbytes <= length and nbytes <= 2 * cut.own_bytes + cut.pinned_bytes():
+                yield index

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 from .._errors import warn
 from .._sizes import format_bytes, table
 from . import reasons
-from .restoring import MOST_REPLAYS
 from .usage import Usage
 
 if TYPE_CHECKING:
@@ -131,23 +130,21 @@ class Report:
             (
                 f"  with a budget of {format_bytes(budget)}",
                 f"{forecast.recomputation(budget):.0%}"
-                if budget >= min(self.peak_bytes, forecast.least(MOST_REPLAYS))
+                if budget >= min(self.peak_bytes, forecast.least)
                 else "too small",
             )
             for budget in (self.peak_bytes * 2 / 3, self.peak_bytes * 3 / 2)
         ]
 
 
-def warn_of_a_missed_budget(usage: Usage) -> None:
-    assert usage.limit is not None and usage.forecast is not None
+def warn_of_a_missed_budget(usage: Usage, limit: float, least: int) -> None:
     report = Report(usage)
-    least = int(1.05 * max(report.peak_bytes, usage.forecast.least(MOST_REPLAYS)))
     kinds, sources = (
         "; ".join(f"{format_bytes(size)} of {name}" for name, size in list(parts.items())[:3])
         for parts in (report.peak_by_kind, report.peak_by_source)
     )
     warn(
-        f"rematerialize cannot meet its memory_budget of {format_bytes(usage.limit)}, and holds "
+        f"rematerialize cannot meet its memory_budget of {format_bytes(limit)}, and holds "
         f"the least that it can. The least budget that would do is {least} bytes "
         f"({format_bytes(least)}). The peak has {kinds}. Its largest sources are {sources}."
     )

@@ -16,7 +16,7 @@ from .usage import Usage
 if TYPE_CHECKING:
     from .._native.extension import Recorder, Replay
 
-MOST_REPLAYS = 16  # A budget is exceeded before an operator is run this often, on average.
+_MOST_REPLAYS = 16  # A budget is exceeded before an operator is run this often, on average.
 
 
 class Restorer:
@@ -75,6 +75,20 @@ class Restorer:
     def restore_all(self, span: Span) -> None:
         self._run(self.recorder.plan_replay(None, span, -1), span)
 
+    def least_budget(self) -> int:
+        """About the least under which the forward pass has run, and the rest of backward would."""
+        counts, most = self._counts, 0
+        for span in map(self._blocks.span, range(len(self._blocks.cuts))):
+            whole = self.recorder.plan_replay(None, span, -1)
+            reserved, largest, state = self._sizes(whole, span)
+            spare = largest
+            while _cuts_within(spare, counts.saved, largest, state) is None:
+                spare += max(state, spare // 8)
+            most = max(most, min(self._needs(whole, span), reserved + spare))
+        assert self._usage.forecast is not None
+        fixed = counts.in_memory - counts.resident - self._usage.states
+        return max(counts.peak, fixed + most, self._usage.forecast.least)
+
     def _split(self, packed: Any, span: Span, mass: int) -> None:
         blocks, position = self._blocks, span[1] - 1
         # Backward has passed these. While the region is open, the last cut is still in use.
@@ -86,31 +100,36 @@ class Restorer:
         start = blocks.cuts[blocks.index_at(position)].mass
         masses, room = self._plan(self.recorder.plan_replay(packed, span, -1), span, mass - start)
         masses = [start, *(start + offset for offset in masses)]
-        replay = self.recorder.plan_replay(packed, span, masses[-1] if masses[1:] else -1)
-        cuts = _cheap_places(replay, masses[:-1], room)
-        first = [span[0], *replay.positions()][bisect.bisect_left(replay.masses(), masses[-1])]
-        self._run(replay, (first, span[1]), cuts)
+        tail = masses[-1] if masses[1:] else -1
+        # The plan takes all states and all steps to be alike, so its last part may not fit.
+        while True:
+            replay = self.recorder.plan_replay(packed, span, tail)
+            cuts = _cheap_places(replay, masses[:-1], room)
+            first = [span[0], *replay.positions()][bisect.bisect_left(replay.masses(), tail)]
+            excess = self._needs(replay, (first, span[1])) + sum(cuts.values()) - self._room.spare()
+            if excess <= 0 or (tail >= mass and not cuts):
+                return self._run(replay, (first, span[1]), cuts)
+            room -= excess if tail >= mass else 0
+            tail = max(tail, start) + max(excess, (mass - tail) // 8)
 
     def _plan(self, whole: "Replay", span: Span, length: int) -> tuple[list[int], int]:
         """Where to cut that many bytes, and the room for the states. The last is only a start."""
-        room, (_, _, beside, largest) = self._room, whole.sizes()
-        waiting, working = self._gradients(span)
-        # The tensors that are restored may begin with a part of one.
-        reserved = max(waiting + beside, working) + largest
-        costs = whole.crossing_bytes()
-        state = max(1, min(costs[len(costs) // 4 : 3 * len(costs) // 4 + 1], default=0))
+        room, (reserved, largest, state) = self._room, self._sizes(whole, span)
         while True:
             spare = room.spare() - reserved
-            step = max(1, largest, spare // 64)
-            steps = max(1, math.ceil(length / step))
-            if spare >= step:
-                # The plan counts the state that it starts from, which is stored already.
-                tree = Tree(Capacity(spare + state, state, step))
-                if tree.executions(steps, 0) <= MOST_REPLAYS * steps:
-                    return [step * cut for cut in tree.cuts(0, steps, 0)], spare - step
-            more = max(step - spare, state, spare // 8)
+            if (cuts := _cuts_within(spare, length, largest, state)) is not None:
+                return cuts, spare - largest
+            more = max(largest - spare, state, spare // 8)
             if not room.fit(room.spare() + more, NOTHING, span[0]):
                 room.widen(reserved + spare + more - room.spare())
+
+    def _sizes(self, whole: "Replay", span: Span) -> tuple[int, int, int]:
+        """What no plan can use for itself, the largest tensor to restore, and a cheap state."""
+        (_, _, beside, largest), (waiting, working) = whole.sizes(), self._gradients(span)
+        costs = whole.crossing_bytes()
+        state = min(costs[len(costs) // 4 : 3 * len(costs) // 4 + 1], default=0)
+        # The tensors that are restored may begin with a part of one.
+        return max(waiting + beside, working) + largest, max(1, largest), max(1, state)
 
     def _run(self, replay: "Replay", span: Span, cuts: dict[int, int] | None = None) -> None:
         """`cuts` has the size of the state before each of the operations that get one."""
@@ -125,6 +144,18 @@ class Restorer:
 
     def _gradients(self, span: Span) -> tuple[int, int]:
         return (0, 0) if self.is_recording else self.recorder.gradients_during(span)
+
+
+def _cuts_within(spare: int, length: int, largest: int, state: int) -> list[int] | None:
+    """Where to cut `length` saved bytes. None if that takes too many replays in `spare` bytes."""
+    step = max(largest, spare // 64)
+    if spare < step:
+        return None
+    # The plan counts the state that it starts from, which is stored already.
+    steps, tree = max(1, math.ceil(length / step)), Tree(Capacity(spare + state, state, step))
+    if tree.executions(steps, 0) > _MOST_REPLAYS * steps:
+        return None
+    return [step * cut for cut in tree.cuts(0, steps, 0)]
 
 
 def _cheap_places(replay: "Replay", masses: Sequence[int], room: int) -> dict[int, int]:

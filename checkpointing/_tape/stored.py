@@ -62,7 +62,7 @@ class StoredValue:
         base = self._base
         if base is None or self.is_in_use or owners_of(base.untyped_storage()) > 1:
             return False
-        if self.why_kept == reasons.INPUT:
+        if self.why_kept == reasons.INPUT and self.shares_memory:
             self.why_kept = reasons.RELEASED
             self._count(1)
             self._usage.counts.count(base)

@@ -94,12 +94,12 @@ class Tape:
         counts, blocks = self._counts, self._blocks
         with self._lock, without_function_modes(), without_dispatch_modes():
             # After a backward has freed the graph, the record starts afresh.
-            if counts.has_emptied or blocks.wants_cut(context):
+            if counts.has_emptied or blocks.wants_cut(context, self._recorder.history):
                 is_fresh, counts.has_emptied = counts.has_emptied or not counts.storages, False
                 self._recorder.cut()
                 self._recorder.sever(sys.maxsize if is_fresh or not blocks.merges else -1)
                 blocks.cut(self._recorder.history, is_fresh=is_fresh)
-                self._stop_replaying_wasteful_blocks(is_final=False)
+                self._stop_replaying(self._pinning.wasteful(self._recorder, is_final=False))
                 blocks.thin()
                 self._room.after_cut()
                 self._usage.note_forward()
@@ -110,9 +110,9 @@ class Tape:
             self._usage.note_forward()
             self._room.before_operator(incoming)
 
-    def _stop_replaying_wasteful_blocks(self, *, is_final: bool) -> None:
+    def _stop_replaying(self, indices: Iterator[int]) -> None:
         blocks = self._blocks
-        for index in self._pinning.wasteful(self._recorder, is_final=is_final):
+        for index in indices:
             span = blocks.span(index)
             with self._replaying():
                 self._restorer.restore_all(span)
@@ -275,6 +275,7 @@ class Tape:
         if is_capturing_a_graph():
             raise errors.capturing()
         with self._lock, without_function_modes(), without_dispatch_modes():
+            self._stop_replaying(self._pinning.passed(self._recorder, position))
             self._restorer.prepare(position)
         self._check_the_budget()
 
@@ -282,6 +283,8 @@ class Tape:
         if is_capturing_a_graph():
             raise errors.capturing()
         with self._lock, without_function_modes(), without_dispatch_modes():
+            if not self._restorer.is_recording:
+                self._stop_replaying(self._pinning.passed(self._recorder, position))
             with self._replaying():
                 if is_stored:
                     self._restorer.load(packed, position, mass)
@@ -314,7 +317,9 @@ class Tape:
         limit = self._usage.limit
         if limit is not None and self._counts.peak > 1.02 * limit and not self._has_warned:
             self._has_warned = True
-            report.warn_of_a_missed_budget(self._usage)
+            with self._lock:
+                least = int(1.05 * self._restorer.least_budget())
+            report.warn_of_a_missed_budget(self._usage, limit, least)
 
     def set_flags(self, flags: Any) -> None:
         set_kernel_flags(flags)
@@ -353,7 +358,9 @@ class Tape:
             self._tier.flush()
             if self._room.offloads is not None:
                 self._room.offloads.finish()
-            self._stop_replaying_wasteful_blocks(is_final=True)
+            self._stop_replaying(self._pinning.wasteful(self._recorder, is_final=True))
+            if not self._room.is_strict:
+                blocks.thin_for_backward(lambda span: self._recorder.gradients_during(span)[1])
             counts.sweep()
             usage.limit = self._budget.limit
             usage.forecast = Forecast(
