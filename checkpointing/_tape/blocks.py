@@ -67,9 +67,9 @@ class Blocks:
         counts.due_position, counts.due_mass = self.due_position, counts.mass + until_next_stage
         counts.due_contexts = set() if slack is None else self.finder.cheap_contexts(slack)
 
-    def cut(self, history: History, *, is_fresh: bool) -> None:
+    def cut(self, context: int, history: History, *, is_fresh: bool) -> None:
         """With `is_fresh`, no saved tensor depends on what lies before this cut."""
-        self._learn(history)
+        self._learn(context, history)
         self.cuts.append(Cut(self.counts.operators, self.counts.mass))
         self._latest_states.append(self._state_in_block)
         self._needed_in_block = self._state_in_block = 0
@@ -135,7 +135,7 @@ class Blocks:
 
     def thin(self) -> None:
         """Removes the cuts that backward can do without, at no higher a peak."""
-        if 8 * (self._count - self._count_when_thinned) < len(self.cuts):
+        if 4 * (self._count - self._count_when_thinned) < len(self.cuts):
             return
         self._count_when_thinned, cuts = self._count, self.cuts[:-1]
         # The latest cut has yet to find out what crosses it.
@@ -178,10 +178,10 @@ class Blocks:
                 return slack, min(math.ceil(end * self.due_bytes) - size, sys.maxsize // 2)
         return math.inf, 0
 
-    def _learn(self, history: History) -> None:
+    def _learn(self, context: int, history: History) -> None:
         # A loop stays the same, so it is looked at less and less often.
-        count, has_waited = self._count + 1, 4 * self._size() > 5 * self.due_bytes
-        if count.bit_count() == 1 or (has_waited and (count < 16 or count % 4 == 0)):
+        count, is_dear = self._count + 1, not self.finder.is_cheap(context, 0.15)
+        if count < 8 or count.bit_count() == 1 or (is_dear and (count < 16 or count % 4 == 0)):
             self.finder.learn(history, self.counts.operators - self.cuts[-1].position)
 
     def _plan_the_next(self) -> None:
@@ -212,7 +212,7 @@ class EveryFewOperators(Blocks):
     def thin_for_backward(self, working: Callable[[Span], int]) -> None:
         pass
 
-    def _learn(self, history: History) -> None:
+    def _learn(self, context: int, history: History) -> None:
         history(0)
 
     def _plan_the_next(self) -> None:

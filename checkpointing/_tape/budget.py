@@ -1,5 +1,6 @@
 """How many bytes a region may add on the compute device."""
 
+import contextlib
 import math
 import re
 from typing import Literal, NamedTuple
@@ -50,12 +51,21 @@ class Budget:
             return math.inf if is_all else self._wish.fraction * self._usage.most_saved
         return self._free if self._wish == "auto" else self._wish
 
+    def allowance(self, nbytes: int) -> int:
+        """Room for something that is only helpful: that much, or a small part of a fixed budget."""
+        limit = None if isinstance(self._wish, Share) else self.limit
+        return nbytes if limit is None else min(nbytes, int(limit) // 32)
+
     def note_device(self, device: torch.device) -> None:
         """The region is about to run its first operator there."""
         if self._wish == "auto" and self._free is None and streams.serves(device):
-            memory = torch.accelerator
-            idle = memory.memory_reserved(device) - memory.memory_allocated(device)
-            self._free = int(_SHARE_OF_FREE * (memory.get_memory_info(device)[0] + idle))
+            # A backend whose allocator cannot tell gets no budget, which takes little memory.
+            with contextlib.suppress(RuntimeError):
+                self._free = int(_SHARE_OF_FREE * torch.accelerator.get_memory_info(device)[0])
+                # The caching allocator's idle blocks are free too.
+                idle = torch.accelerator.memory_reserved(device)
+                idle -= torch.accelerator.memory_allocated(device)
+                self._free += int(_SHARE_OF_FREE * idle)
 
     def note_new_gradient(self, nbytes: int) -> None:
         """Backward will give a leaf its first `.grad`, which a budget does not count."""

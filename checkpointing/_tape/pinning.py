@@ -20,8 +20,8 @@ class Pinning:
         self._blocks, self._counts = blocks, counts
         self._freed = 0  # What autograd had freed when all blocks were last looked at.
 
-    def wasteful(self, recorder: "Recorder", *, is_final: bool) -> Iterator[int]:
-        """The indices of such blocks, from the last. The caller may remove each one's cut."""
+    def wasteful(self, recorder: "Recorder", *, is_final: bool) -> Iterator[tuple[int, int]]:
+        """The index and the saved bytes of each, from the last. The caller may remove its cut."""
         counts, cuts = self._counts, self._blocks.cuts
         first, freed = max(0, len(cuts) - 1 - _RECENT), counts.mass - counts.saved
         if is_final or 2 * (freed - self._freed) > counts.saved:
@@ -30,9 +30,9 @@ class Pinning:
         for index in reversed(range(first, len(cuts) - (not is_final))):
             nbytes = saved[index - first]
             if not nbytes or cuts[index].pinned_bytes() > nbytes:
-                yield index
+                yield index, nbytes
 
-    def passed(self, recorder: "Recorder", position: int) -> Iterator[int]:
+    def passed(self, recorder: "Recorder", position: int) -> Iterator[tuple[int, int]]:
         """The same among the blocks that backward has left behind, where a state counts too.
 
         The program may hold a tensor that backward never reaches, such as a recurrent state after
@@ -47,5 +47,5 @@ class Pinning:
         for index in reversed(range(first, len(cuts))):
             nbytes, cut = saved[index - first], cuts[index]
             length, end = end - cut.mass, cut.mass
-            if 2 * nbytes <= length and nbytes <= 2 * cut.own_bytes + cut.pinned_bytes():
-                yield index
+            if not nbytes or nbytes <= min(length // 2, 2 * cut.own_bytes + cut.pinned_bytes()):
+                yield index, nbytes

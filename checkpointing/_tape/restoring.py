@@ -32,6 +32,7 @@ class Restorer:
     def prepare(self, position: int) -> None:
         """Backward has reached the block with that position. Makes room for its gradients."""
         blocks, room = self._blocks, self._room
+        room.accept_the_peak()
         index = blocks.index_at(position)
         self._counts.prepared = first, _ = blocks.span(index)
         _, working = self._gradients((first, position))
@@ -86,8 +87,8 @@ class Restorer:
                 spare += max(state, spare // 8)
             most = max(most, min(self._needs(whole, span), reserved + spare))
         assert self._usage.forecast is not None
-        fixed = counts.in_memory - counts.resident - self._usage.states
-        return max(counts.peak, fixed + most, self._usage.forecast.least)
+        held = counts.in_memory - counts.resident
+        return max(counts.peak, held + most, self._usage.forecast.least)
 
     def _split(self, packed: Any, span: Span, mass: int) -> None:
         blocks, position = self._blocks, span[1] - 1
@@ -135,6 +136,7 @@ class Restorer:
         """`cuts` has the size of the state before each of the operations that get one."""
         most, states = replay.sizes()[0], sum((cuts or {}).values())
         self._usage.note_backward(span[1], self._needs(replay, span) + states, most + states)
+        self._room.accept_the_peak()
         replay.run(set(cuts or ()))
         self._ordering.lend(replay.restored_on_devices())
 

@@ -4,7 +4,6 @@ Saved tensors go first, the lowest cost for each byte first. That order does not
 budget, so a larger one drops a part of what a smaller one drops. Stored states go last.
 """
 
-import math
 import sys
 from typing import TYPE_CHECKING
 
@@ -20,6 +19,7 @@ if TYPE_CHECKING:
 
 NOTHING: Span = (0, -1)
 
+_EXHAUSTED = sys.maxsize  # Nothing more can be dropped until this block ends.
 _USABLE = 0.98  # The rest of a budget is for what no estimate has foreseen.
 _SHARE_OF_STATES = 0.7  # The rest is for the blocks that backward replays first.
 
@@ -43,7 +43,7 @@ class Room:
 
     def target(self) -> int:
         if (limit := self.budget.limit) is None:
-            return self._counts.peak if self._blocks.merges else 0
+            return self._floor if self._blocks.merges else 0
         return max(self._floor, int(min(_USABLE * limit, sys.maxsize)))
 
     def spare(self) -> int:
@@ -52,8 +52,15 @@ class Room:
     def widen(self, nbytes: int) -> None:
         self._floor = self.target() + nbytes
 
+    def accept_the_peak(self) -> None:
+        """With no budget, saved tensors may stay up to a peak that dropping could not prevent."""
+        if not self.is_strict:
+            self._floor = self._counts.peak
+
     def after_cut(self) -> None:
         counts, usage = self._counts, self._usage
+        if counts.due_bytes == _EXHAUSTED:
+            self.accept_the_peak()
         self._restored_from = sys.maxsize
         if self.offloads is not None:
             self.offloads.forget_the_dead()
@@ -76,7 +83,7 @@ class Room:
             gone = counts.saved - counts.resident + excess
             self.drop(target - incoming - -gone % quantum, spared)
         if incoming > self.spare() and not self.is_strict:
-            counts.due_bytes = sys.maxsize  # Nothing more can go until this block ends.
+            counts.due_bytes = _EXHAUSTED
             return
         if not self.fit(incoming, NOTHING, sys.maxsize, slack=quantum):
             self.widen(incoming - self.spare() + quantum)
@@ -109,7 +116,7 @@ class Room:
 
     def keeps_mask(self, nbytes: int) -> bool:
         """Whether to hold the bits of a random mask. All of them take about as much as a block."""
-        most = min(self._blocks.due_bytes, (self.budget.limit or math.inf) / 16)
+        most = self.budget.allowance(self._blocks.due_bytes)
         return self._blocks.merges and self._usage.masks + nbytes <= most
 
     def _remove_a_cut(self, position: int, room: int) -> bool:

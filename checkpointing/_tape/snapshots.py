@@ -16,6 +16,7 @@ from .._storage import duplicate
 from .._tensors import SMALL
 from .._torch.objects import owners_of, version, version_witness_below_autograd
 from . import errors, reasons
+from .budget import Budget
 from .stored import StoredValue, is_weight
 from .usage import Counted, Usage
 
@@ -27,14 +28,16 @@ _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 class InputCopies:
     """Copies the inputs that are read first, while there is room."""
 
-    def __init__(self) -> None:
-        self._used = {True: 0, False: 0}  # The key says whether the inputs are small.
+    def __init__(self, budget: Budget) -> None:
+        # The keys say whether the inputs are small.
+        self._used = {True: 0, False: 0}
+        self._room = {True: _ROOM_FOR_INPUTS, False: budget.allowance(_ROOM_FOR_INPUTS)}
 
     def consider(self, stored: StoredValue, *, is_read_whole: bool) -> None:
         is_small = stored.nbytes <= SMALL and not stored.is_weight
         # Autograd itself refuses the update of a weight matrix, and a data set is read in parts.
         is_worthwhile = stored.nbytes <= SMALL or (is_read_whole and not stored.is_weight)
-        if is_worthwhile and self._used[is_small] + stored.nbytes <= _ROOM_FOR_INPUTS:
+        if is_worthwhile and self._used[is_small] + stored.nbytes <= self._room[is_small]:
             stored.copy_in_case()
             self._add(is_small, stored.nbytes)
             weakref.finalize(stored, self._add, is_small, -stored.nbytes)
@@ -92,8 +95,8 @@ class Snapshot:
 class Snapshots:
     """The snapshots that were used last, which are compared with their sources at each read."""
 
-    def __init__(self, usage: Usage) -> None:
-        self._usage, self._nbytes, self._room = usage, 0, _ROOM_FOR_INPUTS
+    def __init__(self, usage: Usage, budget: Budget) -> None:
+        self._usage, self._nbytes, self._room = usage, 0, budget.allowance(_ROOM_FOR_INPUTS)
         self._recent: collections.OrderedDict[Hashable, Snapshot] = collections.OrderedDict()
 
     def take(self, tensor: Tensor) -> Snapshot | None:

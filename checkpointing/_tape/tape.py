@@ -51,6 +51,7 @@ if TYPE_CHECKING:
     from .._native.extension import Recorder, Value
 
 _MANY_RESULTS = _MANY_WRITES = 8
+_MARGIN = 1.06  # A part of any budget goes unused, and a part goes to masks and copies.
 
 
 class _Unusual(NamedTuple):
@@ -77,7 +78,7 @@ class Tape:
         self._restorer = Restorer(usage, blocks, self._room, self._ordering)
         self._pinning, self._undroppable = Pinning(blocks, usage.counts), Undroppable(usage)
         self._verifier = self._room.verifier
-        self._input_copies, self._snapshots = InputCopies(), Snapshots(usage)
+        self._input_copies, self._snapshots = InputCopies(budget), Snapshots(usage, budget)
         self._latest_snapshot: Snapshot | None = None
         self._stored: weakref.WeakSet[StoredValue] = weakref.WeakSet()
         self._flags = kernel_flags()
@@ -98,7 +99,7 @@ class Tape:
                 is_fresh, counts.has_emptied = counts.has_emptied or not counts.storages, False
                 self._recorder.cut()
                 self._recorder.sever(sys.maxsize if is_fresh or not blocks.merges else -1)
-                blocks.cut(self._recorder.history, is_fresh=is_fresh)
+                blocks.cut(context, self._recorder.history, is_fresh=is_fresh)
                 self._stop_replaying(self._pinning.wasteful(self._recorder, is_final=False))
                 blocks.thin()
                 self._room.after_cut()
@@ -110,15 +111,16 @@ class Tape:
             self._usage.note_forward()
             self._room.before_operator(incoming)
 
-    def _stop_replaying(self, indices: Iterator[int]) -> None:
-        blocks = self._blocks
-        for index in indices:
-            span = blocks.span(index)
-            with self._replaying():
-                self._restorer.restore_all(span)
-            self._recorder.keep_within(span, reasons.SMALLER)
-            self._recorder.sever(span[1] + 1)
-            blocks.stop_replaying(index)
+    def _stop_replaying(self, wasteful: Iterator[tuple[int, int]]) -> None:
+        for index, saved_bytes in wasteful:
+            span = self._blocks.span(index)
+            if saved_bytes:
+                with self._replaying():
+                    self._restorer.restore_all(span)
+                self._recorder.keep_within(span, reasons.SMALLER)
+            if self._restorer.is_recording:
+                self._recorder.sever(span[1] + 1)
+            self._blocks.stop_replaying(index)
 
     def site(self, code: types.CodeType | None, line: int, operator: Operator | None) -> int:
         return self._usage.add_site(code, line, operator)
@@ -318,7 +320,7 @@ class Tape:
         if limit is not None and self._counts.peak > 1.02 * limit and not self._has_warned:
             self._has_warned = True
             with self._lock:
-                least = int(1.05 * self._restorer.least_budget())
+                least = int(_MARGIN * self._restorer.least_budget())
             report.warn_of_a_missed_budget(self._usage, limit, least)
 
     def set_flags(self, flags: Any) -> None:

@@ -45,6 +45,7 @@ class Usage:
         self.limit: float | None = None
         self.forecast: Forecast | None = None
         self._most_saved = self._peak = 0
+        self._latest = 0, Counter[str]()  # The states and what was kept at the latest note.
 
     @classmethod
     def of_nothing(cls) -> "Usage":
@@ -79,13 +80,12 @@ class Usage:
 
     def _note(self, position: int, working: int, replaying: int) -> None:
         counts, fixed = self.counts, self.states + self.kept.total() + self.masks
-        self.most_held = max(self.most_held, counts.resident + fixed + replaying)
-        if counts.peak > self._peak:
-            self._peak, self.states_at_peak, self.kept_at_peak = (
-                counts.peak,
-                self.states,
-                +self.kept,
-            )
+        held = min(counts.resident + fixed, counts.in_memory + self.unfollowed)  # The kinds overlap.
+        self.most_held = max(self.most_held, held + replaying)
+        earlier, self._latest = self._latest, (self.states, +self.kept)
+        if counts.peak > self._peak:  # It lies between the previous note and this one.
+            self._peak, self.states_at_peak = counts.peak, max(earlier[0], self.states)
+            self.kept_at_peak = earlier[1] | self.kept
         plain = counts.saved + self.unfollowed
         self._most_saved = max(self._most_saved, plain)
         self.samples.append(Sample(position, counts.in_memory + working, plain))

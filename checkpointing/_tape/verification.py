@@ -1,7 +1,6 @@
 """Tells whether a replay has given the saved tensors again, up to rounding."""
 
 import functools
-import math
 from typing import Any
 
 import torch
@@ -77,7 +76,7 @@ class _Batch:
 class Verifier:
     def __init__(self, ordering: Ordering, budget: Budget) -> None:
         # This stays the same, since it decides the layout of a sketch.
-        self._batch_bytes = int(min(_BATCH_BYTES, max(SMALL, (budget.limit or math.inf) / 64)))
+        self._batch_bytes = max(SMALL, budget.allowance(2 * _BATCH_BYTES) // 2)
         self._comparison, self._ordering = Comparison(), ordering
         self._batches: dict[tuple[torch.device, torch.dtype, int], _Batch] = {}
         self._batched_bytes = 0

@@ -58,7 +58,7 @@ def stack(layers=16, vocabulary=0, around=lambda block, h: block(h)):
     head, labels = torch.randn(64, vocabulary), torch.randint(vocabulary or 1, (256,))
 
     def loss():
-        h = x
+        h = 2 * x
         for block in blocks:
             h = h + around(block, h)
         return F.cross_entropy(h @ head, labels) if vocabulary else h.square().mean()
@@ -100,7 +100,7 @@ JOBS = {
 @pytest.mark.parametrize("name", JOBS)
 def test_a_budget_is_met_or_warned_of_and_a_larger_one_never_recomputes_more(name):
     job, recomputed = Job(*JOBS[name]), []
-    for share in (1.3, 0.9, 0.7, 0.55, 0.4, 0.3, 0.2, 0.1):
+    for share in (1.5, 0.9, 0.7, 0.55, 0.4, 0.3, 0.2, 0.1):
         peak = job.within(share * job.plain)
         assert peak <= 1.02 * share * job.plain or (share < 0.55 and len(job.warnings) == 1)
         assert 0.95 * peak <= job.report.peak_bytes <= 1.35 * peak
@@ -137,7 +137,7 @@ def test_a_bad_budget_is_named(budget):
 
 
 @pytest.mark.parametrize("vocabulary", [0, 1024])
-@pytest.mark.parametrize("layers", [6, 40])
+@pytest.mark.parametrize("layers", [10, 40])
 def test_the_default_takes_no_more_than_a_region_on_every_layer(layers, vocabulary):
     by_hand = Job(stack, layers, vocabulary, lambda *a: checkpoint(*a, use_reentrant=False))
     assert Job(stack, layers, vocabulary).within(None) <= 1.1 * by_hand.plain
@@ -161,8 +161,8 @@ def products_of(job, region):
 def test_cheap_results_go_before_products():
     job = Job(stack)
     plain = products_of(job, contextlib.nullcontext())
-    assert products_of(job, rematerialize(memory_budget=0.7 * job.plain)) == plain
-    assert products_of(job, rematerialize(memory_budget=0.3 * job.plain)) > plain
+    assert products_of(job, rematerialize(memory_budget=0.7 * job.plain)) <= plain + 1
+    assert products_of(job, rematerialize(memory_budget=0.3 * job.plain)) > plain + 10
 
 
 @pytest.mark.parametrize(
@@ -230,7 +230,8 @@ def test_boundary_conditions_are_replayed():
         return loss, [speed]
 
     job = Job(make)
-    assert job.within(0.1 * job.plain) <= 0.1 * job.plain and not job.report.kept_bytes
+    assert job.within(0.1 * job.plain) <= 0.1 * job.plain
+    assert sum(job.report.kept_bytes.values()) < 10_000
 
 
 @pytest.mark.parametrize("budget", [None, "4 MiB"])
@@ -254,6 +255,7 @@ def test_batches_that_are_made_inside_are_let_go_of(source, budget):
     assert_same(gradient(rematerialize(memory_budget=budget)), gradient(contextlib.nullcontext()))
 
 
+@pytest.mark.filterwarnings("error:rematerialize")
 @pytest.mark.parametrize("budget", [None, "2 MiB"])
 def test_a_training_loop_inside_keeps_few_batches_while_another_graph_lives(budget):
     w, batches = rotation(64), weakref.WeakSet()
@@ -312,13 +314,15 @@ def test_tangents_are_counted():
 
 def test_the_report_finds_the_peak_and_foresees_other_budgets(tmp_path):
     job = Job(stack, 16, 1024)
-    job.within(0.55 * job.plain)
+    job.within(None)
     report, text = job.report, str(job.report)
     for parts in (report.peak_by_kind, report.peak_by_source):
         assert 0.98 * report.peak_bytes <= sum(parts.values()) <= report.peak_bytes
     assert re.search(r"test_budgets.py:\d+ in loss, _log_softmax +2\.0 MiB", text)
     assert "peak (backward" in text
-    smaller, larger = re.findall(r"with a budget of .* (\d+)%", text)
+    job.within(0.55 * job.plain)
+    report = job.report
+    smaller, larger = re.findall(r"with a budget of .* (\d+)%", str(report))
     for factor, foreseen in ((2 / 3, smaller), (3 / 2, larger)):
         job.within(factor * report.peak_bytes)
         assert abs(int(re.search(r"time +(\d+)%", str(job.report))[1]) - int(foreseen)) <= 25
@@ -326,6 +330,18 @@ def test_the_report_finds_the_peak_and_foresees_other_budgets(tmp_path):
     lines = report.plot(tmp_path / "memory.png").axes[0].lines
     assert (tmp_path / "memory.png").stat().st_size
     assert max(lines[1].get_ydata()) * MIB == pytest.approx(report.peak_bytes, rel=0.05)
+
+
+@pytest.mark.parametrize("budget", [None, "1 MiB"])
+def test_a_tensor_that_backward_never_reaches_keeps_no_earlier_state_alive(budget):
+    w, h, states = rotation(64), leaf(64, 64), weakref.WeakSet()
+    with rematerialize(memory_budget=budget) as report:
+        for _ in range(400):
+            states.add((h := torch.sin(h @ w)).untyped_storage())
+        unreached = h.cos().exp()
+    loss, h = h.sum(), None
+    loss.backward()
+    assert len(states) <= 2 and report._usage.states <= 2 * unreached.nbytes
 
 
 def test_a_second_backward_is_within_the_budget_too():

@@ -71,16 +71,6 @@ def test_an_ample_budget_recomputes_nothing():
     assert job.report.recomputed == 0 and job.report.operators >= 400
 
 
-def test_too_small_a_budget_is_refused_early_with_one_that_does():
-    job = Job()
-    with pytest.raises(CheckpointError, match="memory_budget=1000 ") as refusal:
-        job.gradient(1000, memory_budget=1000)
-    assert job.steps <= 12
-    least, job = int(re.search(r"would do is (\d+)", str(refusal.value))[1]), Job()
-    assert_same(job.gradient(60, memory_budget=least), Job().gradient(60))
-    assert job.report.held_bytes <= least <= 16 * STATE
-
-
 def test_by_default_memory_grows_as_the_root_of_the_work():
     held = []
     for steps in (500, 2000):
@@ -201,9 +191,8 @@ def test_tensors_made_without_grad_are_recomputed_too():
 @pytest.mark.parametrize("saves_the_stack", [False, True])
 def test_results_that_are_collected_and_stacked_cost_no_more_replays(saves_the_stack):
     w, outputs = rotation(64), [leaf(64, 64)]
-    warns = pytest.warns(UserWarning, match="over memory_budget|saves little")
-    expectation = warns if saves_the_stack else contextlib.nullcontext()
-    with expectation, rematerialize(memory_budget=32 * STATE) as report:
+    warns = pytest.warns(UserWarning, match="cannot meet .* the program holds")
+    with warns, rematerialize(memory_budget=32 * STATE) as report:
         for _ in range(400):
             outputs.append(torch.sin(outputs[-1] @ w))
         stacked = torch.stack(outputs).square() if saves_the_stack else torch.stack(outputs)

@@ -8,10 +8,6 @@
 namespace checkpointing {
 namespace {
 
-// A result that is not saved must be computed again for whatever reads it. Several operations may
-// share that work, as the steps of a recurrence do, so only this much of its cost is handed on.
-constexpr float kInheritedShare = 0.85f;
-
 // The gradient with respect to a view is first made for all of its base.
 int64_t gradient_bytes(const at::Tensor& tensor) {
   const at::TensorBase& base = tensor.is_view() ? tensor._base() : tensor;
@@ -79,15 +75,10 @@ void Recorder::settle_costs(OpenCall& call) {
                         *call.gradient_bytes + estimate->backward_scratch);
   }
   if (Operation* operation = call.operation.get()) {
-    float inherited = 0;
-    for (const auto& [value, offset] : operation->inputs) {
-      if (value && value->operation && !value->saved) {
-        inherited = std::max(inherited, value->operation->cost);
-      }
-    }
     const py::object& repeat = operation->repeat;
     const float drawing = repeat ? repeat.attr("share_of_cost").cast<float>() : 1;
-    operation->cost = drawing * estimate->cost + kInheritedShare * inherited;
+    operation->own_cost = drawing * estimate->cost;
+    operation->cost = operation->cost_now(0);
     counts_->cost += estimate->cost;
   }
 }

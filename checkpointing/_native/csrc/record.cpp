@@ -24,6 +24,19 @@ Operation::~Operation() {
   }
 }
 
+float Operation::cost_now(int depth) const {
+  // Several operations may share the work behind a result, as the steps of a recurrence do.
+  constexpr float kInheritedShare = 0.85f;
+  float inherited = 0;
+  for (const auto& [value, offset] : inputs) {
+    if (value && value->operation && !value->saved) {
+      const Operation& maker = *value->operation;
+      inherited = std::max(inherited, depth > 0 ? maker.cost_now(depth - 1) : maker.cost);
+    }
+  }
+  return own_cost + kInheritedShare * inherited;
+}
+
 void Counts::note_peak(int64_t working, int64_t position) {
   peak = std::max(peak, in_memory() + working);
   if (peak > near_peak.total() + near_peak.total() / 100) {

@@ -27,12 +27,17 @@ struct Operation final : c10::intrusive_ptr_target, SmallObject {
 
   ~Operation() override;
 
+  // Its own cost, with a share of that of the unsaved results that it reads. Results may be saved
+  // after they are read, as a custom Function's are, so this looks again to that depth.
+  float cost_now(int depth) const;
+
   c10::intrusive_ptr<Call> call;
   c10::SmallVector<Input, 2> inputs;  // There is one for each of the call's slots.
   py::object repeat;                  // If set, it makes the call again with the same draws.
   int64_t position = 0;               // Operations are numbered as they start.
   int64_t mass = 0;                   // The bytes that autograd had saved before it.
-  float cost = 0;  // Its own, with a share of that of the unsaved results that it reads.
+  float own_cost = 0;
+  float cost = 0;  // This is `cost_now(0)` as it was when the call ended.
 };
 
 struct Value final : c10::intrusive_ptr_target, SmallObject {

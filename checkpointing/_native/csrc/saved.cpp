@@ -50,7 +50,7 @@ void Saved::follow(c10::intrusive_ptr<Value> next) {
 
 int Saved::price() const {
   // One that cannot be computed comes first, and is then found to be kept.
-  const float cost = value->operation ? value->operation->cost : 0;
+  const float cost = value->operation ? value->operation->cost_now(3) : 0;
   return static_cast<int>(std::floor(2 * std::log2(cost / static_cast<float>(nbytes + 1) + 1e-9f)));
 }
 

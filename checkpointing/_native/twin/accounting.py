@@ -17,9 +17,6 @@ from .record import Argument, Counts, Operation, Value
 from .storages import Memory, Storages
 
 _SMALLEST_WITH_A_SITE = 1 << 12
-# A result that is not saved must be computed again for whatever reads it. Several operations may
-# share that work, as the steps of a recurrence do, so only this much of its cost is handed on.
-_INHERITED_SHARE = 0.85
 
 
 @dataclasses.dataclass
@@ -77,11 +74,9 @@ class Accountant:
             made = account.gradient_bytes + estimate.backward_scratch
             self.gradients.add_node(account.position, results, made)
         if operation is not None:
-            read = (one.value for one in operation.inputs if isinstance(one.value, Value))
-            inherited = [v.operation.cost for v in read if v.operation and v.saved() is None]
-            own = estimate.cost * getattr(operation.repeat, "share_of_cost", 1)
             operation.estimate = estimate
-            operation.cost = own + _INHERITED_SHARE * max(inherited, default=0)
+            operation.own_cost = estimate.cost * getattr(operation.repeat, "share_of_cost", 1)
+            operation.cost = operation.cost_now(0)
             counts.cost += estimate.cost
 
     def _note_reads(self, operator: Operator, tensors: Sequence[Tensor]) -> int | None:

@@ -63,7 +63,19 @@ class Operation:
     flags: Any = None
     repeat: Callable[[list[Any]], list[Any]] | None = None
     estimate: Estimate = Estimate(0, 0, 0, 0)
-    cost: float = 0  # Its own, with a share of that of the unsaved results that it reads.
+    own_cost: float = 0
+    cost: float = 0  # This is `cost_now(0)` as it was when the call ended.
+
+    def cost_now(self, depth: int) -> float:
+        """Its own cost, with a share of that of the unsaved results that it reads.
+
+        Results may be saved after they are read, as a custom Function's are, so this looks again to
+        that depth. Several operations may share the work behind a result, hence only a share.
+        """
+        read = (one.value for one in self.inputs if isinstance(one.value, Value))
+        makers = [value.operation for value in read if value.operation and value.saved() is None]
+        costs = (maker.cost_now(depth - 1) if depth else maker.cost for maker in makers)
+        return self.own_cost + 0.85 * max(costs, default=0)
 
 
 class Value:

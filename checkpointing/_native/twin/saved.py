@@ -60,7 +60,7 @@ class Saved:
     @property
     def price(self) -> int:
         """The cost of computing it again for each byte, as twice its binary logarithm."""
-        cost = 0 if self.value.operation is None else self.value.operation.cost
+        cost = 0 if self.value.operation is None else self.value.operation.cost_now(3)
         return math.floor(2 * math.log2(cost / (self.nbytes + 1) + 1e-9))
 
     @property
