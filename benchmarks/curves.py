@@ -81,8 +81,11 @@ def by_hand(kind: type[nn.Module], every: int = 1, **options: Any) -> Within:
 
 def compiled(kind: type[nn.Module], budget: float) -> Within:
     forward = kind.forward
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return forward(*args, **kwargs)
+
     # Dynamo keeps its graphs with the code, so each budget needs code of its own.
-    call = lambda *args, **kwargs: forward(*args, **kwargs)
     call.__code__ = call.__code__.replace(co_name=f"under_{budget}")
     fused, config = torch.compile(call), importlib.import_module("torch._functorch.config")
 

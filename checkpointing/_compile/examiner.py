@@ -199,6 +199,7 @@ def _require_separate_memory(results: list[Tensor], inputs: list[Tensor]) -> Non
     """A kernel returns each result in memory of its own, so a view would stop being one."""
     invariant = set(map(id, inputs))
     for group in sharing_storage(results):
-        for pair in itertools.combinations(group, 2):
-            if not invariant.issuperset(map(id, pair)) and overlap(pair):
-                raise GraphBreak("returns state tensors that share memory", Remedy.CLONE)
+        made = [result for result in group if id(result) not in invariant]
+        others = [[result] for result in group if id(result) in invariant] or [[]]
+        if made and any(overlap(made + other) for other in others):
+            raise GraphBreak("returns state tensors that share memory", Remedy.CLONE)

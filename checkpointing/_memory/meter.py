@@ -29,8 +29,9 @@ from .sizing import (
     storage_of,
 )
 
-# Host memory, measured as resident size: a node with its saved variables, and a tensor's header.
-_NODE_BYTES, _TENSOR_BYTES = 1000, 450
+# Host memory, measured as resident size: a node with its saved variables and its entries in the
+# tables of a running backward, and a tensor's header.
+_NODE_BYTES, _TENSOR_BYTES = 1500, 450
 # The working state has an array and its bytes, before and after a step, and so has the result.
 _COPIES_OF_AN_ARRAY = 6
 _SCALARS = 1 << 12  # This many bytes are set aside for losses, fingerprints and the like.
@@ -121,7 +122,7 @@ class Meter:
         new = self.claim(saved)
         self._note_arrays(segment.state)
         summary = (
-            self._arrays,
+            *self._arrays,
             len(nodes),
             storage_bytes(new),
             nbytes(state),

@@ -1,5 +1,6 @@
 """The bytes that a step's graph holds, that its forward makes, and that its backward needs."""
 
+import functools
 import math
 import weakref
 from collections import Counter
@@ -59,15 +60,16 @@ def gradients_in_flight(nodes: Sequence[Node], activations: Iterable[Storage]) -
     for storage in activations:
         freed[last_user[storage]] += storage.nbytes()
     waiting: dict[Node, dict[int, int]] = {}
+    gradient_bytes = functools.cache(_gradient_bytes)  # A node may have thousands of outputs.
     alive = peak = 0
     for node in order:
-        given, computes = max(_gradient_bytes(node), default=0), bool(saved[node])
+        given, computes = max(gradient_bytes(node), default=0), bool(saved[node])
         # A formula makes about one temporary. A node that saved nothing hands on what it is given.
         passing = given if computes else 0
         for child, slot in node.next_functions:
             if child is None:
                 continue
-            size = _gradient_bytes(child)[slot]
+            size = gradient_bytes(child)[slot]
             if not is_leaf_node(child) and slot not in waiting.setdefault(child, {}):
                 waiting[child][slot] = size
                 alive += size

@@ -66,7 +66,7 @@ class Value:
         """Lets go of the operation that makes it, so it must stay stored."""
 
 class Replay:
-    """The operations that lead from stored and resident values to wanted ones, in their original order."""
+    """The operations that lead from the values at hand to wanted ones, in their original order."""
 
     def masses(self) -> list[int]:
         """For each operation, the bytes that autograd had saved before it."""
@@ -143,8 +143,8 @@ class Recorder:
     def bytes_since_each(self, positions: list[int], /) -> list[int]:
         """From each position to the next, the saved bytes that are alive and are not kept."""
 
-    def bytes_by_price(self) -> dict[int, int]:
-        """The same bytes, by their price."""
+    def bytes_by_price(self) -> tuple[dict[int, int], int]:
+        """The same bytes by their price, and the largest storage among them."""
 
     def gradients_during(self, span: _Span, /) -> tuple[int, int]:
         """The gradients that wait as backward enters that span, and the most that it works in.

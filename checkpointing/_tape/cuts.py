@@ -85,7 +85,9 @@ class CutFinder:
                 costs[contexts[index]] = max(crossing, costs.get(contexts[index], 0))
         repeated = [context for context, count in Counter(contexts).items() if count > 1]
         self._costs = costs
-        self.cheapest = min(list(filter(None, map(costs.get, repeated))) or costs.values(), default=0)
+        self.cheapest = min(
+            list(filter(None, map(costs.get, repeated))) or costs.values(), default=0
+        )
         self.dearest = max(costs.values(), default=0)
 
     def knows(self, context: int) -> bool:

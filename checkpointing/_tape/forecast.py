@@ -15,7 +15,7 @@ class Forecast:
     fixed: int  # What no budget frees: what the program holds, and what is kept.
     states: int
     working: int  # The most that backward's gradients take.
-    largest: int  # The largest saved tensor.
+    largest: int  # The largest saved tensor that can be dropped.
     state: int  # The state at one cheap cut.
     block: int
 

@@ -24,7 +24,7 @@ class Report:
 
     @property
     def peak_bytes(self) -> int:
-        """The most that forward and backward have added on the compute device, as a budget counts."""
+        """The most that both passes have added on the compute device, as a budget counts it."""
         return self._usage.counts.peak
 
     @property

@@ -20,7 +20,7 @@ _MOST_REPLAYS = 16  # A budget is exceeded before an operator is run this often,
 
 
 class Restorer:
-    """A block is replayed once if it fits. Otherwise it is split, by the plan that the loops use."""
+    """A block is replayed once if it fits. Otherwise it is split, as the loops would plan it."""
 
     recorder: "Recorder"  # This is a weak proxy.
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from .._errors import CheckpointError
 from .._operators import Operator, estimate
 from .._storage import Tier, duplicate, streams
-from .._tensors import SMALL, plain_parts
+from .._tensors import plain_parts
 from .._torch.compiler import is_called_by_compiled_code
 from .._torch.dispatch import methods_hidden_from_dynamo
 from .._torch.functorch import is_wrapped
@@ -26,7 +26,6 @@ from .._torch.modes import (
     without_function_modes,
 )
 from .._torch.objects import (
-    base_of,
     is_capturing_a_graph,
     is_in_custom_function,
     is_under_torch_func,
@@ -42,8 +41,8 @@ from .ordering import Ordering
 from .pinning import Pinning
 from .restoring import Restorer
 from .room import Room
-from .snapshots import InputCopies, Snapshot, Snapshots
 from .stored import StoredValue
+from .storing import Storer
 from .undroppable import Undroppable
 from .usage import Counted, Usage, is_library
 
@@ -78,9 +77,7 @@ class Tape:
         self._restorer = Restorer(usage, blocks, self._room, self._ordering)
         self._pinning, self._undroppable = Pinning(blocks, usage.counts), Undroppable(usage)
         self._verifier = self._room.verifier
-        self._input_copies, self._snapshots = InputCopies(budget), Snapshots(usage, budget)
-        self._latest_snapshot: Snapshot | None = None
-        self._stored: weakref.WeakSet[StoredValue] = weakref.WeakSet()
+        self._storer = Storer(usage, budget, blocks, tier)
         self._flags = kernel_flags()
         self._unrecorded_backward: int | None = None
         self._has_warned = False
@@ -98,7 +95,8 @@ class Tape:
             if counts.has_emptied or blocks.wants_cut(context, self._recorder.history):
                 is_fresh, counts.has_emptied = counts.has_emptied or not counts.storages, False
                 self._recorder.cut()
-                self._recorder.sever(sys.maxsize if is_fresh or not blocks.merges else -1)
+                if is_fresh or not blocks.merges:
+                    self._recorder.sever(sys.maxsize)
                 blocks.cut(context, self._recorder.history, is_fresh=is_fresh)
                 self._stop_replaying(self._pinning.wasteful(self._recorder, is_final=False))
                 blocks.thin()
@@ -165,50 +163,11 @@ class Tape:
 
     def snapshot(self, tensor: Tensor) -> Tensor | None:
         with without_function_modes(), without_dispatch_modes():
-            snapshot = self._latest_snapshot = self._snapshots.take(tensor)
-            return None if snapshot is None else snapshot.get()
+            return self._storer.snapshot(tensor)
 
     def store(self, value: "Value", tensor: Tensor, base: Tensor) -> None:
-        snapshot, self._latest_snapshot = self._latest_snapshot, None
         with without_function_modes():
-            if snapshot is not None and snapshot.is_copy(tensor):
-                value.stored = snapshot
-                self._pin(snapshot)
-            elif value.why_kept is None:
-                self._store_state(value, tensor, base)
-            else:
-                self._store_input(value, tensor, base)
-
-    def _store_input(self, value: "Value", tensor: Tensor, base: Tensor) -> None:
-        stored, is_read_whole = self._share(value, tensor, base), tensor.nbytes >= value.nbytes
-        if stored.is_weight:
-            leaf = base_of(tensor)
-            if leaf.requires_grad and leaf.is_leaf and leaf.grad is None:
-                self._budget.note_new_gradient(leaf.nbytes)
-        else:
-            self._pin(stored, is_new=is_read_whole or value.why_kept != reasons.INPUT)
-        if value.why_kept == reasons.INPUT:
-            self._input_copies.consider(stored, is_read_whole=is_read_whole)
-
-    def _pin(self, stored: StoredValue | Snapshot, *, is_new: bool = True) -> None:
-        """A data set that is read in parts is not new, and does not bring the block's end nearer."""
-        self._blocks.cuts[-1].pinned.append(weakref.ref(stored))
-        self._blocks.note_needed(stored.nbytes * is_new, is_state=False)
-
-    def _store_state(self, value: "Value", tensor: Tensor, base: Tensor) -> None:
-        blocks, stored = self._blocks, value.stored
-        if stored is None or not stored.is_held:
-            stored = self._share(value, tensor, base)
-            blocks.note_needed(value.nbytes, is_state=True)
-            stored.offload(self._tier)
-        elif not stored.is_on_device and stored.last_cut < blocks.cuts[-1].position:
-            stored.share(tensor, base)  # It is loop-invariant, and would cross the bus every block.
-        blocks.add_to_cuts(value, stored)
-
-    def _share(self, value: "Value", tensor: Tensor, base: Tensor) -> StoredValue:
-        stored = value.stored = StoredValue(value, tensor, base, self._usage)
-        self._stored.add(stored)
-        return stored
+            self._storer.store(value, tensor, base)
 
     def flags(self, operator: Operator, dtype: torch.dtype) -> Any:
         if operator.is_flagged or torch.get_default_dtype() is not self._flags[-1]:
@@ -253,7 +212,7 @@ class Tape:
 
     def keep(self, value: "Value", base: Tensor) -> None:
         with without_function_modes():
-            self._share(value, base, base)
+            self._storer.share(value, base, base)
 
     def keep_reassigned(self, tensor: Tensor) -> Counted:
         return Counted(self._usage, tensor.numel() * tensor.element_size(), reasons.REASSIGNED)
@@ -327,17 +286,12 @@ class Tape:
         set_kernel_flags(flags)
 
     def store_state(self, position: int, mass: int, state: list[tuple["Value", Tensor]]) -> None:
-        for value, base in state:
-            if value.stored is None or not value.stored.is_held:
-                value.stored = StoredValue(value, base, base, self._usage)
-                value.stored.offload(self._tier)
-        self._blocks.insert(position, mass, [value.stored for value, _ in state])
+        self._storer.insert_cut(position, mass, state)
 
     def refusal(self, cause: str, *details: Any) -> Exception:
         return getattr(errors, cause)(*details)
 
     def close(self) -> None:
-        """The region ends, so later writes go unseen. What the program may write to is copied."""
         self._restorer.is_recording = False
         with self._lock, without_function_modes(), without_dispatch_modes():
             self._ordering.join()
@@ -345,12 +299,7 @@ class Tape:
                 self._recorder.close()
             finally:
                 self._verifier.flush()
-                self._snapshots.clear()
-                for stored in [stored for stored in self._stored if stored.is_in_use]:
-                    if stored.why_kept is None:
-                        stored.copy_in_case()
-                    elif stored.nbytes <= SMALL:
-                        self._input_copies.consider(stored, is_read_whole=True)
+                self._storer.close()
         self._usage.note_forward()
 
     def finish(self) -> None:
@@ -365,13 +314,14 @@ class Tape:
                 blocks.thin_for_backward(lambda span: self._recorder.gradients_during(span)[1])
             counts.sweep()
             usage.limit = self._budget.limit
+            by_price, largest = self._recorder.bytes_by_price()
             usage.forecast = Forecast(
-                by_price=self._recorder.bytes_by_price(),
+                by_price=by_price,
                 cost=counts.cost,
                 fixed=max(0, counts.in_memory - counts.resident - usage.states),
                 states=usage.states,
                 working=self._recorder.gradients_during((0, counts.operators))[1],
-                largest=counts.largest,
+                largest=largest,
                 state=blocks.state_bytes,
                 block=blocks.due_bytes,
             )

@@ -51,7 +51,15 @@ class Usage:
     def of_nothing(cls) -> "Usage":
         """The usage of a region that does nothing, and so needs no recorder to be built."""
         contents = types.SimpleNamespace(position=0, resident=0, held=0, working=0, by_site=[])
-        names = "operators recomputed cost recomputed_cost peak saved most_saved".split()
+        names = [
+            "operators",
+            "recomputed",
+            "cost",
+            "recomputed_cost",
+            "peak",
+            "saved",
+            "most_saved",
+        ]
         counts: Any = types.SimpleNamespace(near_peak=contents, **dict.fromkeys(names, 0))
         return cls(counts, "none")
 
@@ -80,7 +88,9 @@ class Usage:
 
     def _note(self, position: int, working: int, replaying: int) -> None:
         counts, fixed = self.counts, self.states + self.kept.total() + self.masks
-        held = min(counts.resident + fixed, counts.in_memory + self.unfollowed)  # The kinds overlap.
+        held = min(
+            counts.resident + fixed, counts.in_memory + self.unfollowed
+        )  # The kinds overlap.
         self.most_held = max(self.most_held, held + replaying)
         earlier, self._latest = self._latest, (self.states, +self.kept)
         if counts.peak > self._peak:  # It lies between the previous note and this one.

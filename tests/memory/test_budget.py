@@ -1,11 +1,14 @@
 """`memory_budget`, held against what the allocator really handed out."""
 
 import contextlib
+import cProfile
 import itertools
 import random
 import re
+import tracemalloc
 import warnings
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -277,3 +280,53 @@ def test_refusal_leaves_streams_and_buffers_untouched():
         gradient_checkpointing(h, body, 10, memory_budget=UNIT)
     assert all(map(torch.equal, norm.buffers(), buffers))
     assert torch.equal(torch.get_rng_state(), streams[0]) and random.getstate() == streams[1]
+
+
+@pytest.mark.parametrize("writes", [False, True])
+def test_a_large_constant_buffer_is_not_copied(writes):
+    class Lookup(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("table", torch.randn(100 * ROWS, WIDTH, dtype=torch.float64))
+
+        def forward(self, h):
+            h = h + self.table[:ROWS]
+            return h.sin_() if writes else h.sin()
+
+    lookup = Lookup()
+    case = Case(lambda w, h: ((lookup(h @ w),), None))
+    assert case.check(budgeted(16 * UNIT)) <= 16 * UNIT
+
+
+def test_an_update_of_a_buffer_that_the_budget_has_no_room_for_is_refused():
+    module = nn.Module()
+    module.register_buffer("table", torch.ones(100 * ROWS, WIDTH, dtype=torch.float64))
+    module.forward = lambda h: (h * module.table.data.mul_(0.9)[0, 0].item()).sin()
+    with pytest.raises(CheckpointError):
+        gradient_checkpointing(start(), module, 40, memory_budget=16 * UNIT).sum().backward()
+
+
+def test_a_numpy_array_in_the_state_is_counted():
+    def peak(budget):
+        w, array = rotation(), np.zeros(8 * ROWS * WIDTH)
+        step = lambda state, _: (((state[0] @ w).sin(), state[1] + 1), None)
+        tracemalloc.start()
+        try:
+            scan(step, (start(), array), length=400, memory_budget=budget)[0][0].sum().backward()
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    assert peak(120 * UNIT) <= 120 * UNIT
+
+
+def test_work_for_views_in_the_state_grows_with_their_number():
+    def calls(views):
+        w, rows = torch.randn(8, requires_grad=True), list(torch.randn(views, 8))
+        step = lambda rows, _: (list((torch.stack(rows) * w).sin().unbind()), None)
+        with cProfile.Profile() as profile:
+            torch.stack(scan(step, rows, length=6, memory_budget="50MB")[0]).sum().backward()
+        return sum(entry.callcount for entry in profile.getstats())
+
+    calls(2)
+    assert calls(200) <= 11 * calls(20)

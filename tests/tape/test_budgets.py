@@ -304,11 +304,11 @@ def test_tensors_on_ctx_are_counted_and_warned_of(budget):
 
 def test_tangents_are_counted():
     w = rotation(128)
-    with forward_ad.dual_level(), pytest.warns(UserWarning, match="tangents"):
-        with rematerialize(memory_budget="2 MiB") as report:
-            h = forward_ad.make_dual(leaf(128, 128), torch.randn(128, 128))
-            for _ in range(40):
-                h = torch.sin(h @ w)
+    warns = pytest.warns(UserWarning, match="tangents")
+    with forward_ad.dual_level(), warns, rematerialize(memory_budget="2 MiB") as report:
+        h = forward_ad.make_dual(leaf(128, 128), torch.randn(128, 128))
+        for _ in range(40):
+            h = torch.sin(h @ w)
     assert report.peak_bytes > report.kept_bytes["forward-mode tangents"] >= 40 * h.nbytes
 
 

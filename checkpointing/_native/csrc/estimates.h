@@ -1,4 +1,5 @@
-// What a call is expected to cost. The formulas are the policy's, and are asked once for each shape.
+// What a call is expected to cost. The formulas are the policy's, and are asked once for each
+// shape.
 #pragma once
 
 #include "calls.h"

@@ -31,7 +31,8 @@ py::object Recorder::pack(py::handle object, const SaveSite* site) {
     return call_method(policy_, "pack_unusual", object, is_output);
   }
   const auto saved = site ? saved_for(tensor) : c10::intrusive_ptr<Saved>();
-  if (const auto* meta = torch::autograd::impl::get_autograd_meta(tensor); site && meta && meta->fw_grad_) {
+  if (const auto* meta = torch::autograd::impl::get_autograd_meta(tensor);
+      site && meta && meta->fw_grad_) {
     call_method(policy_, "note_tangent", object);
   }
   auto entry = saved && !is_output ? find_entry(*saved, tensor) : c10::intrusive_ptr<SavedTensor>();

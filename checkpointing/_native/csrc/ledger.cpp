@@ -6,6 +6,7 @@ namespace checkpointing {
 namespace {
 
 constexpr size_t kMostYoung = 24;
+constexpr int64_t kSmallestLarge = 1 << 16;
 
 }  // namespace
 
@@ -19,7 +20,8 @@ void Ledger::add(const c10::Storage& storage, int site) {
   count(young_.back(), 1);
   if (young_.size() > kMostYoung) {
     const c10::StorageImpl* key = young_.front().storage._unsafe_get_target();
-    old_.emplace(key, std::move(young_.front()));
+    Table& table = young_.front().nbytes < kSmallestLarge ? small_ : large_;
+    table.entries.emplace(key, std::move(young_.front()));
     young_.erase(young_.begin());
   }
 }
@@ -27,33 +29,44 @@ void Ledger::add(const c10::Storage& storage, int site) {
 int Ledger::remove(const c10::Storage& storage, int otherwise) {
   const c10::StorageImpl* key = storage.unsafeGetStorageImpl();
   const auto is_it = [&](const Entry& entry) { return entry.storage._unsafe_get_target() == key; };
-  int site = otherwise;
+  const auto site_of = [&](const Entry& entry) {
+    count(entry, -1);
+    return entry.site;
+  };
   if (const auto young = std::ranges::find_if(young_, is_it); young != young_.end()) {
-    count(*young, -1);
-    site = young->site;
+    const int site = site_of(*young);
     young_.erase(young);
-  } else if (const auto old = old_.find(key); old != old_.end()) {
-    count(old->second, -1);
-    site = old->second.site;
-    old_.erase(old);
+    return site;
   }
-  return site;
+  for (Table* table : {&small_, &large_}) {
+    if (const auto old = table->entries.find(key); old != table->entries.end()) {
+      const int site = site_of(old->second);
+      table->entries.erase(old);
+      return site;
+    }
+  }
+  return otherwise;
 }
 
 void Ledger::sweep_young() {
-  credit_ += 8;
-  if (credit_ >= old_.bucket_count() && !old_.empty()) {
-    sweep();
-  } else {
-    std::erase_if(young_, [&](const Entry& entry) { return has_died(entry); });
-  }
+  std::erase_if(young_, [&](const Entry& entry) { return has_died(entry); });
+  sweep_if_due(small_, 2);
+  sweep_if_due(large_, 8);
 }
 
 void Ledger::sweep() {
-  credit_ = 0;
-  std::erase_if(young_, [&](const Entry& entry) { return has_died(entry); });
-  for (auto entry = old_.begin(); entry != old_.end();) {
-    entry = has_died(entry->second) ? old_.erase(entry) : std::next(entry);
+  sweep_young();
+  sweep_if_due(small_, 1024);
+  sweep_if_due(large_, large_.entries.bucket_count());
+}
+
+void Ledger::sweep_if_due(Table& table, size_t credit) {
+  auto& entries = table.entries;
+  if (!entries.empty() && (table.credit += credit) >= entries.bucket_count()) {
+    table.credit = 0;
+    for (auto entry = entries.begin(); entry != entries.end();) {
+      entry = has_died(entry->second) ? entries.erase(entry) : std::next(entry);
+    }
   }
 }
 

@@ -22,6 +22,8 @@ class Ledger {
 
   // Forgets the dead among the young storages, and among the old ones too if that is due.
   void sweep_young();
+
+  // Forgets all the dead, unless the program holds thousands of small storages.
   void sweep();
 
   // For each site, its bytes here and those that `charge` has added.
@@ -35,14 +37,20 @@ class Ledger {
     int site;
   };
 
+  // Old storages of one range of sizes.
+  struct Table {
+    ska::flat_hash_map<const c10::StorageImpl*, Entry> entries;
+    size_t credit = 0;  // A sweep is due when this is as large as the table.
+  };
+
+  void sweep_if_due(Table& table, size_t credit);
   void count(const Entry& entry, int sign);
   bool has_died(const Entry& entry);
 
   std::vector<Entry> young_;
-  ska::flat_hash_map<const c10::StorageImpl*, Entry> old_;
+  Table small_, large_;
   std::vector<int64_t> by_site_;
   int64_t bytes_ = 0;
-  size_t credit_ = 0;
   bool is_on_accelerator_ = false;  // Once it is, the CPU's memory is not counted.
 };
 

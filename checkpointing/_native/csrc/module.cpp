@@ -19,9 +19,11 @@ void bind_record(py::module_& module) {
 
   py::class_<Counts, std::shared_ptr<Counts>>(module, "Counts", py::module_local())
       .def(py::init())
-      .def("count", [](Counts& counts, const at::Tensor& tensor) {
-        counts.ledger.add(tensor.storage(), counts.ledger.remove(tensor.storage(), Sites::kCopy));
-      })
+      .def("count",
+           [](Counts& counts, const at::Tensor& tensor) {
+             counts.ledger.add(tensor.storage(),
+                               counts.ledger.remove(tensor.storage(), Sites::kCopy));
+           })
       .def("sweep", [](Counts& counts) { counts.ledger.sweep(); })
       .def("note_peak", &Counts::note_peak)
       .def_property_readonly("in_memory", &Counts::in_memory)
@@ -118,13 +120,15 @@ void bind_recorder(py::module_& module) {
       .def("drop", &Recorder::drop)
       .def("offload", &Recorder::offload)
       .def("keep_within", &Recorder::keep_within)
-      .def("bytes_since_each", [](Recorder& recorder, const std::vector<int64_t>& positions) {
-        return recorder.saved().bytes_since_each(positions);
-      })
+      .def("bytes_since_each",
+           [](Recorder& recorder, const std::vector<int64_t>& positions) {
+             return recorder.saved().bytes_since_each(positions);
+           })
       .def("bytes_by_price", [](Recorder& recorder) { return recorder.saved().bytes_by_price(); })
-      .def("gradients_during", [](Recorder& recorder, Span span) {
-        return recorder.gradients().during(span.first, span.second);
-      })
+      .def("gradients_during",
+           [](Recorder& recorder, Span span) {
+             return recorder.gradients().during(span.first, span.second);
+           })
       .def("has_made", &Recorder::has_made)
       .def_readwrite("kept_operators", &Recorder::kept_operators)
       .def("history", &Recorder::history)

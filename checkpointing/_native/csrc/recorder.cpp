@@ -75,7 +75,8 @@ void Recorder::begin(OpenCall& call, c10::ArrayRef<c10::IValue> arguments,
 
 void Recorder::find_targets(OpenCall& call, const TensorArguments& tensors) {
   const auto add = [&](const at::Tensor& tensor) {
-    call.targets.push_back({tensor, tensor.storage(), version_of(tensor), tensor.storage().nbytes()});
+    call.targets.push_back(
+        {tensor, tensor.storage(), version_of(tensor), tensor.storage().nbytes()});
   };
   for (const TensorArgument& argument : tensors) {
     if (argument.access == Access::kRead) {

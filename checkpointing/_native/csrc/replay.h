@@ -43,7 +43,7 @@ class Replay {
     c10::intrusive_ptr<Saved> wanted;
     py::object stored;  // It is loaded from this, or is in memory already, or else is computed.
     c10::Storage storage;
-    int last_use = -1;         // The index of the last step that reads it.
+    int last_use = -1;  // The index of the last step that reads it.
     bool is_computed = false;
     bool is_borrowed = false;  // Something else holds its storage, which must stay as it is.
   };

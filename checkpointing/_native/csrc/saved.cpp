@@ -139,12 +139,13 @@ void SavedStorages::sort_by_price() {
 void SavedStorages::take_from(Queue& queue, Span spared, const std::function<bool()>& is_enough,
                               const std::function<bool(const c10::intrusive_ptr<Saved>&)>& take) {
   std::vector<Queue::value_type> staying;
-  const auto put_back = c10::make_scope_exit(
-      [&] { queue.insert(queue.begin(), staying.begin(), staying.end()); });
+  const auto put_back =
+      c10::make_scope_exit([&] { queue.insert(queue.begin(), staying.begin(), staying.end()); });
   while (!queue.empty() && !is_enough()) {
     const auto saved = queue.front().lock();
     queue.pop_front();
-    if (saved && saved->state == Saved::State::kResident && (saved->is_in(spared) || !take(saved))) {
+    if (saved && saved->state == Saved::State::kResident &&
+        (saved->is_in(spared) || !take(saved))) {
       staying.emplace_back(saved);
     }
   }
@@ -217,14 +218,16 @@ std::vector<int64_t> SavedStorages::bytes_since_each(const std::vector<int64_t>&
   return bytes;
 }
 
-std::map<int, int64_t> SavedStorages::bytes_by_price() const {
+std::pair<std::map<int, int64_t>, int64_t> SavedStorages::bytes_by_price() const {
   std::map<int, int64_t> bytes;
+  int64_t largest = 0;
   for (const Saved* saved = latest_; saved; saved = saved->earlier) {
     if (saved->state != Saved::State::kKept) {
       bytes[saved->price()] += saved->nbytes;
+      largest = std::max(largest, saved->nbytes);
     }
   }
-  return bytes;
+  return {bytes, largest};
 }
 
 void SavedStorages::retry_shared(py::handle policy) {
@@ -260,7 +263,8 @@ void SavedStorages::expect_unseen_writes(Saved& saved) const {
   }
 }
 
-void SavedStorages::try_to_drop(py::handle policy, const c10::intrusive_ptr<Saved>& saved, bool offloads) {
+void SavedStorages::try_to_drop(py::handle policy, const c10::intrusive_ptr<Saved>& saved,
+                                bool offloads) {
   if (!saved || saved->state == Saved::State::kKept || saved->state == Saved::State::kDropped) {
     return;
   }

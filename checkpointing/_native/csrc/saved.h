@@ -96,7 +96,7 @@ class SavedStorages final : public c10::intrusive_ptr_target {
   void offload(py::handle policy, int64_t nbytes, int least_price, Span spared);
   void keep_within(py::handle policy, Span span, const py::object& why);
   std::vector<int64_t> bytes_since_each(const std::vector<int64_t>& positions) const;
-  std::map<int, int64_t> bytes_by_price() const;
+  std::pair<std::map<int, int64_t>, int64_t> bytes_by_price() const;
 
   // Those that were first saved within that span, and after that mass. The search begins at `near`.
   std::vector<c10::intrusive_ptr<Saved>> within(Span span, int64_t first_mass,

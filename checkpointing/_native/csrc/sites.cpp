@@ -21,7 +21,8 @@ int Sites::of(py::handle policy, const Operator* op, size_t nbytes) {
   py::object code = py::none();
   int line = 0;
   py::object owner;
-  for (PyFrameObject* frame = PyEval_GetFrame(); frame; owner = stolen(frame = PyFrame_GetBack(frame))) {
+  for (PyFrameObject* frame = PyEval_GetFrame(); frame;
+       owner = stolen(frame = PyFrame_GetBack(frame))) {
     if (py::object own = stolen(PyFrame_GetCode(frame)); !is_library(policy, own)) {
       code = std::move(own);
       line = PyFrame_GetLineNumber(frame);

@@ -40,7 +40,7 @@ struct Memory : SmallObject {
   bool is_buffer = false;  // Such writes are not recorded, and small parts are copied when read.
   bool is_input = false;
   bool is_from_function = false;  // A custom Function has made it, and its node is yet to be seen.
-  bool is_trusted = false;  // NumPy may share it, but the policy takes no snapshots of it.
+  bool is_trusted = false;        // NumPy may share it, but the policy takes no snapshots of it.
 };
 
 class Storages {

@@ -13,7 +13,7 @@ from ..._operators import Estimate, Operator
 from ..._torch.objects import base_of
 from .gradients import Gradients
 from .ledger import SMALL_SITE
-from .record import Argument, Counts, Operation, Value
+from .record import Argument, Counts, Operation
 from .storages import Memory, Storages
 
 _SMALLEST_WITH_A_SITE = 1 << 12

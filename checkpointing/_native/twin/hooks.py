@@ -49,11 +49,12 @@ class Recorder(Observer):
                 sizes[index] += saved.nbytes
         return sizes
 
-    def bytes_by_price(self) -> dict[int, int]:
-        sizes = Counter[int]()
+    def bytes_by_price(self) -> tuple[dict[int, int], int]:
+        sizes, largest = Counter[int](), 0
         for saved in self._saved.droppable():
             sizes[saved.price] += saved.nbytes
-        return sizes
+            largest = max(largest, saved.nbytes)
+        return sizes, largest
 
     def close(self) -> None:
         self._storages.clear()

@@ -18,6 +18,9 @@ def nothing() -> None:
     """Behaves like a dead weak reference."""
 
 
+_NO_ESTIMATE = Estimate(0, 0, 0, 0)
+
+
 class Access(enum.Enum):
     READ = enum.auto()
     UPDATE = enum.auto()  # The operator reads it and writes to it, or writes to a part of it.
@@ -62,7 +65,7 @@ class Operation:
     inputs: list[Input] = dataclasses.field(default_factory=list)
     flags: Any = None
     repeat: Callable[[list[Any]], list[Any]] | None = None
-    estimate: Estimate = Estimate(0, 0, 0, 0)
+    estimate: Estimate = _NO_ESTIMATE
     own_cost: float = 0
     cost: float = 0  # This is `cost_now(0)` as it was when the call ended.
 
@@ -128,7 +131,7 @@ class Contents(NamedTuple):
 class Counts:
     ledger: Ledger = dataclasses.field(default_factory=Ledger)
     peak: int = 0
-    near_peak: Contents = Contents()
+    near_peak: Contents = dataclasses.field(default_factory=Contents)
     cost: float = 0
     recomputed_cost: float = 0
     operators: int = 0
