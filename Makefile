@@ -46,6 +46,8 @@ benchmark: $(VENV)/.has-equinox $(VENV)/.has-examples $(VENV)/.has-ecosystem
 	$(BIN)/python -m benchmarks.transforms
 	$(BIN)/python -m benchmarks.regions
 	$(BIN)/python -m benchmarks.rematerialize
+	$(BIN)/python -m benchmarks.curves --plot docs/budgets.png
+	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.libraries
 
 $(BIN)/python:

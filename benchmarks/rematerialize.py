@@ -8,34 +8,17 @@ import contextlib
 import functools
 import json
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
-from unittest import mock
 
 import torch
-from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
+from torch import Tensor
 
 from checkpointing import rematerialize
 
-from .measure import MIB, in_fresh_process, interleaved, peak_of, print_table, ratio
+from .curves import LAYERS, by_hand
+from .measure import in_fresh_process, interleaved, peak_of, print_table, ratio
 from .scripts import SCRIPTS, Script
-
-BUDGETS = {"spiking": 30, "sampler": 16, "inner_loop": 30}  # MiB
-
-# A region can be placed by hand only around a module that keeps no state of its own.
-BY_HAND: dict[str, type[nn.Module]] = {"sampler": nn.Sequential, "deep": nn.TransformerEncoderLayer}
-
-
-@contextlib.contextmanager
-def checkpointing_each(kind: type[nn.Module]) -> Iterator[None]:
-    forward = kind.forward
-
-    def checkpointed(*args: Any) -> Any:
-        return checkpoint(forward, *args, use_reentrant=False)
-
-    with mock.patch.object(kind, "forward", checkpointed):
-        yield
 
 
 def methods_of(name: str) -> dict[str, Callable[[], Any]]:
@@ -43,12 +26,8 @@ def methods_of(name: str) -> dict[str, Callable[[], Any]]:
         "plain": contextlib.nullcontext,
         "`rematerialize()`": rematerialize,
     }
-    if name in BUDGETS:
-        methods[f"a budget of {BUDGETS[name]} MiB"] = functools.partial(
-            rematerialize, memory_budget=BUDGETS[name] * MIB
-        )
-    if name in BY_HAND:
-        methods["`torch.utils.checkpoint`"] = functools.partial(checkpointing_each, BY_HAND[name])
+    if name in LAYERS:
+        methods["`torch.utils.checkpoint`"] = by_hand(LAYERS[name])
     return methods
 
 

@@ -32,6 +32,7 @@ class Room:
         self.budget, self._ordering = budget, ordering
         self.verifier = Verifier(ordering, budget)
         self.offloads: Offloads | None = None
+        self.sketches_with_tensors = usage.recorder != "native"  # It is also so on an accelerator.
         self._floor = 0  # The region has needed this much, so holding less would gain nothing.
         self._reach = 0  # Gradients inside the region need what was saved this many operators ago.
         self._restored_from = sys.maxsize  # A backward inside the region has replayed from there.
@@ -44,7 +45,11 @@ class Room:
     def target(self) -> int:
         if (limit := self.budget.limit) is None:
             return self._floor if self._blocks.merges else 0
-        return max(self._floor, int(min(_USABLE * limit, sys.maxsize)))
+        return max(self._floor, int(min(_USABLE * limit, sys.maxsize)) - self._for_sketches())
+
+    def budget_for(self, nbytes: int) -> int:
+        """A budget whose target has room for that many bytes, beside masks and copies of inputs."""
+        return int(1.04 * (nbytes + self._for_sketches()) / _USABLE)
 
     def spare(self) -> int:
         return self.target() - self._counts.in_memory
@@ -118,6 +123,9 @@ class Room:
         """Whether to hold the bits of a random mask. All of them take about as much as a block."""
         most = self.budget.allowance(self._blocks.due_bytes)
         return self._blocks.merges and self._usage.masks + nbytes <= most
+
+    def _for_sketches(self) -> int:
+        return self.sketches_with_tensors and self.verifier.temporaries(self._counts.largest)
 
     def _remove_a_cut(self, position: int, room: int) -> bool:
         blocks = self._blocks

@@ -50,7 +50,6 @@ if TYPE_CHECKING:
     from .._native.extension import Recorder, Value
 
 _MANY_RESULTS = _MANY_WRITES = 8
-_MARGIN = 1.06  # A part of any budget goes unused, and a part goes to masks and copies.
 
 
 class _Unusual(NamedTuple):
@@ -126,6 +125,7 @@ class Tape:
     def note_stream(self, device: torch.device) -> None:
         self._ordering.note_stream(device)
         self._budget.note_device(device)
+        self._room.sketches_with_tensors = True
         if self._room.offloads is None and self._tier.in_flight and streams.serves(device):
             self._room.offloads = Offloads(self._usage, self._ordering)
 
@@ -279,7 +279,7 @@ class Tape:
         if limit is not None and self._counts.peak > 1.02 * limit and not self._has_warned:
             self._has_warned = True
             with self._lock:
-                least = int(_MARGIN * self._restorer.least_budget())
+                least = self._room.budget_for(self._restorer.least_budget())
             report.warn_of_a_missed_budget(self._usage, limit, least)
 
     def set_flags(self, flags: Any) -> None:

@@ -82,10 +82,14 @@ class Verifier:
         self._batched_bytes = 0
         self._waiting: list[tuple[Any, ...]] = []  # These comparisons wait for their batches.
 
-    def sketch(self, base: Tensor) -> Sketch:
+    def temporaries(self, largest: int) -> int:
+        """The most that `sketch` and `flush` add, if the largest tensor has that many bytes."""
+        return 2 * max(min(self._batch_bytes, 4 * largest), largest // _MOST_PARTS)
+
+    def sketch(self, base: Tensor) -> Sketch | list[float]:
         """On an accelerator, `base` is held and must stay as it is until `flush` is called."""
         if base.is_cpu:
-            return _sketches_by_parts([base], self._batch_bytes)[0]
+            return _sketches_by_parts([base], self._batch_bytes)[0].tolist()
         key = base.device, base.dtype, len(base)
         if key not in self._batches:
             self._batches[key] = _Batch(base.device)
@@ -121,7 +125,7 @@ class Verifier:
     def compare(
         self, expected: Any, actual: Any, dtype: torch.dtype, made_by: Operator | None
     ) -> None:
-        """The sketches are lists of numbers if the extension has taken them."""
+        """The sketches are lists of numbers if they were taken on a CPU."""
         if isinstance(expected, list):
             expected, actual = torch.tensor([expected, actual], dtype=torch.float64, device="cpu")
         refusal = functools.partial(errors.difference, made_by)

@@ -12,7 +12,6 @@ import sys
 import weakref
 from typing import Any
 
-import torch
 from torch import Tensor, UntypedStorage
 
 from ..._operators import Operator
@@ -255,8 +254,7 @@ class SavedStorages:
         if not self._verify or saved.value.is_workspace:
             return True
         before, saved.sketch = saved.sketch, self._policy.sketch(whole(storage, saved.dtype))
-        is_on_host = isinstance(before, Tensor)
-        return not is_on_host or torch.allclose(before, saved.sketch, 0, 0, equal_nan=True)
+        return not isinstance(before, list) or before == saved.sketch
 
     def _note_turnover(self, nbytes: int) -> None:
         """Without the extension's pool, glibc has to be told to return the holes in its heap."""
