@@ -347,11 +347,12 @@ def test_a_tensor_that_backward_never_reaches_keeps_no_earlier_state_alive(budge
 
 
 def test_a_second_backward_is_within_the_budget_too():
-    loss, weights = recurrence(300)
+    loss, weights = recurrence(120)
 
     def twice():
-        with rematerialize(memory_budget="1 MiB"):
+        with rematerialize(memory_budget="768 KiB"):
             total = loss()
         assert_same(*(torch.autograd.grad(total, weights, retain_graph=True) for _ in range(2)))
 
-    assert tensor_peak_of(twice, "cpu") <= 1.15
+    twice()  # The first sketch makes the weights of its projection, which then stay.
+    assert tensor_peak_of(twice, "cpu") <= 0.75 + 4 * 32 / 1024  # The four gradients are extra.
