@@ -22,7 +22,7 @@ def parse_bytes(size: object, name: str) -> int:
     else:
         raise TypeError(f"{name} must be a number of bytes or text such as '2GB', not {size!r}")
     if not 1 <= value < math.inf:
-        raise ValueError(f"{name} must be positive and finite, not {size!r}")
+        raise ValueError(f"{name} must be finite and at least one byte, not {size!r}")
     return round(value)
 
 

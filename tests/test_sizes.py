@@ -35,7 +35,7 @@ def test_bad_values_name_the_argument(size):
 
 @pytest.mark.parametrize("size", [float("nan"), float("inf")])
 def test_sizes_are_finite(size):
-    with pytest.raises(ValueError, match="limit must be positive and finite"):
+    with pytest.raises(ValueError, match="limit must be finite and at least one byte"):
         parse_bytes(size, "limit")
 
 

@@ -38,6 +38,7 @@ _PRODUCTS = frozenset({"mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "_addmm_a
 _LINEAR = _PRODUCTS | {"add", "sub", "neg", "sum", "mean", "clone", "copy", "to_copy", "cat"}
 # An operator with one of these in its name does about a row's work for each element.
 _CUBIC = ("linalg", "cholesky", "solve", "cdist", "fft", "sort")
+_RNN_RESULTS = 17  # With its workspace, oneDNN's LSTM returns this many times its output.
 
 
 def estimate(
@@ -58,13 +59,25 @@ def estimate(
     cost = machine.launch + (read + result) / machine.bytes_moved + flops / machine.flops
     if operator.is_random and "attention" not in name:
         cost += elements / machine.draws
-    # A library copies a convolution's tensors into a layout of its own.
-    scratch = read + result if "conv" in name else 0
-    if name in _LINEAR or _has_a_backward_kernel(operator.name):
-        backward_scratch = scratch
-    else:
-        backward_scratch = result if name == "mul" else 2 * result
-    return Estimate(cost, 0 if operator.written else result, scratch, backward_scratch)
+    weights = read - math.prod(shapes[0]) * itemsize if shapes else 0
+    scratch = _scratch(operator, read, weights, result)
+    if name == "convolution" and is_on_host and itemsize == 8 and not options["transposed"][0]:
+        # oneDNN has no float64, so the input is unfolded into a column for each place.
+        columns = result // shapes[1][0] * math.prod(shapes[1][1:])
+        scratch = columns, columns
+    return Estimate(cost, 0 if operator.written else result, *scratch)
+
+
+def _scratch(operator: Operator, read: int, weights: int, result: int) -> tuple[int, int]:
+    """The temporaries of its kernel and of its node, as they were measured with oneDNN."""
+    name = operator.name.strip("_")
+    if "conv" in name:  # A library copies the tensors into a layout of its own.
+        return max(read, result), read + result
+    if name == "mkldnn_rnn_layer":
+        return 4 * result // _RNN_RESULTS + 2 * weights, 5 * result // _RNN_RESULTS + 2 * weights
+    if name in ("mul", "native_batch_norm"):
+        return 0, result
+    return 0, 0 if name in _LINEAR or _has_a_backward_kernel(operator.name) else 2 * result
 
 
 def _work(
@@ -89,6 +102,9 @@ def _work(
         return counts[1] + counts[2], 4 * counts[0] * math.prod(shapes[2][1:])
     if "scaled_dot_product" in name:
         return counts[0], 4 * counts[0] * shapes[1][-2]
+    if name == "mkldnn_rnn_layer":
+        outputs = math.prod(first[:-1]) * shapes[2][-1]
+        return _RNN_RESULTS * outputs, 2 * math.prod(first[:-1]) * sum(counts[1:3])
     if "rnn" in name:
         return 8 * counts[0], 2 * math.prod(first[:-1]) * sum(counts[1:3])
     if name == "embedding":

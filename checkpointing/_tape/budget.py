@@ -12,6 +12,7 @@ from .._storage import streams
 from .usage import Usage
 
 _PERCENTAGE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*%\s*")
+_OTHER_FORMS = "It can also be a share such as '50%', or 'auto'."
 _SHARE_OF_FREE = 0.85  # The rest is for the allocator's fragments and the libraries' workspaces.
 
 
@@ -33,9 +34,12 @@ def parse_budget(given: object) -> Wish:
         if not float(match[1]):
             raise ValueError(f"memory_budget must be positive, not {given!r}")
         return Share(float(match[1]) / 100)
-    if isinstance(given, float) and 0 < given <= 1:
-        raise ValueError(f"memory_budget is in bytes. For a share, write '{100 * given:g}%'.")
-    return parse_bytes(given, "memory_budget")
+    try:
+        if not (isinstance(given, float) and 0 < given <= 1):
+            return parse_bytes(given, "memory_budget")
+    except ValueError as error:
+        raise ValueError(f"{error}. {_OTHER_FORMS}") from None
+    raise ValueError(f"memory_budget is in bytes, so {given!r} is too small. {_OTHER_FORMS}")
 
 
 class Budget:
@@ -51,9 +55,14 @@ class Budget:
             return math.inf if is_all else self._wish.fraction * self._usage.most_saved
         return self._free if self._wish == "auto" else self._wish
 
+    @property
+    def is_share(self) -> bool:
+        """Whether the limit grows with what autograd saves."""
+        return isinstance(self._wish, Share)
+
     def allowance(self, nbytes: int) -> int:
         """Room for something that is only helpful: that much, or a small part of a fixed budget."""
-        limit = None if isinstance(self._wish, Share) else self.limit
+        limit = None if self.is_share else self.limit
         return nbytes if limit is None else min(nbytes, int(limit) // 32)
 
     def note_device(self, device: torch.device) -> None:

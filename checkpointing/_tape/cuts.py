@@ -34,6 +34,11 @@ class Cut:
         own = (stored for stored in self._alive() if stored.cuts == 1 and not stored.is_permanent)
         return sum(stored.nbytes for stored in own if stored.is_on_device)
 
+    @property
+    def droppable_bytes(self) -> int:
+        """The same, with the values that other cuts need too."""
+        return sum(stored.nbytes for stored in self._alive() if not stored.is_permanent)
+
     def pinned_bytes(self) -> int:
         """The part of `pinned` that nothing but the record holds."""
         self.pinned = [weak for weak in self.pinned if weak() is not None]

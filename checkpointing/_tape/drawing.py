@@ -5,7 +5,7 @@ import math
 from matplotlib import pyplot
 from matplotlib.figure import Figure
 
-from .usage import Usage
+from .usage import Sample, Usage
 
 _MIB = 1 << 20
 
@@ -17,11 +17,17 @@ def draw(usage: Usage) -> Figure:
         return position if position >= 0 else 2 * end - ~position
 
     samples = sorted(usage.samples, key=lambda sample: progress(sample.position))
+    if samples and samples[-1].position < 0 and not counts.storages:  # Backward has freed it all.
+        samples.append(Sample(~0, 0, 0))
     times = [0, *(progress(sample.position) for sample in samples)]
     figure, axes = pyplot.subplots(figsize=(8, 4), layout="constrained")
     plain = [0, *(sample.plain / _MIB for sample in samples)]
-    axes.plot(times, plain, color="0.6", label="autograd would hold")
-    axes.plot(times, [0, *(sample.nbytes / _MIB for sample in samples)], label="in use")
+    axes.plot(times, plain, color="0.6", label="saved tensors, without rematerialize")
+    axes.plot(
+        times,
+        [0, *(sample.nbytes / _MIB for sample in samples)],
+        label="all tensors, with rematerialize",
+    )
     axes.plot(
         progress(counts.near_peak.position), counts.peak / _MIB, "o", color="C3", label="peak"
     )

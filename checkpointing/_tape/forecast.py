@@ -28,15 +28,15 @@ class Forecast:
         """The time of the replays under that budget, as a multiple of the forward pass's."""
         total, room = sum(self.by_price.values()), int(budget) - self.fixed - self.working
         costs = {price: 2 ** ((price + 0.5) / 2) for price in self.by_price}
-        scale = max(self.cost, sum(costs[p] * nbytes for p, nbytes in self.by_price.items()), 1)
         if room >= total:
             return 0.0
         excess, spent = total - max(0, room - self.states), 0.0
         for price, nbytes in sorted(self.by_price.items()):
             spent += costs[price] * max(0, min(nbytes, excess))
             excess -= nbytes
+        share = min(1, spent / max(1, self.cost))  # Prices count shared work several times.
         if room >= self.states + self.block:
-            return spent / scale
+            return share
         step = max(self.state, room // 64)
         steps, tree = math.ceil(total / step), Tree(Capacity(max(room, 3 * step), self.state, step))
-        return spent / scale * max(1, tree.executions(steps, 0) / steps - 1)
+        return share * max(1, tree.executions(steps, 0) / steps - 1)

@@ -29,7 +29,9 @@ class Pinning:
         saved = recorder.bytes_since_each([cut.position for cut in cuts[first:]])
         for index in reversed(range(first, len(cuts) - (not is_final))):
             nbytes = saved[index - first]
-            if not nbytes or cuts[index].pinned_bytes() > nbytes:
+            # The state after the block could then never be dropped.
+            state = sum(cut.droppable_bytes for cut in cuts[index + 1 : index + 2])
+            if not nbytes or cuts[index].pinned_bytes() > nbytes + state:
                 yield index, nbytes
 
     def passed(self, recorder: "Recorder", position: int) -> Iterator[tuple[int, int]]:

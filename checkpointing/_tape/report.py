@@ -1,5 +1,6 @@
 """What a `rematerialize` region tells its caller, and what it warns of."""
 
+import math
 import os
 from collections import Counter
 from typing import TYPE_CHECKING
@@ -94,30 +95,34 @@ class Report:
     def __repr__(self) -> str:
         counts, sources = self._usage.counts, list(self.peak_by_source.items())
         position = counts.near_peak.position
-        when = (
-            f"forward, operator {position:,}"
-            if position >= 0
-            else f"backward, operator {~position:,}"
-        )
+        name, place = ("forward", position) if position >= 0 else ("backward", ~position)
+        when = f"{name}, at operator {place:,} of {self.operators:,}"
         rows = [
             ("autograd would have held", format_bytes(self.saved_bytes)),
-            ("held", format_bytes(self.held_bytes)),
+            ("held in its place", format_bytes(self.held_bytes)),
             *((f"kept: {why}", format_bytes(size)) for why, size in self.kept_bytes.items()),
             *[("offloaded", format_bytes(self.offloaded_bytes))] * bool(self.offloaded_bytes),
+            *self._budget(),
             (f"peak ({when})", format_bytes(self.peak_bytes)),
             *((f"  {kind}", format_bytes(size)) for kind, size in self.peak_by_kind.items()),
             ("the peak's largest sources", ""),
             *((f"  {name}", format_bytes(size)) for name, size in sources[:_SOURCES_SHOWN]),
             ("operators recorded", f"{self.operators:,}"),
             ("operators recomputed", f"{self.recomputed:,}"),
-            (
-                "  as a share of the forward pass's time",
-                f"{counts.recomputed_cost / max(1, counts.cost):.0%}",
-            ),
+            ("recomputation, as a share of the forward pass's time", f"{self._share():.0%}"),
             *self._other_budgets(),
             ("recorder", self.recorder),
         ]
         return table(("rematerialize", ""), rows)
+
+    def _share(self) -> float:
+        return self._usage.counts.recomputed_cost / max(1, self._usage.counts.cost)
+
+    def _budget(self) -> list[tuple[str, str]]:
+        if (limit := self._usage.limit) is None or limit == math.inf:
+            return []
+        is_missed = self._usage.has_missed_the_budget
+        return [("budget (missed)" if is_missed else "budget", format_bytes(limit))]
 
     def _working(self) -> str:
         is_backward = self._usage.counts.near_peak.position < 0
@@ -126,27 +131,33 @@ class Report:
     def _other_budgets(self) -> list[tuple[str, str]]:
         if (forecast := self._usage.forecast) is None or not forecast.by_price:
             return []
+        # What has been recomputed under this peak corrects the forecast for the others.
+        actual, foreseen = self._share(), forecast.recomputation(self.peak_bytes)
+        smaller, larger = self.peak_bytes * 2 / 3, self.peak_bytes * 3 / 2
+        more, less = forecast.recomputation(smaller), forecast.recomputation(larger)
+        if actual and foreseen:
+            more, less = more + actual - foreseen, less * actual / foreseen
+        is_feasible = smaller >= forecast.least
         return [
-            (
-                f"  with a budget of {format_bytes(budget)}",
-                f"{forecast.recomputation(budget):.0%}"
-                if budget >= min(self.peak_bytes, forecast.least)
-                else "too small",
-            )
-            for budget in (self.peak_bytes * 2 / 3, self.peak_bytes * 3 / 2)
+            (f"  with a budget of {format_bytes(budget)}", text)
+            for budget, text in [
+                (smaller, f"about {more:.0%}" if is_feasible else "too small"),
+                (larger, f"about {less:.0%}"),
+            ]
         ]
 
 
 def warn_of_a_missed_budget(usage: Usage, limit: float, least: int) -> None:
     report = Report(usage)
     kinds, sources = (
-        "; ".join(f"{format_bytes(size)} of {name}" for name, size in list(parts.items())[:3])
+        "; ".join(f"{name} ({format_bytes(size)})" for name, size in list(parts.items())[:3])
         for parts in (report.peak_by_kind, report.peak_by_source)
     )
     warn(
         f"rematerialize cannot meet its memory_budget of {format_bytes(limit)}, and holds "
         f"the least that it can. The least budget that would do is {least} bytes "
-        f"({format_bytes(least)}). The peak has {kinds}. Its largest sources are {sources}."
+        f"({format_bytes(least)}). The peak consists of: {kinds}. "
+        f"Its largest sources are: {sources}."
     )
 
 

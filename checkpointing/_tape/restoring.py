@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from .._schedules import Capacity, Tree
+from .._torch.graph import backward_id
 from .blocks import Blocks, Span
 from .ordering import Ordering
 from .room import NOTHING, Room
@@ -28,6 +29,7 @@ class Restorer:
         self._usage, self._counts, self._blocks = usage, usage.counts, blocks
         self._room, self._ordering = room, ordering
         self.is_recording = True  # Until the region ends, backward's own operators are seen.
+        self._backward = -1, 0  # The latest to split a block, and the replays that came before it.
 
     def prepare(self, position: int) -> None:
         """Backward has reached the block with that position. Makes room for its gradients."""
@@ -66,7 +68,8 @@ class Restorer:
         room.drop(room.target() - needed, span)
         if room.is_strict and needed > room.spare():
             del replay  # It holds what it would have read.
-            self._split(packed, span, mass)
+            if not self._restore_alone(packed, position, mass, (position - span[0]) // 4):
+                self._split(packed, span, mass)
             blocks.cuts[blocks.index_at(position)].prefetch()
         else:
             self._run(replay, span)
@@ -89,6 +92,17 @@ class Restorer:
         assert self._usage.forecast is not None
         held = counts.in_memory - counts.resident
         return max(counts.peak, held + most, self._usage.forecast.least)
+
+    def _restore_alone(self, packed: Any, position: int, mass: int, most_operations: int) -> bool:
+        """A tensor from long ago, such as a table of angles, is not worth a replay of the block."""
+        replay = self.recorder.plan_replay(packed, (sys.maxsize, position), mass)
+        if len(replay.masses()) > most_operations:
+            return False
+        needed = self._needs(replay, (position, position))
+        self._room.drop(self._room.target() - needed, NOTHING)
+        if fits := needed <= self._room.spare():
+            self._run(replay, (position, position))
+        return fits
 
     def _split(self, packed: Any, span: Span, mass: int) -> None:
         blocks, position = self._blocks, span[1] - 1
@@ -116,13 +130,28 @@ class Restorer:
     def _plan(self, whole: "Replay", span: Span, length: int) -> tuple[list[int], int]:
         """Where to cut that many bytes, and the room for the states. The last is only a start."""
         room, (reserved, largest, state) = self._room, self._sizes(whole, span)
-        while True:
-            spare = room.spare() - reserved
-            if (cuts := _cuts_within(spare, length, largest, state)) is not None:
-                return cuts, spare - largest
+        lacking = 0
+        while (
+            cuts := _cuts_within(spare := room.spare() + lacking - reserved, length, largest, state)
+        ) is None:
             more = max(largest - spare, state, spare // 8)
-            if not room.fit(room.spare() + more, NOTHING, span[0]):
-                room.widen(reserved + spare + more - room.spare())
+            if lacking or not room.fit(room.spare() + more, NOTHING, span[0]):
+                lacking = reserved + spare + more - room.spare()
+        # The sizes are the largest in the block, so a plan that lacks room may fit all the same.
+        # Another may be slower than foreseen, if the state has no cheap place.
+        if self._is_too_slow(span[1]):
+            room.widen(max(lacking, largest, state))
+        return cuts, spare - largest
+
+    def _is_too_slow(self, position: int) -> bool:
+        """Whether this backward has used more than its part of the replays on its way there."""
+        counts = self._counts
+        if self._backward[0] != backward_id():
+            self._backward = backward_id(), counts.recomputed
+        passed = counts.operators - position
+        return (
+            counts.recomputed - self._backward[1] > _MOST_REPLAYS * (passed + counts.operators) / 2
+        )
 
     def _sizes(self, whole: "Replay", span: Span) -> tuple[int, int, int]:
         """What no plan can use for itself, the largest tensor to restore, and a cheap state."""

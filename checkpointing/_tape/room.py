@@ -33,6 +33,7 @@ class Room:
         self.verifier = Verifier(ordering, budget)
         self.offloads: Offloads | None = None
         self.sketches_with_tensors = usage.recorder != "native"  # It is also so on an accelerator.
+        self._has_dropped_nothing = True
         self._floor = 0  # The region has needed this much, so holding less would gain nothing.
         self._reach = 0  # Gradients inside the region need what was saved this many operators ago.
         self._restored_from = sys.maxsize  # A backward inside the region has replayed from there.
@@ -58,9 +59,9 @@ class Room:
         self._floor = self.target() + nbytes
 
     def accept_the_peak(self) -> None:
-        """With no budget, saved tensors may stay up to a peak that dropping could not prevent."""
-        if not self.is_strict:
-            self._floor = self._counts.peak
+        """Unless a budget is being met, saved tensors may stay up to a peak that has been."""
+        if not self.is_strict or self._usage.has_missed_the_budget:
+            self._floor = max(self._floor, self._counts.peak)
 
     def after_cut(self) -> None:
         counts, usage = self._counts, self._usage
@@ -72,6 +73,7 @@ class Room:
         if self.is_strict:
             # Backward's gradients and a replay's temporaries are each about the values in use.
             room = self.spare() + counts.resident + usage.states - 2 * self._blocks.finder.dearest
+            room = max(room, self.target()) if self.budget.is_share else room
             while usage.states > _SHARE_OF_STATES * room and self._remove_a_cut(sys.maxsize, room):
                 pass
         counts.due_bytes = self.target()
@@ -90,7 +92,10 @@ class Room:
         if incoming > self.spare() and not self.is_strict:
             counts.due_bytes = _EXHAUSTED
             return
-        if not self.fit(incoming, NOTHING, sys.maxsize, slack=quantum):
+        # A share is yet to grow, and a cut that is removed does not come back.
+        if not self.fit(
+            incoming, NOTHING, 0 if self.budget.is_share else sys.maxsize, slack=quantum
+        ):
             self.widen(incoming - self.spare() + quantum)
         if self.offloads is not None and self.is_strict:
             self._ordering.take_back()
@@ -106,8 +111,19 @@ class Room:
             self.drop(self.target() - nbytes, spared)  # A state may have been a saved tensor too.
         return nbytes <= self.spare()
 
+    def before_backward(self, working: int) -> None:
+        """The region has ended, and backward's gradients will take up to that many bytes."""
+        if not self.is_strict:
+            return
+        # Where nothing is dropped, a stored state only adds to what the plain code holds.
+        if self._has_dropped_nothing and working <= self.spare() + self._usage.states:
+            for cut in self._blocks.cuts:
+                cut.drop()
+        self._floor = max(self._floor, working)
+
     def drop(self, allowance: int, spared: Span) -> None:
         self._ordering.take_back()
+        self._has_dropped_nothing &= self._counts.in_memory <= allowance
         self.recorder.drop(allowance, spared)
         if self.verifier.flush():
             self._counts.sweep()

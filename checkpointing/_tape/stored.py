@@ -62,6 +62,8 @@ class StoredValue:
         base = self._base
         if base is None or self.is_in_use or owners_of(base.untyped_storage()) > 1:
             return False
+        if self.why_kept == reasons.INPUT and self._owner() is not None:
+            return False  # It is one of the few small copies, of a tensor that the program has.
         if self.why_kept == reasons.INPUT and self.shares_memory:
             self.why_kept = reasons.RELEASED
             self._count(1)

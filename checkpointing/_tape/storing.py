@@ -1,5 +1,6 @@
 """Stores the values that replays start from, when an operator first needs one."""
 
+import math
 import weakref
 from typing import TYPE_CHECKING
 
@@ -25,6 +26,7 @@ class Storer:
     def __init__(self, usage: Usage, budget: Budget, blocks: Blocks, tier: Tier) -> None:
         self._usage, self._budget, self._blocks, self._tier = usage, budget, blocks, tier
         self._input_copies, self._snapshots = InputCopies(budget), Snapshots(usage, budget)
+        self._replays_nothing = budget.limit == math.inf
         self._latest_snapshot: Snapshot | None = None
         self._stored: weakref.WeakSet[StoredValue] = weakref.WeakSet()
 
@@ -58,6 +60,8 @@ class Storer:
     def close(self) -> None:
         """The region ends, so later writes go unseen. What the program may write to is copied."""
         self._snapshots.clear()
+        if self._replays_nothing:
+            return
         for stored in [stored for stored in self._stored if stored.is_in_use]:
             if stored.why_kept is None:
                 stored.copy_in_case()
@@ -82,6 +86,8 @@ class Storer:
 
     def _store_state(self, value: "Value", tensor: Tensor, base: Tensor) -> None:
         blocks, stored = self._blocks, value.stored
+        if self._replays_nothing:
+            return
         if stored is None or not stored.is_held:
             stored = self.share(value, tensor, base)
             blocks.note_needed(value.nbytes, is_state=True)

@@ -276,7 +276,7 @@ class Tape:
 
     def _check_the_budget(self) -> None:
         limit = self._usage.limit
-        if limit is not None and self._counts.peak > 1.02 * limit and not self._has_warned:
+        if limit is not None and self._usage.has_missed_the_budget and not self._has_warned:
             self._has_warned = True
             with self._lock:
                 least = self._room.budget_for(self._restorer.least_budget())
@@ -313,6 +313,8 @@ class Tape:
             if not self._room.is_strict:
                 blocks.thin_for_backward(lambda span: self._recorder.gradients_during(span)[1])
             counts.sweep()
+            working = self._recorder.gradients_during((0, counts.operators))[1]
+            self._room.before_backward(working)
             usage.limit = self._budget.limit
             by_price, largest = self._recorder.bytes_by_price()
             usage.forecast = Forecast(
@@ -320,7 +322,7 @@ class Tape:
                 cost=counts.cost,
                 fixed=max(0, counts.in_memory - counts.resident - usage.states),
                 states=usage.states,
-                working=self._recorder.gradients_during((0, counts.operators))[1],
+                working=working,
                 largest=largest,
                 state=blocks.state_bytes,
                 block=blocks.due_bytes,

@@ -17,6 +17,7 @@ _LIBRARIES = tuple(
     os.path.dirname(file) + os.sep for file in (torch.__file__, os.path.dirname(__file__))
 )
 _MOST_SAMPLES = 2000
+_TOLERANCE = 1.02  # The count of the peak is about this uncertain.
 
 
 class Sample(NamedTuple):
@@ -68,6 +69,10 @@ class Usage:
         counts = self.counts
         self._most_saved = max(self._most_saved, counts.most_saved, counts.saved + self.unfollowed)
         return self._most_saved
+
+    @property
+    def has_missed_the_budget(self) -> bool:
+        return self.limit is not None and self.counts.peak > _TOLERANCE * self.limit
 
     def add_kept(self, nbytes: int, why: str) -> None:
         self.kept[why] += nbytes

@@ -88,6 +88,33 @@ def convolutions():
     return lambda: net(x.float()).square().mean(), list(net.parameters())
 
 
+def tied():
+    """Backward holds two gradients of the embedding, and their sum."""
+    table, words = leaf(2000, 64), torch.randint(2000, (16,))
+    blocks = nn.Sequential(*(nn.Tanh() for _ in range(200)))
+    return lambda: F.cross_entropy(blocks(F.embedding(words, table)) @ table.T, words), [table]
+
+
+def tables():
+    """Each step saves parts of two large tensors that were made before the first."""
+    w, start = leaf(24, 1, 1), leaf(32, 64)
+
+    def loss():
+        h = start
+        for _ in range(4):
+            decays, inputs = (w * h).sigmoid(), (w * h).cos()
+            for decay, x in zip(decays.unbind(), inputs.unbind()):
+                h = torch.sin(decay * h + x * h)
+        return h.sum()
+
+    return loss, [w, start]
+
+
+def recurrent_layers(kind):
+    layers, x = kind(32, 64, 6).float(), torch.randn(24, 16, 32, dtype=torch.float32)
+    return lambda: layers(x)[0].square().mean(), list(layers.parameters())
+
+
 JOBS = {
     "stack": (stack,),
     "logits": (stack, 16, 1024),
@@ -104,7 +131,7 @@ def test_a_budget_is_met_or_warned_of_and_a_larger_one_never_recomputes_more(nam
         peak = job.within(share * job.plain)
         assert peak <= 1.02 * share * job.plain or (share < 0.55 and len(job.warnings) == 1)
         assert 0.93 * peak <= job.report.peak_bytes <= 1.35 * peak
-        recomputed.append(job.report.recomputed)
+        recomputed += [job.report.recomputed] * (not job.warnings)
     assert recomputed[0] == 0 < recomputed[-1] and recomputed == sorted(recomputed)
 
 
@@ -116,6 +143,31 @@ def test_a_budget_that_cannot_be_met_names_one_that_can(name):
     assert "memory_budget" in message and lowest < 0.5 * job.plain
     least = int(re.search(r"would do is (\d+)", message)[1])
     assert job.within(least) <= least <= 1.6 * lowest and not job.warnings
+
+
+@pytest.mark.parametrize(
+    "make", [(tied,), (tables,), (recurrent_layers, nn.LSTM), (recurrent_layers, nn.GRU)]
+)
+def test_no_budget_is_exceeded_in_silence(make):
+    job = Job(*make)
+    assert job.within("100%") <= 1.02 * job.plain + 2 * MIB
+    for share in (0.9, 0.7, 0.5, 0.4, 0.3):
+        assert job.within(share * job.plain) <= 1.03 * share * job.plain or job.warnings
+        assert ("budget (missed)" in str(job.report)) == bool(job.warnings)
+        assert job.report.recomputed <= 16 * job.report.operators
+
+
+def test_a_share_recomputes_about_as_much_as_the_same_bytes():
+    job = Job(stack)
+    job.within("50%")
+    under_the_share = job.report.recomputed
+    job.within(job.report.saved_bytes // 2)
+    assert under_the_share <= 1.3 * job.report.recomputed
+
+
+def test_kept_modules_do_not_inflate_the_peak():
+    job = Job(stack)
+    assert job.within(None, keep=nn.Sequential) >= 0.85 * job.report.peak_bytes
 
 
 def test_a_share_is_of_what_autograd_would_hold():
@@ -130,7 +182,7 @@ def test_auto_on_the_cpu_is_no_budget():
     assert job.within("auto") == job.within(None) < 0.3 * job.plain
 
 
-@pytest.mark.parametrize("budget", ["0%", "half", 0.5, -1, True])
+@pytest.mark.parametrize("budget", ["0%", "-5%", "0.5", "half", 0.5, -1, True])
 def test_a_bad_budget_is_named(budget):
     with pytest.raises((TypeError, ValueError), match="memory_budget"):
         rematerialize(memory_budget=budget)
@@ -324,7 +376,7 @@ def test_the_report_finds_the_peak_and_foresees_other_budgets(tmp_path):
     assert "peak (backward" in text
     job.within(0.55 * job.plain)
     report = job.report
-    smaller, larger = re.findall(r"with a budget of .* (\d+)%", str(report))
+    smaller, larger = re.findall(r"with a budget of .* about (\d+)%", str(report))
     for factor, foreseen in ((2 / 3, smaller), (3 / 2, larger)):
         job.within(factor * report.peak_bytes)
         assert abs(int(re.search(r"time +(\d+)%", str(job.report))[1]) - int(foreseen)) <= 25

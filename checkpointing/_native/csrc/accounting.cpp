@@ -35,6 +35,9 @@ void Recorder::account_for(OpenCall& call, const TensorArguments& tensors) {
     if (const int64_t since = std::exchange(memory.gradient_since, position); since >= 0) {
       earliest = std::min(earliest, since);
       gradients_.add_wait(since, position, call.op->gathers ? 0 : nbytes);
+      if (memory.is_input && tensor.is_view()) {  // Autograd does not add to a view in place.
+        gradients_.add_sum(since, nbytes);
+      }
     }
   }
   if (call.op->gathers) {  // Each input gets a view of one gradient, which waits for the last.
@@ -71,7 +74,7 @@ void Recorder::settle_costs(OpenCall& call) {
   }
   estimate->results = call.result_bytes;
   if (call.gradient_bytes) {
-    gradients_.add_node(call.position, call.result_bytes,
+    gradients_.add_node(call.position, call.result_bytes - call.workspace_bytes,
                         *call.gradient_bytes + estimate->backward_scratch);
   }
   if (Operation* operation = call.operation.get()) {

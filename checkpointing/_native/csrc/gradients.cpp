@@ -36,6 +36,11 @@ void Gradients::add_node(int64_t position, int64_t given, int64_t made) {
   cell.made = std::max(cell.made, made);
 }
 
+void Gradients::add_sum(int64_t position, int64_t nbytes) {
+  Cell& cell = at(position);
+  cell.sum = std::max(cell.sum, nbytes);
+}
+
 void Gradients::finish() {
   for (size_t index = 1; index < cells_.size(); ++index) {
     cells_[index].waiting += cells_[index - 1].waiting;

@@ -15,6 +15,9 @@ class Gradients {
   // The node of that operation is given a gradient of that size, and makes that many bytes.
   void add_node(int64_t position, int64_t given, int64_t made);
 
+  // The gradient that this node makes is added to one that waits, in that many more bytes.
+  void add_sum(int64_t position, int64_t nbytes);
+
   // No more is added.
   void finish();
 
@@ -26,8 +29,9 @@ class Gradients {
     int64_t waiting = 0;  // Until `finish`, this is the change from the previous cell.
     int64_t given = 0;
     int64_t made = 0;
+    int64_t sum = 0;
 
-    int64_t working() const { return (waiting > given ? waiting : given) + made; }
+    int64_t working() const { return (waiting > given ? waiting : given) + made + sum; }
   };
 
   Cell& at(int64_t position);

@@ -253,7 +253,7 @@ c10::intrusive_ptr<Value> Recorder::read(TensorArgument& argument, const Operati
   }
   auto value = memory->current(tensor.storage());
   store_if_needed(tensor, *memory, value);
-  if (!value->why_kept) {
+  if (!value->why_kept && value->last_read >= 0) {
     const int64_t first = operation.position + 1 - std::ssize(contexts_);
     if (value->last_read + 1 >= first) {
       changes_[value->last_read + 1 - first] += value->nbytes;
@@ -399,6 +399,7 @@ void Recorder::note_result(OpenCall& call, const at::Tensor& tensor, int index) 
     memory->is_from_function = is_in_function;
     call.result_bytes += static_cast<int64_t>(storage.nbytes());
     if (!call.operation) {
+      memory->gradient_since = counts_->operators;  // It shares the next operation's position.
       memory->set_unknown(storage, call.why_kept);
       return;
     }
@@ -407,6 +408,7 @@ void Recorder::note_result(OpenCall& call, const at::Tensor& tensor, int index) 
     memory->set_value(value);
   }
   value->is_workspace = index > 0 && call.op->has_workspace;
+  call.workspace_bytes += value->is_workspace ? value->nbytes : 0;
   memory->version = version_of(tensor);
   previous_bytes_ += value->nbytes;
 }

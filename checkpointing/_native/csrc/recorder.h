@@ -34,6 +34,7 @@ struct OpenCall {
   c10::intrusive_ptr<Estimate> estimate;    // This is null if a tensor is not plain.
   int64_t position = 0;
   int64_t result_bytes = 0;
+  int64_t workspace_bytes = 0;            // The part of those that gets no gradient.
   std::optional<int64_t> gradient_bytes;  // What its node will make, if it has one.
   c10::SmallVector<Target, 1> targets;
   c10::SmallVector<c10::intrusive_ptr<Value>, 2> saved_results;

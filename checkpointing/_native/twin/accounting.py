@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from ..._operators import Estimate, Operator
-from ..._torch.objects import base_of
+from ..._torch.objects import base_of, is_view
 from .gradients import Gradients
 from .ledger import SMALL_SITE
 from .record import Argument, Counts, Operation
@@ -62,7 +62,10 @@ class Accountant:
         is_small = storage.nbytes() < _SMALLEST_WITH_A_SITE
         self._counts.ledger.add(storage, SMALL_SITE if is_small else self._site(op))
 
-    def close(self, account: Account | None, operation: Operation | None, results: int) -> None:
+    def close(
+        self, account: Account | None, operation: Operation | None, results: int, workspace: int
+    ) -> None:
+        """`workspace` is the part of the bytes of the `results` that gets no gradient."""
         counts = self._counts
         if account is None:
             counts.note_peak(0, counts.operators)
@@ -72,7 +75,7 @@ class Accountant:
         counts.note_peak(estimate.scratch, account.position)
         if account.gradient_bytes is not None:
             made = account.gradient_bytes + estimate.backward_scratch
-            self.gradients.add_node(account.position, results, made)
+            self.gradients.add_node(account.position, results - workspace, made)
         if operation is not None:
             operation.estimate = estimate
             operation.own_cost = estimate.cost * getattr(operation.repeat, "share_of_cost", 1)
@@ -94,6 +97,8 @@ class Accountant:
             if since >= 0:
                 earliest = min(earliest, since)
                 self.gradients.add_wait(since, position, 0 if operator.gathers else nbytes)
+                if memory.is_input and is_view(tensor):  # Autograd does not add to a view in place.
+                    self.gradients.add_sum(since, nbytes)
         if operator.gathers:  # Each input gets a view of one gradient, which waits for the last.
             self.gradients.add_wait(earliest, position, made)
         return None if not tensors else 0 if operator.gathers else made

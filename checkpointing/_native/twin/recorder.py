@@ -128,9 +128,9 @@ class Observer(DispatchMode):
                 self._finish_writes(operator, targets, outcome)
         if not operator.is_view:
             with modes.without_function_modes(), modes.without_dispatch_modes():
-                nbytes = self._note_results(operator, flat_results(returned), outcome)
+                sizes = self._note_results(operator, flat_results(returned), outcome)
                 operation = None if isinstance(outcome, str) else outcome
-                self._accountant.close(account, operation, nbytes)
+                self._accountant.close(account, operation, *sizes)
         return returned
 
     def _begin(
@@ -254,7 +254,7 @@ class Observer(DispatchMode):
                 memory.set_unknown(tensor.untyped_storage(), self._policy.BUFFER)
         value = memory.current(tensor.untyped_storage())
         self._store_if_needed(tensor, memory, value)
-        if value.why_kept is None:
+        if value.why_kept is None and value.last_read >= 0:
             first = operation.position + 1 - len(self._contexts)
             if value.last_read + 1 >= first:
                 self._changes[value.last_read + 1 - first] += value.nbytes
@@ -322,9 +322,9 @@ class Observer(DispatchMode):
 
     def _note_results(
         self, operator: Operator, results: list[Any], outcome: Operation | str
-    ) -> int:
-        """Returns the bytes that are new."""
-        nbytes, in_function = 0, is_in_custom_function()
+    ) -> tuple[int, int]:
+        """Returns the bytes that are new, and the part of them that is a workspace."""
+        nbytes, workspace, in_function = 0, 0, is_in_custom_function()
         for index, result in enumerate(results):
             storage = storage_behind(result) if isinstance(result, Tensor) else None
             if storage is None or self._storages.find(storage) is not None:
@@ -333,13 +333,15 @@ class Observer(DispatchMode):
             memory.is_from_function, nbytes = in_function, nbytes + storage.nbytes()
             self._accountant.count(memory, storage, operator)
             if isinstance(outcome, str):
+                memory.gradient_since = self._counts.operators  # That is the call's position too.
                 memory.set_unknown(storage, outcome)
                 continue
             memory.contents = operator.contents_in_function if in_function else operator.contents
             memory.set_value(value := Value(storage.nbytes(), outcome, index))
             value.is_workspace = index > 0 and operator.has_workspace
+            workspace += value.nbytes * value.is_workspace
             memory.version = version(result)
         self._previous = id(operator), nbytes
         if isinstance(outcome, Operation) and outcome.repeat and isinstance(results[0], Tensor):
             outcome.repeat = self._policy.after_draw(outcome.repeat, results[0])
-        return nbytes
+        return nbytes, workspace
