@@ -1,5 +1,6 @@
 // The half of the recorder that autograd calls: its saved-tensor hooks.
 #include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/graph_task.h>
 #include <torch/csrc/autograd/python_variable.h>
 
 #include "recorder.h"
@@ -128,7 +129,12 @@ py::object Recorder::identity(py::handle object) const {
     return call_method(policy_, "identity_of_unusual", object);
   }
   const SavedTensor& entry = *packed->entry;
-  if (entry.saved) {
+  // A tensor that dies with this node cannot be dropped again, so it needs no sketch.
+  const bool is_last_use = packed->entry.use_count() == 1 && entry.saved.use_count() == 1 &&
+                           !torch::autograd::get_current_graph_task_keep_graph();
+  if (is_last_use) {
+    entry.saved->is_exposed = true;
+  } else if (entry.saved) {
     saved_->expect_unseen_writes(*entry.saved);
   }
   return entry.identity && entry.tensor.defined() ? py::cast(entry.tensor)
