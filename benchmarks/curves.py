@@ -7,6 +7,8 @@ import argparse
 import contextlib
 import functools
 import importlib
+import operator
+import statistics
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -21,7 +23,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from checkpointing import rematerialize
 
 from . import models
-from .measure import MIB, interleaved, print_table, ratio, tensor_peak_of
+from .measure import MIB, interleaved, print_table, tensor_peak_of
 from .scripts import SCRIPTS, Script
 
 Within = Callable[[], Any]
@@ -106,7 +108,7 @@ def methods_of(name: str, plain_mib: float, *, compiles: bool) -> dict[tuple[str
         methods["budget", label] = functools.partial(rematerialize, memory_budget=int(mib * MIB))
     methods["no budget", ""] = rematerialize
     if (kind := LAYERS.get(name)) is not None:
-        dear = [getattr(torch.ops.aten, operator).default for operator in _DEAR]
+        dear = [getattr(torch.ops.aten, name).default for name in _DEAR]
         keeping = functools.partial(create_selective_checkpoint_contexts, dear)
         methods["by hand", "every layer"] = by_hand(kind)
         methods["by hand", "every other layer"] = by_hand(kind, 2)
@@ -133,9 +135,9 @@ def measure(name: str, device: str, rounds: int, *, compiles: bool) -> list[Poin
     times, points = interleaved(jobs, rounds, device), []
     for key in jobs:
         base = ("compiled", "1") if key[0] == "compiled" else ("plain", "")
-        points.append(
-            Point(*key, peaks[key], peaks[key] / peaks[base], ratio(times[key], times[base]))
-        )
+        # Among this many methods, one lucky round of the baseline would move every ratio.
+        slowdown = statistics.median(map(operator.truediv, times[key], times[base]))
+        points.append(Point(*key, peaks[key], peaks[key] / peaks[base], slowdown))
     return points
 
 
@@ -169,8 +171,8 @@ def draw(curves: dict[str, list[Point]], path: str) -> None:
         for family, style in styles.items():
             own = sorted((p.share, p.slowdown) for p in points if p.family == family)
             axes.plot([share for share, _ in own], [time for _, time in own], **style)
-        axes.set(title=name, xscale="log", xlim=(0.015, 1.2), ylim=(0.9, 2.4))
-        axes.set_xticks([0.02, 0.05, 0.1, 0.25, 0.5, 1])
+        axes.set(title=name, xscale="log", xlim=(0.015, 1.2), ylim=(0.85, 2.5))
+        axes.set_xticks([0.02, 0.05, 0.1, 0.25, 1])
         axes.xaxis.set(major_formatter=PercentFormatter(1, 0), minor_formatter=NullFormatter())
         axes.grid(alpha=0.25)
     key.set_axis_off()
@@ -186,7 +188,7 @@ def main() -> None:
     parser.add_argument(
         "--jobs", nargs="*", choices=[*SCRIPTS, *MODELS], default=[*SCRIPTS, *MODELS]
     )
-    parser.add_argument("--rounds", type=int, default=5, help="timed runs of each method")
+    parser.add_argument("--rounds", type=int, default=7, help="timed runs of each method")
     parser.add_argument("--no-compile", dest="compiles", action="store_false")
     parser.add_argument("--plot", help="where to save the picture")
     arguments = parser.parse_args()

@@ -61,10 +61,14 @@ def estimate(
         cost += elements / machine.draws
     weights = read - math.prod(shapes[0]) * itemsize if shapes else 0
     scratch = _scratch(operator, read, weights, result)
-    if name == "convolution" and is_on_host and itemsize == 8 and not options["transposed"][0]:
-        # oneDNN has no float64, so the input is unfolded into a column for each place.
-        columns = result // shapes[1][0] * math.prod(shapes[1][1:])
-        scratch = columns, columns
+    if name == "convolution" and is_on_host and not options["transposed"][0]:
+        channels = max(1, shapes[1][0])
+        if itemsize == 8:  # oneDNN has no float64, so the input is unfolded into columns.
+            columns = result // channels * math.prod(shapes[1][1:])
+            scratch = columns, columns
+        else:  # Its own layout rounds the channels up to a multiple of 16.
+            padded = result // channels * 16 * math.ceil(channels / 16)
+            scratch = _scratch(operator, read, weights, padded)
     return Estimate(cost, 0 if operator.written else result, *scratch)
 
 
@@ -111,6 +115,11 @@ def _work(
         return counts[1] * math.prod(first[1:]), 0
     if name == "index_select" and first:
         return counts[1] * counts[0] // max(1, first[options["dim"][0]]), 0
+    if name.startswith("nll_loss"):
+        return counts[1], 0
+    if name in ("sum", "mean") and first:
+        reduced = {dim % len(first) for dim in options.get("dim") or range(len(first))}
+        return math.prod(size for dim, size in enumerate(first) if dim not in reduced), 0
     if name == "repeat":
         return counts[0] * math.prod(options["repeats"]), 0
     if "output_size" in options:

@@ -127,7 +127,9 @@ class StoredValue:
         self._count(-1)
         self.is_held, self._base, self._in_tier, self._version = False, None, None, None
 
-    __del__ = release
+    def __del__(self) -> None:
+        if hasattr(self, "_version"):  # An interrupt may have cut `__init__` short.
+            self.release()
 
     def _is_freed(self) -> bool:
         return self._base is not None and self._base.untyped_storage().nbytes() < self.nbytes

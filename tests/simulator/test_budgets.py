@@ -43,7 +43,7 @@ class Run:
         self.gradient = gradient.cpu()
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def plain():
     return Run(contextlib.nullcontext())
 

@@ -195,6 +195,12 @@ def test_the_default_takes_no_more_than_a_region_on_every_layer(layers, vocabula
     assert Job(stack, layers, vocabulary).within(None) <= 1.1 * by_hand.plain
 
 
+def test_the_peak_of_the_default_as_a_budget_replays_nothing_twice_beside_large_logits():
+    job = Job(stack, 16, 4096)
+    job.within(int(1.05 * job.within(None)))
+    assert job.report.recomputed <= job.report.operators
+
+
 def products_in(run):
     with torch.profiler.profile() as profile:
         run()
