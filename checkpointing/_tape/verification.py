@@ -75,12 +75,15 @@ class _Batch:
 
 class Verifier:
     def __init__(self, ordering: Ordering, budget: Budget) -> None:
-        # This stays the same, since it decides the layout of a sketch.
-        self._batch_bytes = max(SMALL, budget.allowance(2 * _BATCH_BYTES) // 2)
-        self._comparison, self._ordering = Comparison(), ordering
+        self._comparison, self._ordering, self._budget = Comparison(), ordering, budget
         self._batches: dict[tuple[torch.device, torch.dtype, int], _Batch] = {}
         self._batched_bytes = 0
         self._waiting: list[tuple[Any, ...]] = []  # These comparisons wait for their batches.
+
+    @functools.cached_property
+    def _batch_bytes(self) -> int:
+        """It decides the layout of a sketch, so it stays. "auto" is known by its first use."""
+        return max(SMALL, self._budget.allowance(2 * _BATCH_BYTES) // 2)
 
     def temporaries(self, largest: int) -> int:
         """The most that `sketch` and `flush` add, if the largest tensor has that many bytes."""

@@ -162,7 +162,9 @@ def test_a_share_recomputes_about_as_much_as_the_same_bytes():
     job.within("50%")
     under_the_share = job.report.recomputed
     job.within(job.report.saved_bytes // 2)
-    assert under_the_share <= 1.3 * job.report.recomputed
+    # Under a share, the Python recorder sets aside 4 MiB of this small budget for its sketches.
+    most = 1.3 if job.report.recorder == "native" else 1.4
+    assert under_the_share <= most * job.report.recomputed
 
 
 def test_kept_modules_do_not_inflate_the_peak():
