@@ -37,6 +37,7 @@ class Policy(Protocol):
     FOREIGN: str  # The `why` of memory that something other than an operator may have written.
     UNUSUAL: str  # The `why` of results of tensors that are not plain.
     ASKED: str  # The `why` of results of `kept_operators`.
+    COMPILED: str  # The `why` of results of compiled code.
     BUFFER: str  # The `why` of a buffer that is filled in parts, and of the copies of those.
 
     # These are called before an operator runs.

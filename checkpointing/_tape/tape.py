@@ -66,7 +66,7 @@ class Tape:
     """Autograd's nodes keep the recorder alive through its unpack hook, and that keeps the tape."""
 
     INPUT, FOREIGN, UNUSUAL = reasons.INPUT, reasons.FOREIGN, reasons.UNUSUAL
-    ASKED, BUFFER = reasons.ASKED, reasons.BUFFER
+    ASKED, BUFFER, COMPILED = reasons.ASKED, reasons.BUFFER, reasons.COMPILED
     estimate, is_library = staticmethod(estimate), staticmethod(is_library)
 
     def __init__(self, usage: Usage, budget: Budget, blocks: Blocks, tier: Tier) -> None:

@@ -58,6 +58,12 @@ void Recorder::begin(OpenCall& call, c10::ArrayRef<c10::IValue> arguments,
     }
     if (py::object why = why_not_recorded(op, tensors)) {
       call.why_kept = std::move(why);
+      for (const OpenCall::Target& target : call.targets) {
+        // Compiled code allocates its buffers unseen, and they must not pass for inputs.
+        if (!storages_.find(target.storage) && call.why_kept.equal(policy_.attr("COMPILED"))) {
+          count_result(storages_.meet(target.storage), target.storage, &op);
+        }
+      }
       if (std::ranges::all_of(tensors, [](auto& argument) { return is_plain(argument.tensor); })) {
         call.estimate = estimates_.of(policy_, op, arguments, tensors);
         account_for(call, tensors);

@@ -151,6 +151,11 @@ class Observer(DispatchMode):
         ) and self.why_paused is None:
             self._policy.on_due(context)
         why = self._why_not_recorded(operator, tensors)
+        # Compiled code allocates its buffers unseen, and they must not pass for inputs.
+        for one in tensors if why == self._policy.COMPILED else ():
+            storage = None if one.access is Access.READ else storage_behind(one.tensor)
+            if storage is not None and self._storages.find(storage) is None:
+                self._accountant.count(self._storages.meet(storage), storage, operator)
         is_plain = operator.names and all(storage_behind(t.tensor) is not None for t in tensors)
         account = self._accountant.open(operator, arguments, tensors) if is_plain else None
         return why or self._record(operator, arguments, tensors, context), account
