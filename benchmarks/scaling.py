@@ -7,6 +7,7 @@ import argparse
 import contextlib
 import functools
 import json
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -61,7 +62,8 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.peak:
         name, method, steps = json.loads(arguments.peak)
-        run(name, method, 3)
+        with warnings.catch_warnings(record=True):  # Half of three steps is too small a budget.
+            run(name, method, 3)
         print(peak_of(functools.partial(run, name, method, steps), "cpu"))
         return
     rows = []
