@@ -42,7 +42,7 @@ class Restorer:
         spared = first, position + 1
         if working > room.spare():
             room.drop(room.target() - working, spared)
-        if working > room.spare() and not room.is_strict:
+        if working > room.spare() and blocks.merges and not room.is_strict:
             # Large gradients, as of logits, are gone before the start of the block is needed.
             is_large = lambda last: 2 * self._gradients((first, last))[1] > working  # noqa: E731
             start = first + bisect.bisect(range(first, position), False, key=is_large)
