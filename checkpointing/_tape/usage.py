@@ -93,9 +93,8 @@ class Usage:
 
     def _note(self, position: int, working: int, replaying: int) -> None:
         counts, fixed = self.counts, self.states + self.kept.total() + self.masks
-        held = min(
-            counts.resident + fixed, counts.in_memory + self.unfollowed
-        )  # The kinds overlap.
+        # One storage may be both a saved tensor and a stored state, so their sum can be too high.
+        held = min(counts.resident + fixed, counts.in_memory + self.unfollowed)
         self.most_held = max(self.most_held, held + replaying)
         earlier, self._latest = self._latest, (self.states, +self.kept)
         if counts.peak > self._peak:  # It lies between the previous note and this one.
