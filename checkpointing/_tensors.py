@@ -96,6 +96,11 @@ def may_repeat_elements(tensor: Tensor) -> bool:
     return False
 
 
+def covers_its_storage(tensor: Tensor) -> bool:
+    """Whether a plain tensor has each element of its storage once."""
+    return tensor.nbytes == tensor.untyped_storage().nbytes() and not may_repeat_elements(tensor)
+
+
 def overlap(windows: Sequence[Tensor]) -> bool:
     """Whether any two of these windows on one storage have an element in common."""
     if len({window.element_size() for window in windows}) > 1:

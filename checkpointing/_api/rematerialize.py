@@ -5,8 +5,9 @@ import functools
 import inspect
 import os
 from collections.abc import Callable
-from typing import Any, Literal, ParamSpec, TypeVar
+from typing import Any, Literal, ParamSpec, TypeVar, overload
 
+import torch
 from torch import nn
 
 from .._engine.loop import Settings
@@ -16,15 +17,23 @@ from .._tape.budget import Wish, parse_budget
 from .._tape.keeping import Keep, parse_keep
 from .._tape.region import recording
 from .._tape.report import Report
+from .._torch.compiler import break_the_graph
+from .._torch.objects import after_replication
 from .launch import outside_dynamo
-from .options import require_callable, settings_of
+from .options import settings_of
 
 P = ParamSpec("P")
 R = TypeVar("R")
+M = TypeVar("M", bound=nn.Module)
 
 _RUNS_LATER = (inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction)
 
 
+@overload
+def rematerialize(target: M, /, **options: Any) -> M: ...
+@overload
+def rematerialize(target: Callable[P, R], /, **options: Any) -> Callable[P, R]: ...
+@overload
 def rematerialize(
     *,
     memory_budget: int | float | str | None = None,
@@ -32,7 +41,17 @@ def rematerialize(
     block_size: int | None = None,
     offload: Literal["cpu", "disk"] | os.PathLike[str] | None = "cpu",
     verify: bool = True,
-) -> "Rematerializing":
+) -> "Rematerializing": ...
+def rematerialize(  # type: ignore[misc]
+    target: Any = None,
+    /,
+    *,
+    memory_budget: int | float | str | None = None,
+    keep: Any = None,
+    block_size: int | None = None,
+    offload: Literal["cpu", "disk"] | os.PathLike[str] | None = "cpu",
+    verify: bool = True,
+) -> Any:
     """A context manager and decorator: drops what autograd saves, and recomputes it in backward.
 
     The code inside runs once, as it is written. Its operators are recorded, and only those are run
@@ -40,6 +59,8 @@ def rematerialize(
     after. `with rematerialize() as report` gives a summary to print.
 
     Args:
+        target: A function or a module, every call of which is then a region. A module is changed in
+            place and returned; if it has a `training_step`, that is a region too.
         memory_budget: The peak that forward and backward may add on the compute device, apart from
             the leaves' `.grad`: bytes, text like "2GB", a share like "50%" of what autograd would
             hold, or "auto" for what is free. By default it grows as the root of the work.
@@ -51,13 +72,23 @@ def rematerialize(
         verify: Compares each recomputed tensor with the forward pass.
     """
     settings = settings_of({"block_size": block_size, "offload": offload, "verify": verify})
-    return Rematerializing(settings, parse_budget(memory_budget), parse_keep(keep))
+    budget, kept = parse_budget(memory_budget), parse_keep(keep)
+    options: dict[str, Any] = {"memory_budget": memory_budget, "keep": kept.items()}
+    options |= {"block_size": block_size, "offload": offload, "verify": verify}
+    region = Rematerializing(settings, budget, kept, options)
+    return region if target is None else region(target)
+
+
+rematerialize.__module__ = "checkpointing"  # A model that has been pickled refers to it.
 
 
 class Rematerializing:
     """What `rematerialize` returns. Each use of it is a region of its own."""
 
-    def __init__(self, settings: Settings, budget: Wish, keep: Keep) -> None:
+    def __init__(
+        self, settings: Settings, budget: Wish, keep: Keep, options: dict[str, Any]
+    ) -> None:
+        self.options = options  # These are what `rematerialize` was given.
         self._settings, self._budget, self._keep = settings, budget, keep
         self._open: list[contextlib.AbstractContextManager[Report]] = []
 
@@ -76,19 +107,85 @@ class Rematerializing:
     def __exit__(self, *failure: Any) -> None:
         self._open.pop().__exit__(*failure)
 
-    def __call__(self, fn: Callable[P, R]) -> Callable[P, R]:
-        require_callable(fn, "fn")
-        body = fn.forward if isinstance(fn, nn.Module) else fn
-        if any(runs_later(body) for runs_later in _RUNS_LATER):
+    def __call__(self, target: Any) -> Any:
+        if isinstance(target, nn.Module):
+            return self._around_module(target)
+        if not callable(target) or isinstance(target, type):
+            raise TypeError(
+                f"rematerialize takes a function or a module, not {target!r}. Its options have "
+                "names, as in rematerialize(memory_budget='2GB')."
+            )
+        if any(runs_later(target) for runs_later in _RUNS_LATER):
             raise CheckpointError(
                 "rematerialize cannot decorate a generator or a coroutine, whose body runs after "
                 "the call has returned. Put `with rematerialize():` around the code that "
                 "consumes it."
             )
+        if isinstance(getattr(target, "__self__", None), nn.Module):
+            return _Method(target, self)
 
-        @functools.wraps(fn, updated=() if isinstance(fn, nn.Module) else ("__dict__",))
-        def rematerialized(*args: P.args, **kwargs: P.kwargs) -> R:
-            with Rematerializing(self._settings, self._budget, self._keep):
-                return fn(*args, **kwargs)
+        @functools.wraps(target)
+        def rematerialized(*args: Any, **kwargs: Any) -> Any:
+            with self.another():
+                return target(*args, **kwargs)
 
         return rematerialized
+
+    def another(self) -> "Rematerializing":
+        """One with the same options, since calls may overlap on several threads."""
+        return Rematerializing(self._settings, self._budget, self._keep, self.options)
+
+    def _around_module(self, module: nn.Module) -> nn.Module:
+        """Hooks would miss a direct call of `forward`, which PEFT makes."""
+        if isinstance(module, (nn.ModuleList, nn.ModuleDict)):  # These are never called themselves.
+            for child in module.children():
+                self._around_module(child)
+            return module
+        for name in [name for name in ("forward", "training_step") if hasattr(module, name)]:
+            method = getattr(module, name)
+            method = method.__wrapped__ if isinstance(method, _Method) else method
+            vars(module)[name] = method if self.options["block_size"] == 0 else self(method)
+        after_replication(module, self._around_replica)
+        return module
+
+    def _around_replica(self, replica: nn.Module) -> None:
+        """`nn.DataParallel` has copied the attributes, which are bound to the original."""
+        if isinstance(vars(replica).get("forward"), _Method):
+            del vars(replica)["forward"]
+            vars(replica)["forward"] = self(replica.forward)
+
+
+class _Method:
+    """A module's method as a region. Unlike a closure, it is copied and pickled with its module."""
+
+    def __init__(self, method: Callable[..., Any], region: Rematerializing) -> None:
+        functools.update_wrapper(self, method, updated=())
+        self.__wrapped__, self.__signature__ = method, inspect.signature(method)
+        self._region = region
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled() or torch.compiler.is_exporting():
+            return self.__wrapped__(*args, **kwargs)
+        if torch.compiler.is_compiling():
+            break_the_graph("rematerialize runs between graphs, so compile the layers inside it.")
+        with self._region.another():
+            return _call(self.__wrapped__, args, kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        """`torch.export` reads the code. A `__func__` would lead Accelerate past the region."""
+        if name == "__code__":
+            return self.__wrapped__.__code__
+        raise AttributeError(
+            f"a rematerialized method has no {name}. For TorchScript, first undo that with "
+            "rematerialize(module, block_size=0)."
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A saved model names only the public function, so later releases can load it."""
+        again = functools.partial(rematerialize, **self._region.options)
+        return functools.partial.__call__, (again, self.__wrapped__)
+
+
+def _call(method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Gives `torch.compile` a frame to start from. It starts from none in `torch.nn`."""
+    return method(*args, **kwargs)

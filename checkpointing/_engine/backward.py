@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from .._replay.scope import StepLog
+from .._replay.state import Snapshot
 from .._schedules import Action, Advance, Free, Load, Progress, Record, Reverse, Store
 from .._tensors import blank_like, nbytes
 from .._torch.graph import Edge
@@ -83,6 +84,16 @@ class BackwardPass:
         for guard in self._record_guards:
             guard.finish()
         return self._wanted.arrange(self._state_grads, self._x_grads, self._targets.totals())
+
+    def start_from(self, initial: Nest) -> None:
+        """In place of `run`, the steps are only to be run again, by `state_at`."""
+        self._state = initial
+        self._result.replay.state.load(Snapshot())
+
+    def state_at(self, position: int) -> Nest:
+        self._advance(position)
+        assert self._state is not None
+        return self._state
 
     def backpropagate(
         self, segment: Segment, roots: Roots, targets: list[GradientEdge]

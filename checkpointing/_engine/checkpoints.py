@@ -1,8 +1,8 @@
 """What the forward pass of one loop has kept: stored states, and perhaps its last recording."""
 
 import weakref
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -23,6 +23,7 @@ class _Checkpoint:
     kept: list[Tensor | None]  # This is None for the tensors that are `held` by the tier.
     held: Held | None
     snapshot: Snapshot
+    lent: dict[int, Any] = field(default_factory=dict)  # What stands for the others of `kept`.
 
 
 class _Copy(NamedTuple):
@@ -91,6 +92,27 @@ class Checkpoints:
             if flag:
                 tensor.requires_grad_()
         return Nest(tensors, stored.structure, {}), stored.snapshot
+
+    def layout_at(self, position: int) -> tuple[Structure, list[bool]]:
+        return self._at[position].structure, self._at[position].requires_grad
+
+    def copies_at(self, position: int) -> dict[int, Tensor]:
+        """The tensors of that state which wait on their own device, by their indices."""
+        return {i: copy for i, copy in enumerate(self._at[position].kept) if copy is not None}
+
+    def lend(self, packed: Mapping[int, Any], unpack: Callable[[Any], Tensor]) -> None:
+        """Holds what a region has packed in place of the copies with those ids, until backward."""
+        self._unpack = unpack
+        for stored in self._at.values():
+            stored.lent = {i: packed[id(c)] for i, c in enumerate(stored.kept) if id(c) in packed}
+            stored.kept = [None if id(copy) in packed else copy for copy in stored.kept]
+
+    def take_back(self) -> None:
+        for position in reversed(list(self)):
+            stored = self._at[position]
+            for index, packed in stored.lent.items():
+                stored.kept[index] = self._unpack(packed)
+            stored.lent = {}
 
     def prefetch(self, position: int) -> None:
         stored = None if position in self._cache else self._at.get(position)

@@ -59,6 +59,7 @@ class LoopNode(Function):
         ctx.overlaps.check(ctx, grads[1:])
         nodes = [node for node, _ in ctx.next_functions]
         flags = list(map(is_wanted, nodes))
+        result.checkpoints.take_back()  # It may run the steps, so they are not yet set up.
         try:
             with result.replay.state.backward_pass():
                 input_grads = _differentiate(ctx, result, grads, flags)

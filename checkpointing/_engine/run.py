@@ -11,6 +11,7 @@ from .._torch.functorch import has_dual_level_of_its_own, has_graph, transforms
 from .._torch.objects import is_capturing_a_graph, is_under_torch_func
 from .._tree import tensors_in
 from .forward import ForwardPass, Planner
+from .in_region import LoopInRegion
 from .loop import Loop
 from .node import LoopNode
 from .transforms.forward import TransformedPass
@@ -58,10 +59,11 @@ def _unsupported_transform() -> str | None:
 def _checkpointed(
     loop: Loop, init: Any, planner: Planner, node: type[LoopNode]
 ) -> tuple[Any, list[Tensor]]:
-    forward = ForwardPass(loop, init, planner)
+    in_region, forward = LoopInRegion(init), ForwardPass(loop, init, planner)
     result, state = forward.run()
     tensors, ys, outputs = list(state.tensors), forward.outputs.ys, result.outputs
     if values := [tensors[i] for i in outputs.state] + [ys[i] for i in outputs.ys]:
+        in_region.record(result, state)
         attached = iter(node.attach(result, values))
         for index, tensor in zip(outputs.state, attached):
             tensors[index] = tensor

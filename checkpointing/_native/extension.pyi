@@ -1,10 +1,12 @@
 """What the extension built from `csrc/` provides, and its twin too."""
 
 from collections.abc import Callable, Sequence, Set
+from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
 
 from torch import Tensor
 
+from .._operators import Contents as BufferContents
 from .._operators import Operator
 from .protocol import Policy
 
@@ -26,6 +28,7 @@ class Counts:
 
     operators: int  # The number recorded, which is also the position of the next one.
     recomputed: int  # The number run again.
+    effects: int  # The number of calls that must never be repeated, such as collectives.
     mass: int  # All the storages that autograd has ever saved.
     saved: int  # The part of those that it would hold now.
     most_saved: int
@@ -58,6 +61,7 @@ class Value:
 
     nbytes: int
     position: int  # That of the operation that makes it, or -1.
+    last_read: int  # That of the latest operation that made it or read it, or -1.
     why_kept: str | None
     stored: Any  # The policy's `Stored`, or None.
 
@@ -113,7 +117,7 @@ class Recorder:
     def unpack_unchecked(self, packed: Any, /) -> Tensor:
         """Unpacks a tensor even if it has been updated in place."""
 
-    def identity(self, packed: Any, /) -> Tensor | tuple[type, dict[str, Any]] | None:
+    def identity(self, packed: Any, /) -> Any:
         """An input that a custom Function saved, or its class and attributes if it has died.
 
         It is called before that Function's backward is given the tensor, which it may write to.
@@ -161,8 +165,24 @@ class Recorder:
         The changes have one more entry, for the next operation. Earlier operations are forgotten.
         """
 
-    def before_foreign_write(self, tensor: Tensor, /) -> None:
-        """Calls `copy_unless_weight` on the stored value in that tensor's storage, if any."""
+    def is_observing(self) -> bool:
+        """Whether the caller is the program, and neither the policy nor an operator's kernel."""
+
+    def unobserved(self) -> AbstractContextManager[None]:
+        """Hides this thread's operators, for the policy when the recorder has not called it."""
+
+    def value_of(self, tensor: Tensor, /) -> Value | None:
+        """The present version of its storage, or None if it is not plain."""
+
+    def contents_of(self, tensor: Tensor, /) -> BufferContents | None:
+        """What is asked before its storage is read or written, if a replay may not give it all."""
+
+    def set_contents(self, tensor: Tensor, contents: BufferContents | None, /) -> None: ...
+    def set_unknown(self, tensor: Tensor, why: str, /) -> None:
+        """Its storage has been written to in a way that no replay will repeat."""
+
+    def disown(self, tensor: Tensor, /) -> None:
+        """Its storage is no longer followed or counted, until an operator shows it again."""
 
     def plan_replay(self, packed: Any, span: _Span, first_mass: int, /) -> Replay:
         """Plans to restore `packed`, if given, and what was saved in that span after that mass."""

@@ -28,15 +28,13 @@ class Stored(Protocol):
     def copy(self) -> None:
         """An operator is about to write to the storage that the value was in."""
 
-    def copy_unless_weight(self) -> None:
-        """Something other than an operator may write to that storage from now on."""
-
 
 class Policy(Protocol):
     INPUT: str  # The `why` of a value from outside the region.
     FOREIGN: str  # The `why` of memory that something other than an operator may have written.
     UNUSUAL: str  # The `why` of results of tensors that are not plain.
     ASKED: str  # The `why` of results of `kept_operators`.
+    EFFECTS: str  # The `why` of results of an opaque call whose kernel has had an effect.
     COMPILED: str  # The `why` of results of compiled code.
     BUFFER: str  # The `why` of a buffer that is filled in parts, and of the copies of those.
 
@@ -85,6 +83,9 @@ class Policy(Protocol):
     def copy_part(self, tensor: Tensor) -> Tensor:
         """What to record in place of a part of a buffer."""
 
+    def why_not_read(self, tensor: Tensor, result_bytes: int) -> str | None:
+        """Without grad, an operator is the first to read a tensor that cannot be computed."""
+
     def why_not_gathered(self, count: int) -> str | None:
         """The operator joins tensors, of which that many are from before the latest cut."""
 
@@ -100,12 +101,17 @@ class Policy(Protocol):
     def flags(self, operator: Operator, dtype: torch.dtype) -> Any:
         """The global settings for that operator, whose first tensor has that type."""
 
-    def before_draw(
+    def fills(self, arguments: Sequence[Any]) -> bool:
+        """Whether an operator that `scatters` writes to every row, with those arguments."""
+
+    def before_call(
         self, operator: Operator, arguments: Sequence[Any]
     ) -> Callable[[list[Any]], list[Any]] | None:
-        """What repeats a random operator with the same draws, unless it draws nothing."""
+        """What repeats an operator that `has_repeater`, unless a plain call would."""
 
-    def after_draw(self, repeat: Any, result: Tensor) -> Callable[[list[Any]], list[Any]]:
+    def after_call(
+        self, repeat: Any, result: Tensor | None
+    ) -> Callable[[list[Any]], list[Any]] | None:
         """What takes the place of `repeat`, now that the operator has given that first result.
 
         Its `share_of_cost` compares its time with the operator's.
@@ -119,12 +125,17 @@ class Policy(Protocol):
     def note_tangent(self, tensor: Tensor) -> None:
         """Autograd saves a tensor that may have a forward-mode tangent."""
 
-    def pack_unusual(self, tensor: Tensor, is_output: bool) -> Any:
-        """Packs a tensor that is not plain."""
+    def parts_to_pack(self, tensor: Tensor) -> dict[str, Tensor]:
+        """Those of the tensors inside a wrapper that may be dropped, by their names."""
 
-    def unpack_unusual(self, packed: Any, checks_version: bool) -> Tensor: ...
+    def pack_unusual(self, tensor: Tensor, is_output: bool, parts: dict[str, Any]) -> Any:
+        """Packs a tensor that is not plain. The result has the packed `parts` as an attribute."""
 
-    def identity_of_unusual(self, packed: Any) -> Tensor | None: ...
+    def unpack_unusual(self, packed: Any, checks_version: bool, parts: dict[str, Tensor]) -> Tensor:
+        """Its `parts` have been unpacked."""
+
+    def identity_of_unusual(self, packed: Any) -> Any:
+        """The tensor, or the attributes of a wrapper that has died, or None."""
 
     def keep(self, value: "Value", base: Tensor) -> None:
         """A saved storage cannot be dropped."""

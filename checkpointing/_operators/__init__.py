@@ -1,15 +1,18 @@
 """What an operator reads, writes and draws. Both recorders and the compiler's tracer ask here."""
 
-from .contents import Contents
+from .contents import Contents, Uninitialised
 from .costs import Estimate, estimate
 from .facts import Operator, describe, describe_by_name, flat_results
+from .triton_writes import written_arguments
 
 __all__ = [
     "Contents",
     "Estimate",
     "Operator",
+    "Uninitialised",
     "describe",
     "describe_by_name",
     "estimate",
     "flat_results",
+    "written_arguments",
 ]

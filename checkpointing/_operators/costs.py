@@ -36,6 +36,7 @@ _HOST, _ACCELERATOR = _Machine(2000, 20, 100, 0.2), _Machine(5000, 1000, 100_000
 _PRODUCTS = frozenset({"mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "_addmm_activation"})
 # The gradient of one of these is made in one step, with no temporary.
 _LINEAR = _PRODUCTS | {"add", "sub", "neg", "sum", "mean", "clone", "copy", "to_copy", "cat"}
+_LINEAR |= {"grouped_mm"}
 # An operator with one of these in its name does about a row's work for each element.
 _CUBIC = ("linalg", "cholesky", "solve", "cdist", "fft", "sort")
 _RNN_RESULTS = 17  # With its workspace, oneDNN's LSTM returns this many times its output.
@@ -75,6 +76,8 @@ def estimate(
 def _scratch(operator: Operator, read: int, weights: int, result: int) -> tuple[int, int]:
     """The temporaries of its kernel and of its node, as they were measured with oneDNN."""
     name = operator.name.strip("_")
+    if operator.is_opaque:
+        return 0, 0
     if "conv" in name:  # A library copies the tensors into a layout of its own.
         return max(read, result), read + result
     if name == "mkldnn_rnn_layer":
@@ -89,6 +92,10 @@ def _work(
 ) -> tuple[int, int]:
     """The elements of the result, and the arithmetic that is more than one pass over them."""
     name, counts = operator.name, [math.prod(shape) for shape in shapes]
+    if operator.is_opaque:  # It is taken to be about as dear as a product.
+        return max(counts, default=0), 4 * sum(counts[:1]) * math.prod(
+            shapes[0][-1:] if shapes else ()
+        )
     if "size" in options or not shapes:
         return math.prod(options.get("size", ())), 0
     first = shapes[0]
@@ -96,6 +103,9 @@ def _work(
         left, right = shapes[-2:]
         elements = math.prod(left[:-1]) * (right[-1] if len(right) > 1 else 1)
         return elements, 2 * elements * left[-1]
+    if name == "_grouped_mm":
+        elements = math.prod(first[-2:-1]) * shapes[1][-1]
+        return elements, 2 * elements * first[-1]
     if name in ("convolution", "_convolution"):
         weight, strides = shapes[1], math.prod(options["stride"])
         places = first[0] * math.prod(first[2:])

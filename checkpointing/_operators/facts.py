@@ -1,11 +1,14 @@
 """The facts about one operator, from its schema and, where that is silent, from its name."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from .._torch.dispatch import hidden_from_dynamo
+from .._torch.library import declares_effects, has_fake_kernel
 from .._torch.objects import native_call, schema_of
 from .contents import Contents, KernelBuffer, Uninitialised
 
@@ -28,6 +31,12 @@ _FLAGGED = ("conv", "mm", "rnn", "attention", "index", "scatter", "cudnn", "mkld
 _WORKSPACES = ("rnn", "lstm", "gru", "attention", "batch_norm", "embedding_bag", "_loss", "log_sig")
 # These update running statistics although they have no `training` argument.
 _ALWAYS_TRAINING = ("with_update", "update_stats", "gather_stats")
+_COLLECTIVES = ("c10d", "fsdp", "symm_mem", "_dtensor")  # A namespace of theirs has one of these.
+_PLAIN_DATA = frozenset(
+    {"Tensor", "int", "SymInt", "float", "bool", "str", "number", "complex", "Device"}
+    | {"List", "Optional"}
+)
+_HIGHER_ORDER = "results of higher-order operators"
 
 
 class Operator(NamedTuple):
@@ -47,10 +56,19 @@ class Operator(NamedTuple):
     contents: Contents | None = None  # This is set if its result is yet to be filled.
     contents_in_function: Contents | None = None  # The same, inside a custom Function.
     gathers: bool = False  # Its result is a copy of a list of tensors.
+    scatters: bool = False  # It writes to the rows that an index names.
     is_random: bool = False
+    is_opaque: bool = False  # It is not PyTorch's own, and is replayed on its maker's word.
+    has_effects: bool = False  # A call that makes this call must never run again either.
+    leaves_gaps: bool = False  # A result may have unwritten bytes between or after its elements.
     is_flagged: bool = False
     has_workspace: bool = False  # Its results after the first cannot be verified.
     why_kept: str | None = None  # Why it must never run again, as the report words it.
+
+    @property
+    def has_repeater(self) -> bool:
+        """Whether a replay may take more than calling it again."""
+        return self.is_random or self.leaves_gaps
 
     def argument(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """What it is given for the argument of that name, or None."""
@@ -96,6 +114,7 @@ def describe(op: Any) -> Operator:
     return _known[id(op)]
 
 
+@hidden_from_dynamo
 def describe_by_name(name: str, overload: str) -> Operator:
     """`name` is such as "aten::add". The native recorder asks by this."""
     namespace, _, short = name.partition("::")
@@ -105,21 +124,38 @@ def describe_by_name(name: str, overload: str) -> Operator:
 
 def _describe(op: Any) -> Operator:
     if (schema := schema_of(op)) is None:
-        return Operator(op, op, op.name(), why_kept="results of higher-order operators")
+        return Operator(op, op, op.name(), why_kept=_HIGHER_ORDER, has_effects=True)
     namespace, _, name = schema.name.partition("::")
     names = tuple(argument.name for argument in schema.arguments)
-    statistics = _statistics(name, names) if namespace == "aten" else ()
-    written = tuple(i for i in _written(namespace, name, schema) if i not in statistics)
-    why_kept = _why_kept(namespace, name)
+    positional = sum(not argument.kwarg_only for argument in schema.arguments)
+    is_random = torch.Tag.nondeterministic_seeded in op.tags
+    common = Operator(op, native_call(op), name, names, positional, is_random=is_random)
+    written = tuple(i for i, argument in enumerate(schema.arguments) if argument.is_write)
+    if namespace == "aten":
+        return _describe_aten(common, schema, written)
+    if namespace in ("profiler", "prim"):
+        return common._replace(is_view=True, written=written)
+    if any(word in namespace for word in _COLLECTIVES):
+        if namespace == "c10d" and name.endswith("_"):  # These do not declare their writes.
+            written = tuple(i for i, a in enumerate(schema.arguments) if "Tensor" in str(a.type))
+        return common._replace(written=written, has_effects=True, why_kept="results of collectives")
+    # A generator, a process group or any other object has a state that a replay cannot restore.
+    has_effects = declares_effects(op) or not all(map(_is_plain_data, schema.arguments))
+    if namespace != "checkpointing" and (has_effects or not has_fake_kernel(op)):
+        why = "results of custom operators that have effects or no fake kernel"
+        return common._replace(written=written, has_effects=has_effects, why_kept=why)
+    return common._replace(written=written, is_opaque=True, leaves_gaps=True, is_flagged=True)
+
+
+def _describe_aten(common: Operator, schema: Any, written: tuple[int, ...]) -> Operator:
+    op, name, names = common.op, common.name, common.names
+    statistics, why_kept = _statistics(name, names), _why_kept(name)
+    # `record_stream` declares a write that it does not make.
+    written = tuple(i for i in written if i not in statistics and name != "record_stream")
     is_view = op.is_view or torch.Tag.inplace_view in op.tags or name in _CHANGES_NO_VALUES
     uninitialised = Uninitialised() if name in _UNINITIALISED else None
-    return Operator(
-        op,
-        native_call(op),
-        name,
-        names,
-        positional=sum(not argument.kwarg_only for argument in schema.arguments),
-        is_view=(is_view and why_kept is None) or namespace in ("profiler", "prim"),
+    return common._replace(
+        is_view=is_view and why_kept is None,
         written=written,
         overwrites=name in _OVERWRITES
         or (len(written) == 1 and schema.arguments[written[0]].is_out),
@@ -129,19 +165,17 @@ def _describe(op: Any) -> Operator:
         contents=uninitialised,
         contents_in_function=KernelBuffer() if name in _BUFFERS else uninitialised,
         gathers=name in ("cat", "stack"),
-        is_random=torch.Tag.nondeterministic_seeded in op.tags,
+        scatters=name in ("index_put_", "index_copy_"),
+        has_effects=name in _HIDDEN_STATE or name == "_print",
+        leaves_gaps=name == "_grouped_mm",
         is_flagged=any(word in name for word in _FLAGGED),
         has_workspace=any(word in name for word in _WORKSPACES),
         why_kept=why_kept,
     )
 
 
-def _written(namespace: str, name: str, schema: Any) -> list[int]:
-    if namespace == "c10d" and name.endswith("_"):  # These do not declare their writes.
-        return [i for i, argument in enumerate(schema.arguments) if "Tensor" in str(argument.type)]
-    if name == "record_stream":  # It declares one that it does not make.
-        return []
-    return [i for i, argument in enumerate(schema.arguments) if argument.is_write]
+def _is_plain_data(argument: Any) -> bool:
+    return _PLAIN_DATA.issuperset(re.findall(r"[\w.]+", str(argument.type)))
 
 
 def _statistics(name: str, names: tuple[str, ...]) -> tuple[int, ...]:
@@ -153,14 +187,10 @@ def _statistics(name: str, names: tuple[str, ...]) -> tuple[int, ...]:
     return tuple(i for i, argument in enumerate(names) if argument.startswith("running_"))
 
 
-def _why_kept(namespace: str, name: str) -> str | None:
-    if "c10d" in namespace or namespace == "fsdp":
-        return "results of collectives"
-    if namespace != "aten":
-        return "results of custom operators"
+def _why_kept(name: str) -> str | None:
     if name == "lift_fresh":
         return "tensors made from Python or NumPy data"
-    # A grouped product leaves the rows after its last group unwritten, and others read them.
-    if name in _HIDDEN_STATE or name.startswith("resize") or "grouped_mm" in name:
+    # A scaled grouped product leaves the rows after its last group unwritten.
+    if name in _HIDDEN_STATE or name.startswith(("resize", "_scaled_grouped_mm")):
         return f"results of {name}"
     return None

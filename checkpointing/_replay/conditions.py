@@ -19,7 +19,7 @@ class Conditions:
     """
 
     def __init__(self) -> None:
-        self._autocast = _autocast_state()
+        self._autocast = modes.autocast_state()
         self._flags = modes.kernel_flags()
         self._function_modes = _users_function_modes()
         self._dispatch_modes = [mode for mode in modes.dispatch_modes() if _is_users(type(mode))]
@@ -54,9 +54,7 @@ class Conditions:
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            for then, now in zip(self._autocast, _autocast_state()):
-                if then != now:
-                    stack.enter_context(torch.autocast(*then))
+            stack.enter_context(modes.autocasting(self._autocast))
             if (flags := modes.kernel_flags()) != self._flags:
                 stack.callback(modes.set_kernel_flags, flags)
                 modes.set_kernel_flags(self._flags)
@@ -95,13 +93,3 @@ def _set_global_hooks(contents: list[dict[int, Any]]) -> None:
         for key in table.keys() - {OWN_HOOK_KEY}:
             del table[key]
         table.update(hooks)
-
-
-def _autocast_state() -> list[tuple[str, torch.dtype, bool, bool]]:
-    accelerator = torch.accelerator.current_accelerator()
-    cached = torch.is_autocast_cache_enabled()
-    return [
-        (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind), cached)
-        for kind in (["cpu"] if accelerator is None else ["cpu", accelerator.type])
-        if torch.amp.is_autocast_available(kind)
-    ]

@@ -36,6 +36,7 @@ class Blocks:
         self.cuts = [Cut(0, 0)]
         # A block is due at this position, or once it has this many bytes.
         self.due_position, self.due_bytes = _MOST_OPERATIONS, _SMALLEST_BLOCK
+        self.barrier = 0  # No replay reaches back across this position.
         self._needed_in_block = 0  # The bytes of the states and the inputs that it has read first.
         self._state_in_block = 0
         self._latest_states: collections.deque[int] = collections.deque(maxlen=4)
@@ -89,13 +90,14 @@ class Blocks:
 
     def add_to_cuts(self, value: "Value", stored: "StoredValue") -> None:
         """Every cut that a value crosses needs it."""
-        stored.is_permanent |= value.position < 0 or not self.merges
+        is_severed = value.position < self.barrier or not self.merges
+        stored.is_permanent |= is_severed
         for cut in reversed(self.cuts[-1:] if stored.is_permanent else self.cuts):
             if cut.position <= max(stored.last_cut, value.position):
                 break
             cut.add(stored)
         stored.last_cut = self.cuts[-1].position
-        if not self.merges:
+        if is_severed:
             value.sever()
 
     def insert(self, position: int, mass: int, state: list["StoredValue"]) -> None:
@@ -108,6 +110,10 @@ class Blocks:
         """Joins a block to the one before it."""
         self.cuts[index - 1].pinned += self.cuts[index].pinned
         self.cuts.pop(index).drop()
+
+    def remove_all(self) -> None:
+        """Removes every cut whose values can be computed again."""
+        self._remove_each([i for i, cut in enumerate(self.cuts) if i and cut.droppable_bytes])
 
     def stop_replaying(self, index: int) -> None:
         """No saved tensor needs the block any longer, so nothing after it may."""
@@ -142,7 +148,7 @@ class Blocks:
         sizes = [cut.own_bytes for cut in cuts]
         lengths = [later.mass - cut.mass for cut, later in itertools.pairwise(self.cuts)]
         peak = max(map(sum, zip(itertools.accumulate(sizes), lengths)), default=0)
-        self._remove_all(_merged(sizes, lengths, [0] * len(cuts), peak) or ())
+        self._remove_each(_merged(sizes, lengths, [0] * len(cuts), peak) or ())
 
     def thin_for_backward(self, working: Callable[[Span], int]) -> None:
         """The record is complete, so the cuts that give the lowest peak can be searched for."""
@@ -157,9 +163,9 @@ class Blocks:
                 low = (low + high) // 2 + 1
             else:
                 high, best = (low + high) // 2, found
-        self._remove_all(best or ())
+        self._remove_each(best or ())
 
-    def _remove_all(self, indices: Sequence[int]) -> None:
+    def _remove_each(self, indices: Sequence[int]) -> None:
         for index in reversed(indices):
             self.remove(index)
 

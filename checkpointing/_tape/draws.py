@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -42,8 +42,7 @@ class Draw(NamedTuple):
         device = torch.device(operator.argument("device", arguments, {}) or next(devices, _CPU))
         if device.type in ("cpu", "meta"):
             return cls(operator, _CPU, _get_state(_CPU))
-        if device.index is None:
-            device = torch.device(device.type, torch.accelerator.current_device_index())
+        device = _with_index(device)
         return cls(operator, device, _get_state(device), _get_state(_CPU))
 
     def __call__(self, arguments: list[Any]) -> list[Any]:
@@ -52,13 +51,36 @@ class Draw(NamedTuple):
             named = dict(zip(self.operator.names, arguments))
             named["generator"] = torch.Generator(self.device).set_state(_as_tensor(self.state))
             return flat_results(variant.call_in_order([named[name] for name in variant.names]))
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(turn_at_the_generators())
-            for device, state in ((self.device, self.state), (_CPU, self.host_state)):
-                if state is not None:
-                    stack.callback(_set_state, device, _get_state(device))
-                    _set_state(device, state)
+        states = {self.device: self.state}
+        with generators_at(
+            states if self.host_state is None else {**states, _CPU: self.host_state}
+        ):
             return flat_results(self.operator.call_in_order(arguments))
+
+
+def states_on(devices: Iterable[torch.device]) -> dict[torch.device, State]:
+    """The states of their default generators, and of the CPU's."""
+    others = (device for device in devices if device.type not in ("cpu", "meta"))
+    return {device: _get_state(device) for device in (_CPU, *map(_with_index, others))}
+
+
+def those_that_have_moved(states: Mapping[torch.device, State]) -> dict[torch.device, State]:
+    return {
+        device: state
+        for device, state in states.items()
+        if not torch.equal(_as_tensor(state), _as_tensor(_get_state(device)))
+    }
+
+
+@contextlib.contextmanager
+def generators_at(states: Mapping[torch.device, State]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        if states:
+            stack.enter_context(turn_at_the_generators())
+        for device, state in states.items():
+            stack.callback(_set_state, device, _get_state(device))
+            _set_state(device, state)
+        yield
 
 
 class Mask:
@@ -125,6 +147,12 @@ def _taking_a_generator(op: Any) -> Operator | None:
         if signature(other) != without_generator(other) == without_generator(op):
             return describe(other)
     return None
+
+
+def _with_index(device: torch.device) -> torch.device:
+    if device.index is not None:
+        return device
+    return torch.device(device.type, torch.accelerator.current_device_index())
 
 
 def _get_state(device: torch.device) -> State:

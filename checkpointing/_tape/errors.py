@@ -1,21 +1,22 @@
 """The ways in which a replay is refused, each with its cause and its remedy."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from .._errors import CheckpointError
 from .._operators import Operator
 
-_SHARDED = (
-    "If a layer is under fully_shard, give it reshard_after_forward=False, or shard only a module "
-    "around the rematerialized code."
-)
 _WHY_DIFFERENT = (
     "A tensor was changed where PyTorch cannot see it: through .data or NumPy after the region, or "
     "by a foreign kernel that writes to an existing tensor. Update a clone, or register the kernel "
-    "with torch.library.custom_op. If another thread draws random numbers meanwhile, give it a "
-    f"generator of its own. {_SHARDED} If kernels are not deterministic and the code "
-    "amplifies that, use torch.use_deterministic_algorithms(True)."
+    "with torch.library.custom_op. If a custom operator has a state of its own, name it in keep=. "
+    "If another thread draws random numbers meanwhile, give it a generator of its own. If kernels "
+    "are not deterministic and the code amplifies that, use "
+    "torch.use_deterministic_algorithms(True)."
 )
+
+
+class NotGathered(CheckpointError):
+    """A replay needs a weight that is not in memory at present."""
 
 
 def version(shape: Sequence[int]) -> CheckpointError:
@@ -26,9 +27,10 @@ def version(shape: Sequence[int]) -> CheckpointError:
     )
 
 
-def difference(made_by: Operator | None, amount: float) -> CheckpointError:
+def difference(made_by: Operator | None, custom: Collection[str], amount: float) -> CheckpointError:
     what = "saved tensor" if made_by is None else f"result of {made_by.name}"
-    return _different(f"gave another {what}", f"relative difference {amount:.2g}")
+    suspects = f"; its custom operators are {', '.join(sorted(custom))}" if custom else ""
+    return _different(f"gave another {what}", f"relative difference {amount:.2g}{suspects}")
 
 
 def size(made_by: Operator) -> CheckpointError:
@@ -57,7 +59,15 @@ def updated(nbytes: int) -> CheckpointError:
 def freed() -> CheckpointError:
     return CheckpointError(
         "the memory of a tensor that the rematerialized code read was freed before backward, so "
-        f"that code cannot be replayed. {_SHARDED}"
+        "that code cannot be replayed. Free it after backward, or inside the region."
+    )
+
+
+def not_gathered() -> NotGathered:
+    return NotGathered(
+        "a replay needs a weight that was released after its layer's forward, and that no hook has "
+        "gathered again. That happens if a loss uses a tensor that the layer has not returned. "
+        "Return it, give the layer reshard_after_forward=False, or name the layer in keep=."
     )
 
 

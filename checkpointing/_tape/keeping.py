@@ -21,6 +21,10 @@ class Keep(NamedTuple):
     modules: tuple[nn.Module, ...] = ()
     classes: tuple[type[nn.Module], ...] = ()
 
+    def items(self) -> list[Any]:
+        """What `parse_keep` would make this of."""
+        return [*(operator.op for operator in self.operators), *self.modules, *self.classes]
+
 
 def parse_keep(given: object) -> Keep:
     is_one = isinstance(given, (nn.Module, str)) or overloads_of(given) is not None

@@ -3,7 +3,8 @@
 INPUT = "input"  # The program itself holds a value from outside, so it is not reported.
 OVERWRITTEN = "inputs that were overwritten"
 FOREIGN = "memory that NumPy or a foreign kernel may have written"
-UNUSUAL = "sparse, nested, quantised or subclassed tensors, and results of them"
+UNUSUAL = "sparse, nested or quantised tensors, opaque subclasses, and results of them"
+EFFECTS = "results of compiled code or custom operators that communicate or have other effects"
 COMPILED = "results of compiled code"
 TORCH_FUNC = "tensors that torch.func saves"
 LOOPS = "results of checkpointed loops"
@@ -13,10 +14,10 @@ GATHERED = "stacks of results from earlier blocks"
 REASSIGNED = "tensors whose .data was assigned after they were saved"
 OUTER_HOOKS = "tensors that the saved-tensor hooks around the region have taken"
 ASKED = "results that keep= names"
-SMALLER = "saved tensors that take less than the inputs that their replay would need"
+SMALLER = "tensors that take less than the inputs that their replay would need"
 RELEASED = "inputs that the program has let go of"
 ON_CONTEXT = "tensors that a custom Function keeps on ctx"
 TANGENTS = "forward-mode tangents"
 
-USUAL_REMEDY = "A loop such as checkpointing.scan runs the Python again, and can replay those too."
+USUAL_REMEDY = "Wrap the code that makes them in checkpointing.checkpoint, which runs it again."
 REMEDIES = {ON_CONTEXT: "Pass them to ctx.save_for_backward, and they are dropped like the others."}

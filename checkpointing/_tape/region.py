@@ -2,33 +2,37 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import torch
 
 from .. import _native
 from .._errors import CheckpointError
 from .._storage import Tier
-from .._torch import modes, patches
+from .._torch import modes
 from .._torch.modes import Hooks
 from .._torch.objects import is_capturing_a_graph, is_under_torch_func
-from . import errors, reasons
+from . import calls, errors, reasons
 from .blocks import Blocks, EveryFewOperators
 from .budget import Budget, Wish
 from .keeping import Keep, KeptModules
 from .report import Report
 from .usage import Usage
+from .waiting import waiting
 
 if TYPE_CHECKING:
     from .._native.extension import Recorder
+    from .tape import Tape
 
 
 class _Region:
     """What an open region has changed on its thread."""
 
-    def __init__(self, recorder: "Recorder", usage: Usage, keep: Keep) -> None:
-        from .hooks import AfterOuterHooks  # It uses private names of PyTorch's as it is imported.
+    def __init__(self, recorder: "Recorder", tape: "Tape", usage: Usage, keep: Keep) -> None:
+        # These use private names of PyTorch's as they are imported.
+        from .hooks import AfterOuterHooks
+        from .listening import Listening
 
         self.recorder, self.usage, self.has_ended = recorder, usage, False
         self._hooks: Hooks = recorder.pack, recorder.unpack
@@ -39,10 +43,9 @@ class _Region:
         self._kept_modules = KeptModules(keep, recorder)
         self._was_multithreaded = torch.autograd.is_multithreading_enabled()
         hooks = self._hooks
-        self._listeners: list[tuple[Any, Callable[..., Any]]] = [
-            (patches.hook_allowance, lambda: outer is None and modes.saved_tensor_hooks() == hooks),
-            (patches.numpy_watch, lambda tensor: recorder.before_foreign_write(tensor)),
-        ]
+        self._listening = Listening(
+            recorder, tape, usage, lambda: outer is None and modes.saved_tensor_hooks() == hooks
+        )
 
     def is_in_force(self) -> bool:
         """Whether its saved-tensor hooks are, with no others on top of them."""
@@ -51,8 +54,7 @@ class _Region:
     def open(self) -> None:
         _thread.region = self
         modes.set_multithreading(False)  # Otherwise a backward inside would not be recorded.
-        for patch, listener in self._listeners:
-            patch.listen(listener)
+        self._listening.start()
         modes.push_saved_tensor_hooks(self._hooks)
         self._kept_modules.watch()
         self.recorder.start()
@@ -64,8 +66,7 @@ class _Region:
         if _thread.region is self:
             self.recorder.stop()
             modes.remove_saved_tensor_hooks(self._hooks)
-            for patch, listener in self._listeners:
-                patch.stop_listening(listener)
+            self._listening.stop()
             modes.set_multithreading(self._was_multithreaded)
             _thread.region = None
 
@@ -99,8 +100,8 @@ def recording(
     tape = Tape(usage, Budget(budget, usage), blocks, tier)
     recorder = native.Recorder(tape, usage.counts, verify)
     tape.attach(recorder)
-    patches.returning_saved_originals(recorder)
-    region = _Region(recorder, usage, keep)
+    waiting.make_way_for(tape)
+    region = _Region(recorder, tape, usage, keep)
     try:
         region.open()
         yield Report(usage)
@@ -111,6 +112,15 @@ def recording(
             region.close()  # An interrupt may have cut the call above short.
             tape.close()
     tape.finish()
+    waiting.add(tape)
+
+
+def open_region() -> _Region | None:
+    """This thread's region, if it is recording the caller."""
+    region = _thread.region
+    if region is None or region.recorder.why_paused or not region.is_in_force():
+        return None
+    return region if calls.can_record(region.recorder) else None
 
 
 @contextlib.contextmanager

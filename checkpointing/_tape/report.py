@@ -161,6 +161,15 @@ def warn_of_a_missed_budget(usage: Usage, limit: float, least: int) -> None:
     )
 
 
+def warn_if_all_is_one_call(usage: Usage) -> None:
+    if usage.most_saved > _NOTICEABLE and 4 * usage.largest_call > 3 * usage.most_saved:
+        warn(
+            "rematerialize saves little memory: nearly all that autograd holds, "
+            f"{format_bytes(usage.most_saved)}, comes from one compiled graph, which can only be "
+            "replayed as a whole. Compile each layer in place of the whole model."
+        )
+
+
 def warn_if_little_is_saved(usage: Usage) -> None:
     kept = usage.most_kept.copy()
     del kept[reasons.ASKED]

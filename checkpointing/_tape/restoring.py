@@ -65,8 +65,9 @@ class Restorer:
     def replay(self, packed: Any, position: int, mass: int) -> Span:
         """Restores a tensor, and those that backward needs next. Returns where they were saved."""
         blocks, room = self._blocks, self._room
-        # The same node may save more tensors during the next operation.
-        span = blocks.cuts[blocks.index_at(position)].position, position + 1
+        # The same node may save more during the next operation, unless that needs other weights.
+        last = position if position < blocks.barrier else position + 1
+        span = blocks.cuts[blocks.index_at(position)].position, last
         self._counts.sweep()
         replay = self.recorder.plan_replay(packed, span, -1)
         needed = self._needs(replay, span)
@@ -74,7 +75,7 @@ class Restorer:
         if room.is_strict and needed > room.spare():
             del replay  # It holds what it would have read.
             if not self._restore_alone(packed, position, mass, (position - span[0]) // 4):
-                self._split(packed, span, mass)
+                self._split(packed, span, position, mass)
             blocks.cuts[blocks.index_at(position)].prefetch()
         else:
             self._run(replay, span)
@@ -109,8 +110,8 @@ class Restorer:
             self._run(replay, (position, position))
         return fits
 
-    def _split(self, packed: Any, span: Span, mass: int) -> None:
-        blocks, position = self._blocks, span[1] - 1
+    def _split(self, packed: Any, span: Span, position: int, mass: int) -> None:
+        blocks = self._blocks
         # Backward has passed these. While the region is open, the last cut is still in use.
         for index in reversed(
             range(blocks.index_at(position) + 1, len(blocks.cuts) - self.is_recording)

@@ -89,8 +89,6 @@ class Snapshot:
     def copy(self) -> None:
         """The program never sees the copy, so it writes to none."""
 
-    copy_unless_weight = copy
-
 
 class Snapshots:
     """The snapshots that were used last, which are compared with their sources at each read."""

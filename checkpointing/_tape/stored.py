@@ -27,6 +27,7 @@ class StoredValue:
 
     __slots__ = (
         *("is_held", "nbytes", "why_kept", "is_weight", "cuts", "last_cut", "_usage", "_counted"),
+        *("is_parameter", "is_a_copy"),
         *("_base", "_in_tier", "_version", "_owner", "_value", "is_permanent", "__weakref__"),
     )
 
@@ -36,6 +37,7 @@ class StoredValue:
         self.nbytes, self.why_kept, self._value = base.nbytes, value.why_kept, value.weak()
         self.is_permanent = False  # It cannot be computed again, so no cut releases it.
         self.is_weight = self.why_kept == reasons.INPUT and is_weight(tensor)
+        self.is_parameter, self.is_a_copy = isinstance(base_of(tensor), nn.Parameter), False
         self.cuts = 0  # The number of cuts that need it.
         self.last_cut = -1  # The position of the latest of them.
         self._base: Tensor | None = None
@@ -108,8 +110,26 @@ class StoredValue:
         if self.shares_memory:
             with without_function_modes(), without_dispatch_modes():
                 if not self._is_freed() and not self._is_updated():
-                    self._move(copy := self.get().clone(), None)
-                    self._usage.counts.count(copy)
+                    self.use_copy(self.get().clone())
+
+    def use_copy(self, copy: Tensor) -> None:
+        """`copy` has what its memory held, which may have been written to since."""
+        if self._base is not None:
+            self._move(copy, None)
+            self._usage.counts.count(copy)
+            self.is_a_copy = True
+
+    def before_backward_may_write(self, tensor: Tensor) -> None:
+        """A custom Function may reuse the memory of what it has saved for a gradient."""
+        base, value = self._base, self._value()
+        if base is None or base.untyped_storage() is not tensor.untyped_storage():
+            return
+        is_constant = self.why_kept == reasons.INPUT and (
+            self.is_weight or not tensor.requires_grad
+        )
+        is_read = value is not None and value.last_read > value.position
+        if is_read and not is_constant and not self._is_freed() and not self._is_updated():
+            self.use_copy(base.clone())
 
     @hidden_from_dynamo
     def copy(self) -> None:
@@ -117,11 +137,6 @@ class StoredValue:
             self.why_kept = reasons.OVERWRITTEN
             self._count(1)
         self.copy_in_case()
-
-    def copy_unless_weight(self) -> None:
-        """Weights are often handed to NumPy for a log, and seldom to be written to."""
-        if not self.is_weight:
-            self.copy_in_case()
 
     def release(self) -> None:
         self._count(-1)
@@ -145,7 +160,9 @@ class StoredValue:
 
     def _move(self, base: Tensor | None, in_tier: Held | None) -> None:
         self._count(-1)
-        self._base, self._in_tier, self._version = base, in_tier, None
+        self._base, self._in_tier, self._version, self.is_a_copy = base, in_tier, None, False
+        if base is not None:
+            self._usage.stored_in[id(base.untyped_storage())] = self
         self._count(1)
 
     def _count(self, sign: int) -> None:

@@ -6,7 +6,7 @@ import threading
 import types
 import weakref
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -14,12 +14,12 @@ from torch import Tensor
 from .._errors import CheckpointError
 from .._operators import Operator, estimate
 from .._storage import Tier, duplicate, streams
-from .._tensors import plain_parts
-from .._torch.compiler import is_called_by_compiled_code
+from .._tensors import SMALL, plain_parts, storage_behind
+from .._torch.compiler import is_called_by_compiled_code, is_called_by_inductor
 from .._torch.dispatch import methods_hidden_from_dynamo
-from .._torch.functorch import is_wrapped
 from .._torch.graph import backward_id
 from .._torch.modes import (
+    autocast_state,
     kernel_flags,
     set_kernel_flags,
     without_dispatch_modes,
@@ -28,20 +28,19 @@ from .._torch.modes import (
 from .._torch.objects import (
     is_capturing_a_graph,
     is_in_custom_function,
-    is_under_torch_func,
-    version,
-    without_own_graph,
 )
-from . import draws, errors, reasons, report
+from . import calls, draws, errors, reasons, repeaters, report, unusual
 from .blocks import Blocks
 from .budget import Budget
 from .forecast import Forecast
+from .foreign import declares_its_writes
+from .hiding import unobserved_by
 from .offloading import Offloads
 from .ordering import Ordering
 from .pinning import Pinning
 from .restoring import Restorer
-from .room import Room
-from .stored import StoredValue
+from .room import NOTHING, Room
+from .stored import StoredValue, is_weight
 from .storing import Storer
 from .undroppable import Undroppable
 from .usage import Counted, Usage, is_library
@@ -52,21 +51,13 @@ if TYPE_CHECKING:
 _MANY_RESULTS = _MANY_WRITES = 8
 
 
-class _Unusual(NamedTuple):
-    """A saved tensor that has no plain storage to follow, and so stays as it is."""
-
-    tensor: Tensor
-    version: int
-    is_original: bool
-    counted: Counted | None
-
-
 @methods_hidden_from_dynamo
 class Tape:
     """Autograd's nodes keep the recorder alive through its unpack hook, and that keeps the tape."""
 
     INPUT, FOREIGN, UNUSUAL = reasons.INPUT, reasons.FOREIGN, reasons.UNUSUAL
     ASKED, BUFFER, COMPILED = reasons.ASKED, reasons.BUFFER, reasons.COMPILED
+    EFFECTS = reasons.EFFECTS
     estimate, is_library = staticmethod(estimate), staticmethod(is_library)
 
     def __init__(self, usage: Usage, budget: Budget, blocks: Blocks, tier: Tier) -> None:
@@ -80,6 +71,7 @@ class Tape:
         self._flags = kernel_flags()
         self._unrecorded_backward: int | None = None
         self._has_warned = False
+        self.has_company = False  # Another region comes just before or after it.
         self._lock = threading.RLock()  # Backward may run on other threads, even during the region.
         weakref.finalize(self, tier.close)
         weakref.finalize(self, self._ordering.take_back).atexit = False
@@ -88,20 +80,32 @@ class Tape:
         self._recorder = self._room.recorder = self._restorer.recorder = weakref.proxy(recorder)
 
     def on_due(self, context: int) -> None:
-        counts, blocks = self._counts, self._blocks
         with self._lock, without_function_modes(), without_dispatch_modes():
-            # After a backward has freed the graph, the record starts afresh.
-            if counts.has_emptied or blocks.wants_cut(context, self._recorder.history):
-                is_fresh, counts.has_emptied = counts.has_emptied or not counts.storages, False
-                self._recorder.cut()
-                if is_fresh or not blocks.merges:
-                    self._recorder.sever(sys.maxsize)
-                blocks.cut(context, self._recorder.history, is_fresh=is_fresh)
-                self._stop_replaying(self._pinning.wasteful(self._recorder, is_final=False))
-                blocks.thin()
-                self._room.after_cut()
-                self._usage.note_forward()
-            blocks.set_thresholds()
+            if self._counts.has_emptied or self._blocks.wants_cut(context, self._recorder.history):
+                self._cut(context)
+            self._blocks.set_thresholds()
+
+    def cut_for_good(self) -> None:
+        """Ends the block here, and stores what later ones need of it for as long as they do."""
+        with self._lock:
+            self._blocks.barrier = self._counts.operators
+            if self._blocks.cuts[-1].position < self._counts.operators:
+                self._cut(0)
+                self._blocks.set_thresholds()
+            self._blocks.cuts[-1].sever()
+
+    def _cut(self, context: int) -> None:
+        counts, blocks = self._counts, self._blocks
+        # After a backward has freed the graph, the record starts afresh.
+        is_fresh, counts.has_emptied = counts.has_emptied or not counts.storages, False
+        self._recorder.cut()
+        if is_fresh or not blocks.merges:
+            self._recorder.sever(sys.maxsize)
+        blocks.cut(context, self._recorder.history, is_fresh=is_fresh)
+        self._stop_replaying(self._pinning.wasteful(self._recorder, is_final=False))
+        blocks.thin()
+        self._room.after_cut()
+        self._usage.note_forward()
 
     def make_room(self, incoming: int) -> None:
         with self._lock, without_function_modes(), without_dispatch_modes():
@@ -112,8 +116,11 @@ class Tape:
         for index, saved_bytes in wasteful:
             span = self._blocks.span(index)
             if saved_bytes:
-                with self._replaying():
-                    self._restorer.restore_all(span)
+                try:
+                    with self._replaying():
+                        self._restorer.restore_all(span)
+                except errors.NotGathered:
+                    continue
                 self._recorder.keep_within(span, reasons.SMALLER)
             if self._restorer.is_recording:
                 self._recorder.sever(span[1] + 1)
@@ -142,7 +149,7 @@ class Tape:
             return plain_parts(tensor)
 
     def why_not_recorded_without_grad(self) -> str | None:
-        if is_called_by_compiled_code():  # Its kernels write to these results unseen.
+        if not calls.is_pending() and is_called_by_inductor():  # Its kernels write to these unseen.
             return reasons.COMPILED
         is_idle = not (self._counts.storages or is_in_custom_function())
         is_idle = is_idle or backward_id() == self._unrecorded_backward
@@ -156,6 +163,12 @@ class Tape:
         with without_function_modes(), without_dispatch_modes():
             self._counts.count(copy := duplicate(tensor.detach()))
         return copy
+
+    def why_not_read(self, tensor: Tensor, result_bytes: int) -> str | None:
+        """A product with a weight that a foreign kernel has dequantised is the smaller to keep."""
+        with without_function_modes():
+            is_larger = tensor.nbytes > max(SMALL, 2 * result_bytes)
+            return reasons.SMALLER if is_larger and not is_weight(tensor) else None
 
     def why_not_gathered(self, count: int) -> str | None:
         """The result is no larger than the results that were collected for it, and is one value."""
@@ -173,18 +186,24 @@ class Tape:
         if operator.is_flagged or torch.get_default_dtype() is not self._flags[-1]:
             self._flags = self._flags if (flags := kernel_flags()) == self._flags else flags
         if operator.is_flagged:
-            self._verifier.note_precision(operator, dtype, self._flags)
+            self._verifier.note_kernel(operator, dtype, self._flags)
         return self._flags
 
-    def before_draw(self, operator: Operator, arguments: Sequence[Any]) -> draws.Draw | None:
+    def fills(self, arguments: Sequence[Any]) -> bool:
         with without_function_modes(), without_dispatch_modes():
-            return draws.Draw.before(operator, arguments) if operator.draws(arguments, {}) else None
+            return repeaters.fills_every_row(arguments)
 
-    def after_draw(self, repeat: draws.Draw, result: Tensor) -> draws.Draw | draws.Mask:
+    def before_call(self, operator: Operator, arguments: Sequence[Any]) -> Any:
+        autocast = autocast_state() if operator.is_opaque else []
         with without_function_modes(), without_dispatch_modes():
-            if draws.Mask.can_stand_for(repeat, result) and self._room.keeps_mask(
-                result.numel() // 8
-            ):
+            return repeaters.before(operator, arguments, autocast)
+
+    def after_call(self, repeat: Any, result: Tensor | None) -> Any:
+        with without_function_modes(), without_dispatch_modes():
+            if not isinstance(repeat, draws.Draw):
+                return repeat.after(result)
+            is_mask = result is not None and draws.Mask.can_stand_for(repeat, result)
+            if result is not None and is_mask and self._room.keeps_mask(result.numel() // 8):
                 return draws.Mask(result, self._usage)
         return repeat
 
@@ -192,23 +211,29 @@ class Tape:
         is_compiled = not tensor.requires_grad and is_called_by_compiled_code()
         return reasons.COMPILED if is_compiled else None
 
-    def pack_unusual(self, tensor: Tensor, is_output: bool) -> _Unusual:
-        held = without_own_graph(tensor) if is_output or is_wrapped(tensor) else tensor
-        counted = None
-        if tensor.grad_fn is not None:
-            why = reasons.TORCH_FUNC if is_under_torch_func() else reasons.UNUSUAL
-            counted = Counted(self._usage, tensor.numel() * tensor.element_size(), why)
-            for part in [] if is_wrapped(tensor) else self.parts(tensor):
-                self._counts.count(part)
-        return _Unusual(held, version(held), held is tensor, counted)
+    def parts_to_pack(self, tensor: Tensor) -> dict[str, Tensor]:
+        return unusual.parts_to_pack(tensor, self._recorder)
 
-    def unpack_unusual(self, packed: _Unusual, checks_version: bool) -> Tensor:
-        if checks_version and version(packed.tensor) != packed.version:
-            raise errors.version(packed.tensor.shape)
-        return packed.tensor
+    def pack_unusual(self, tensor: Tensor, is_output: bool, parts: dict[str, Any]) -> Any:
+        if parts:
+            return unusual.InParts(tensor, is_output, parts)
+        return unusual.Whole.of(tensor, is_output, self._usage)
 
-    def identity_of_unusual(self, packed: _Unusual) -> Tensor | None:
-        return packed.tensor if packed.is_original else None
+    def unpack_unusual(self, packed: Any, checks_version: bool, parts: dict[str, Tensor]) -> Tensor:
+        return packed.get(checks_version, parts)
+
+    def identity_of_unusual(self, packed: Any) -> Any:
+        return packed.identity()
+
+    def before_function_backward(self, function: type, tensor: Tensor) -> None:
+        """That Function's backward is about to get a tensor that it has saved."""
+        if type(tensor) is not Tensor or declares_its_writes(function):
+            return
+        with without_function_modes():
+            storage = storage_behind(tensor)
+        if storage is not None and (stored := self._usage.stored_in.get(id(storage))) is not None:
+            with self._lock, unobserved_by(self._recorder):
+                stored.before_backward_may_write(tensor)
 
     def keep(self, value: "Value", base: Tensor) -> None:
         with without_function_modes():
@@ -239,6 +264,9 @@ class Tape:
             self._stop_replaying(self._pinning.passed(self._recorder, position))
             self._restorer.prepare(position)
         self._check_the_budget()
+        if not (self._has_warned or self.has_company):
+            self.has_company = True  # It is warned of once.
+            report.warn_if_all_is_one_call(self._usage)
 
     def restore(self, packed: Any, position: int, mass: int, is_stored: bool) -> None:
         if is_capturing_a_graph():
@@ -290,6 +318,23 @@ class Tape:
 
     def refusal(self, cause: str, *details: Any) -> Exception:
         return getattr(errors, cause)(*details)
+
+    def drop_all(self) -> tuple[int, int] | None:
+        """Backward is not next. Returns the bytes of the stored states and of the saved tensors.
+
+        A region with a budget stays as it is, and so does one that backward has finished.
+        """
+        if self._room.is_strict or not self._counts.storages:
+            return None
+        with self._lock, unobserved_by(self._recorder):
+            self._room.drop(0, NOTHING)
+        self.has_company = True
+        return self._usage.states, self._counts.saved
+
+    def drop_states(self) -> None:
+        with self._lock:
+            self._blocks.remove_all()
+        self.drop_all()
 
     def close(self) -> None:
         self._restorer.is_recording = False

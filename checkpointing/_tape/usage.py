@@ -2,6 +2,7 @@
 
 import os
 import types
+import weakref
 from collections import Counter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -41,6 +42,9 @@ class Usage:
         self.most_held = 0
         self.most_kept: Counter[str] = Counter()
         self.sites = ["tensors of under 4 KiB", "copies and recomputed states"]
+        # The stored value that was last put in each storage, by the storage's id.
+        self.stored_in: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self.largest_call = 0  # The most that one call of compiled code has returned.
         self.samples: list[Sample] = []
         self.states_at_peak, self.kept_at_peak = 0, Counter[str]()
         self.limit: float | None = None

@@ -10,7 +10,7 @@ from .._operators import Operator
 from .._replay.compare import Comparison
 from .._replay.readback import Readback, Sketch, projection_weights, read_back, value_of
 from .._storage import streams
-from .._tensors import SMALL
+from .._tensors import SMALL, whole
 from .._torch.modes import rounding_of
 from . import errors
 from .budget import Budget
@@ -55,6 +55,11 @@ def _project(rows: Tensor) -> Tensor:
     )
 
 
+def sketch_on_host(tensor: Tensor, dtype: torch.dtype) -> list[float]:
+    """A sketch of all of a CPU tensor's storage, read as that type."""
+    return _sketches_by_parts([whole(tensor.untyped_storage(), dtype)], SMALL)[0].tolist()
+
+
 class _Batch:
     """Equal tensors on an accelerator, which share their kernels and one copy to the host."""
 
@@ -79,6 +84,7 @@ class Verifier:
         self._batches: dict[tuple[torch.device, torch.dtype, int], _Batch] = {}
         self._batched_bytes = 0
         self._waiting: list[tuple[Any, ...]] = []  # These comparisons wait for their batches.
+        self._custom: set[str] = set()  # These operators are replayed on their maker's word.
 
     @functools.cached_property
     def _batch_bytes(self) -> int:
@@ -115,8 +121,10 @@ class Verifier:
             self._comparison.compare(*comparison)
         return has_held
 
-    def note_precision(self, operator: Operator, dtype: torch.dtype, flags: Any) -> None:
+    def note_kernel(self, operator: Operator, dtype: torch.dtype, flags: Any) -> None:
         """On an accelerator, the rounding of a low-precision kernel reaches all later results."""
+        if operator.is_opaque and operator.op.namespace != "checkpointing":
+            self._custom.add(f"torch.ops.{operator.op.overloadpacket}")
         low = dtype if dtype in (torch.float16, torch.bfloat16) else None
         tf32 = rounding_of(flags, has_convolution="conv" in operator.name)
         self._comparison.rounding = max(
@@ -131,8 +139,11 @@ class Verifier:
         """The sketches are lists of numbers if they were taken on a CPU."""
         if isinstance(expected, list):
             expected, actual = torch.tensor([expected, actual], dtype=torch.float64, device="cpu")
-        refusal = functools.partial(errors.difference, made_by)
+        refusal = functools.partial(errors.difference, made_by, self._custom)
         if isinstance(expected, Tensor):
+            # A CPU repeats its rounding, so half precision need not hide a custom operator's noise.
+            if self._custom and dtype in (torch.float16, torch.bfloat16):
+                dtype = torch.float32
             self._comparison.compare(expected, actual, dtype, refusal)
             return
         # On an accelerator, rounding may rightly change a few elements of a mask or an index.

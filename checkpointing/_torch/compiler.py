@@ -4,7 +4,7 @@ import concurrent.futures
 import functools
 import sys
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -31,14 +31,32 @@ def is_operator_frame(frame: types.FrameType) -> bool:
 
 def is_called_by_compiled_code() -> bool:
     """Whether one of the nearest Python callers is a graph from `torch.compile`, or its wrapper."""
-    frame: Any = sys._getframe(1) if "torch._dynamo" in sys.modules else None
+    return "torch._dynamo" in sys.modules and _is_called_from(_COMPILED_MODULES)
+
+
+def is_called_by_inductor() -> bool:
+    return "torch._inductor.output_code" in sys.modules and _is_called_from(("torch._inductor",))
+
+
+def _is_called_from(modules: tuple[str, ...]) -> bool:
+    frame: Any = sys._getframe(2)
     for _ in range(6):
         if frame is None:
             return False
-        if str(frame.f_globals.get("__name__")).startswith(_COMPILED_MODULES):
+        if str(frame.f_globals.get("__name__")).startswith(modules):
             return True
         frame = frame.f_back
     return False
+
+
+def updated_inputs_of_a_forward_graph(graph: Any) -> Collection[int] | None:
+    """None for a backward graph, which reuses its inputs, and for a CUDA graph, its outputs."""
+    options = graph.fx_kwargs
+    return (
+        None
+        if options.get("is_backward") or options.get("cudagraphs")
+        else graph.mutated_input_idxs
+    )
 
 
 def distribution_checks() -> tuple[types.CodeType, ...]:
@@ -139,3 +157,8 @@ def inductor_kernel(module: Any, options: dict[str, Any]) -> Callable[..., Seque
     context = torch._guards.tracing(torch._guards.TracingContext(mode))
     with config.patch(cache_key_tag=tag), context, inductor_patches.applied():
         return torch._inductor.compile(fresh, inputs, options)
+
+
+def break_the_graph(why: str) -> None:
+    """For code that Dynamo is tracing. With `fullgraph=True`, its error gives that reason."""
+    torch._dynamo.graph_break(msg=why)

@@ -2,11 +2,13 @@
 
 import contextlib
 import functools
+import operator
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -33,8 +35,8 @@ def hidden_from_dynamo(function: F) -> F:
 
 
 def methods_hidden_from_dynamo(cls: type[T]) -> type[T]:
-    for method in vars(cls).values():
-        if isinstance(method, types.FunctionType):
+    for name in vars(cls):
+        if isinstance(method := getattr(cls, name), types.FunctionType):
             hidden_from_dynamo(method)
     return cls
 
@@ -61,3 +63,13 @@ def _leaves_versions_to_others(op: Any) -> bool:
     if schema is None or not schema.is_mutable:
         return False
     return not torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "ADInplaceOrView")
+
+
+def call_kernel(
+    op: Any, tensors: Sequence[Tensor], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
+    """Calls the kernel for those tensors past the dispatch modes, which then see its own calls."""
+    native: Any = torch._C
+    keys = functools.reduce(operator.or_, map(native._dispatch_keys, tensors))
+    below = native._dispatch_keyset_full_after(native.DispatchKey.Python)
+    return op.redispatch(keys & below, *args, **kwargs)

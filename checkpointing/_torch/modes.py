@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 # A pack hook and an unpack hook.
+AutocastState = list[tuple[str, torch.dtype, bool, bool]]  # The arguments of `torch.autocast`.
 Hooks = tuple[Callable[..., Any], Callable[..., Any]]
 
 _FORWARD_HOOKS = ("forward_pre_hooks", "forward_hooks")
@@ -135,6 +136,70 @@ def remove_dispatch_mode(mode: Any) -> None:
             push_dispatch_mode(other)
 
 
+def is_dispatching_to(mode: Any) -> bool:
+    """Whether `mode` would see an operator now. It would not inside its own handler."""
+    is_hidden = torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.Python)
+    return not is_hidden and any(other is mode for other in dispatch_modes())
+
+
+@contextlib.contextmanager
+def lifting_the_first_calls_check() -> Iterator[contextlib.AbstractContextManager[Any]]:
+    """AOTAutograd checks a graph's first call under a mode, which this yields to be entered."""
+    found = dispatch_modes()[-1:]
+    if not found or type(found[0]).__name__ != "_AnalyzeCustomOpInputOutputMode":
+        yield contextlib.nullcontext()
+        return
+    remove_dispatch_mode(found[0])
+    try:
+        yield found[0]
+    finally:
+        push_dispatch_mode(found[0])
+
+
+@contextlib.contextmanager
+def as_at_the_top_level() -> Iterator[None]:
+    """Lets a program's own code run from below autograd, with no mode and no autocast."""
+    from torch.utils._python_dispatch import _disable_current_modes
+
+    native: Any = torch._C
+    keys = native.DispatchKey
+    included = native.DispatchKeySet(keys.BackendSelect).add(keys.ADInplaceOrView)
+    with (
+        _disable_current_modes(),
+        native._ForceDispatchKeyGuard(included, _autocast_keys()),
+        native._EnableTorchFunction(),
+    ):
+        yield
+
+
+def autocast_state() -> AutocastState:
+    accelerator = torch.accelerator.current_accelerator()
+    cached = torch.is_autocast_cache_enabled()
+    return [
+        (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind), cached)
+        for kind in (["cpu"] if accelerator is None else ["cpu", accelerator.type])
+        if torch.amp.is_autocast_available(kind)
+    ]
+
+
+def autocast_state_without_a_mode(op: Any) -> AutocastState:
+    """What the kernel of a custom operator would run under. A dispatch mode turns autocast off."""
+    native: Any = torch._C
+    if native._dispatch_has_kernel_for_any_dispatch_key(op.name(), _autocast_keys()):
+        return []  # The operator's own rule has turned it off too.
+    with native._RestorePythonTLSSnapshot():
+        return autocast_state()
+
+
+@contextlib.contextmanager
+def autocasting(state: AutocastState) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for then, now in zip(state, autocast_state()):
+            if then != now:
+                stack.enter_context(torch.autocast(*then))
+        yield
+
+
 def set_multithreading(is_enabled: bool) -> None:
     torch._C._set_multithreading_enabled(is_enabled)
 
@@ -151,14 +216,20 @@ def without_function_modes() -> contextlib.AbstractContextManager[None]:
 
 
 @functools.cache
+def _autocast_keys() -> Any:
+    native: Any = torch._C
+    keys = [key for name, key in native.DispatchKey.__members__.items() if "Autocast" in name]
+    return functools.reduce(operator.or_, map(native.DispatchKeySet, keys))
+
+
+@functools.cache
 def _mode_keys() -> Any:
     native: Any = torch._C
     # A backward with `is_grads_batched` runs in `VmapMode`, which forbids random numbers.
     names = ["Python", "PythonTLSSnapshot", "PreDispatch", "VmapMode"]
     names += ["FuncTorchDynamicLayerFrontMode", "FuncTorchDynamicLayerBackMode"]
     keys = [native.DispatchKeySet(native._dispatch_key_parse(name)) for name in names]
-    autocast = [k for name, k in native.DispatchKey.__members__.items() if "Autocast" in name]
-    return functools.reduce(operator.or_, [*keys, *map(native.DispatchKeySet, autocast)])
+    return functools.reduce(operator.or_, keys, _autocast_keys())
 
 
 def without_dispatch_modes() -> contextlib.AbstractContextManager[None]:

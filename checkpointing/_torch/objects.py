@@ -120,6 +120,23 @@ def after_initialisation(module: Any, callback: Callable[[], None]) -> None:
     module.initialize_parameters = initialise
 
 
+class _Replicating:
+    def __init__(self, module: nn.Module, callback: Callable[[nn.Module], None]) -> None:
+        self._module, self._callback = module, callback
+
+    def __call__(self) -> nn.Module:
+        self._callback(replica := type(self._module)._replicate_for_data_parallel(self._module))
+        return replica
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (self._module, "_replicate_for_data_parallel")
+
+
+def after_replication(module: nn.Module, callback: Callable[[nn.Module], None]) -> None:
+    """Shows `callback` each replica that `nn.DataParallel` makes. A copy of `module` does not."""
+    vars(module)["_replicate_for_data_parallel"] = _Replicating(module, callback)
+
+
 def compiled_original(function: Callable[..., Any]) -> Any:
     """The function that `torch.compile` has wrapped as `function`, if it has."""
     return vars(function).get("_torchdynamo_orig_callable")
@@ -146,6 +163,16 @@ def version_witness_below_autograd(tensor: Tensor) -> Tensor:
     """`version_witness` for a dispatch mode, where `detach` would otherwise start a new counter."""
     with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False):
         return version_witness(tensor)
+
+
+def version_witness_of_a_wrapper(wrapper: Tensor) -> Tensor:
+    """The same for a subclass that has no memory of its own. It holds no inner tensor."""
+    keys = torch._C.DispatchKey
+    with (
+        torch._C._DisableTorchDispatch(),
+        torch._C._SetExcludeDispatchKeyGuard(keys.ADInplaceOrView, False),
+    ):
+        return Tensor.detach(wrapper)
 
 
 @functools.cache
@@ -268,6 +295,8 @@ def tangent_of(tensor: Tensor) -> Tensor | None:
 
 def overloads_of(item: object) -> list[Any] | None:
     """The overloads that something from `torch.ops` stands for. None for anything else."""
+    if isinstance(item, torch.library.CustomOpDef):
+        return [item._opoverload]
     if isinstance(item, torch._ops.OpOverloadPacket):
         overloads = (getattr(item, name) for name in item.overloads())
         return [op for op in overloads if torch._C._dispatch_has_kernel(op.name())]

@@ -7,82 +7,14 @@ import contextlib
 import functools
 import math
 import re
-import threading
 import warnings
-import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-
-class _Listeners(threading.local):
-    callbacks: tuple[Callable[..., Any], ...] = ()
-
-
-class _Patch:
-    """A change to PyTorch that stays installed while any thread listens to it.
-
-    `install` makes the change, and puts what undoes it on the stack that it is given.
-    """
-
-    def __init__(self, install: Callable[[contextlib.ExitStack], None]) -> None:
-        self.thread = _Listeners()
-        self._install, self._undo = install, contextlib.ExitStack()
-        # The lock is reentrant, because the cycle collector can release a user while it is held.
-        self._lock = threading.RLock()
-        self._users: set[object] = set()
-
-    def acquire(self, user: object) -> None:
-        with self._lock:
-            is_first = not self._users
-            self._users.add(user)
-            if is_first:
-                self._install(self._undo)
-
-    def release(self, user: object) -> None:
-        with self._lock:
-            self._users.discard(user)
-            if not self._users:
-                self._undo.close()
-
-    def listen(self, callback: Callable[..., Any]) -> None:
-        self.acquire(callback)
-        self.thread.callbacks = (*self.thread.callbacks, callback)
-
-    def stop_listening(self, callback: Callable[..., Any]) -> None:
-        """It does no harm to call this again, or after `listen` was interrupted."""
-        self.thread.callbacks = tuple(c for c in self.thread.callbacks if c is not callback)
-        self.release(callback)
-
-    @contextlib.contextmanager
-    def listening(self, callback: Callable[..., Any]) -> Iterator[None]:
-        outer, user = self.thread.callbacks, object()
-        try:
-            self.acquire(user)
-            self.thread.callbacks = (*outer, callback)
-            yield
-        finally:
-            self.thread.callbacks = outer
-            self.release(user)
-
-
-def _replace(undo: contextlib.ExitStack, owner: Any, name: str, old: Any, new: Any) -> None:
-    undo.callback(setattr, owner, name, old)
-    setattr(owner, name, new)
-
-
-def _override(undo: contextlib.ExitStack, owner: type, name: str, new: Any) -> None:
-    """Hides an attribute that `owner` inherits."""
-
-    def remove() -> None:
-        if vars(owner).get(name) is new:
-            delattr(owner, name)
-
-    undo.callback(remove)
-    setattr(owner, name, new)
-
+from .patching import Patch, replace
 
 # Dynamo guards on the keys of the global hooks, so a new key for each loop would recompile.
 OWN_HOOK_KEY = -1
@@ -106,7 +38,7 @@ def _install_module_hook(undo: contextlib.ExitStack) -> None:
     undo.callback(lambda: _QUIET in filters and filters.remove(_QUIET))
 
 
-_module_calls = _Patch(_install_module_hook)
+_module_calls = Patch(_install_module_hook)
 
 
 def watching_module_calls(
@@ -122,36 +54,40 @@ def _rewritten(args: tuple[Any, ...]) -> tuple[Any, ...]:
     return callbacks[-1](args)
 
 
-@functools.cache
-def _calls_that_bypass_modes() -> list[tuple[Any, str, Any, Any]]:
-    """For each: the owner, the attribute's name, PyTorch's function, and ours."""
-    from torch._functorch import eager_transforms, vmap
+def _install_apply(undo: contextlib.ExitStack) -> None:
+    from .dispatch import hidden_from_dynamo
 
     native = vars(torch._C._FunctionBase)["apply"]
     # Until torch 2.14, `Function.apply` is written in Python and calls that of its base class.
     bases = torch.autograd.Function.__mro__
     owner = next(base for base in bases if vars(base).get("apply", native) is native)
 
-    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
-        return native.__get__(None, cls)(*_rewritten(args), **kwargs)
+    @hidden_from_dynamo
+    def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+        run = functools.partial(native.__get__(None, cls), *_rewritten(args), **kwargs)
+        callbacks = function_calls.thread.callbacks
+        return callbacks[-1](run, cls, args) if callbacks else run()
 
-    def wrapping(module: Any, name: str) -> tuple[Any, str, Any, Any]:
-        wrap = getattr(module, name)
-        return module, name, wrap, lambda *args: wrap(*_rewritten(args))
+    replace(undo, owner, "apply", native, classmethod(apply))
 
-    return [
-        (owner, "apply", native, classmethod(apply)),
-        wrapping(vmap, "_add_batch_dim"),
-        wrapping(eager_transforms, "_wrap_for_grad"),
-    ]
+
+# A listener is given what makes the call of a custom Function, its class and its arguments.
+function_calls = Patch(_install_apply)
 
 
 def _install_argument_rewriting(undo: contextlib.ExitStack) -> None:
-    for replacement in _calls_that_bypass_modes():
-        _replace(undo, *replacement)
+    from torch._functorch import eager_transforms, vmap
+
+    def rewriting(wrap: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args: wrap(*_rewritten(args))
+
+    undo.callback(function_calls.release, undo)
+    function_calls.acquire(undo)
+    for module, name in ((vmap, "_add_batch_dim"), (eager_transforms, "_wrap_for_grad")):
+        replace(undo, module, name, getattr(module, name), rewriting(getattr(module, name)))
 
 
-_function_arguments = _Patch(_install_argument_rewriting)
+_function_arguments = Patch(_install_argument_rewriting)
 
 
 def rewriting_function_arguments(
@@ -178,10 +114,10 @@ def _run_watched_backward(*args: Any, **kwargs: Any) -> Any:
 
 def _install_gradient_watch(undo: contextlib.ExitStack) -> None:
     name = "_engine_run_backward"
-    _replace(undo, torch.autograd, name, getattr(torch.autograd, name), _run_watched_backward)
+    replace(undo, torch.autograd, name, getattr(torch.autograd, name), _run_watched_backward)
 
 
-_gradients = _Patch(_install_gradient_watch)
+_gradients = Patch(_install_gradient_watch)
 
 
 def watching_gradients(callback: GradientWatcher) -> contextlib.AbstractContextManager[None]:
@@ -207,10 +143,10 @@ def _call_math(function: Callable[..., Any], *args: Any) -> Any:
 def _install_math(undo: contextlib.ExitStack) -> None:
     for name in _MATH:
         function = getattr(math, name)
-        _replace(undo, math, name, function, functools.partial(_call_math, function))
+        replace(undo, math, name, function, functools.partial(_call_math, function))
 
 
-_math = _Patch(_install_math)
+_math = Patch(_install_math)
 
 
 def redirecting_math(
@@ -221,90 +157,3 @@ def redirecting_math(
     They would otherwise turn a traced counter into a plain float.
     """
     return _math.listening(callback)
-
-
-def _install_hook_allowance(undo: contextlib.ExitStack) -> None:
-    owner, name = torch._C._autograd, "_saved_tensors_hooks_disable"
-    disable = getattr(owner, name)
-
-    def unless_allowed(message: str, *more: Any) -> None:
-        # The compiler gives a second argument, and needs the hooks to be disabled.
-        if more or not any(allows() for allows in hook_allowance.thread.callbacks):
-            disable(message, *more)
-
-    _replace(undo, owner, name, disable, unless_allowed)
-
-
-# While a listener returns True, its thread's `torch.func.grad` runs under saved-tensor hooks, which
-# it would refuse. They must leave its wrapped tensors alone. This can go once PyTorch allows that.
-hook_allowance = _Patch(_install_hook_allowance)
-
-
-def _install_numpy_watch(undo: contextlib.ExitStack) -> None:
-    original = Tensor.numpy
-
-    @functools.wraps(original)
-    def numpy(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling():
-            for callback in numpy_watch.thread.callbacks:
-                callback(tensor)
-        return original(tensor, *args, **kwargs)
-
-    if "numpy" in vars(Tensor):
-        _replace(undo, Tensor, "numpy", original, numpy)
-    else:
-        _override(undo, Tensor, "numpy", numpy)
-
-
-# A listener is shown each tensor that its thread is about to share with NumPy.
-numpy_watch = _Patch(_install_numpy_watch)
-
-_recorders: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-
-
-def _original_of(saved: Any) -> Callable[[Tensor], Tensor]:
-    """What turns the tensor that autograd unpacks from `saved` into the one that was saved."""
-    recorder = _recorders.get(id(getattr(getattr(saved, "unpack_hook", None), "__self__", None)))
-    if recorder is None:
-        return lambda tensor: tensor
-    packed = saved.data
-    identity = recorder.identity(packed)
-
-    def original(tensor: Tensor) -> Tensor:
-        if isinstance(
-            identity, tuple
-        ):  # It has died, so this tensor takes its place for all nodes.
-            tensor.__class__, tensor.__dict__ = identity
-            return recorder.revive(packed, tensor)
-        return tensor if identity is None else identity
-
-    return original
-
-
-def _install_originals(undo: contextlib.ExitStack) -> None:
-    native = vars(torch._C._FunctionBase)["saved_tensors"]
-
-    def saved_tensors(ctx: Any) -> tuple[Tensor, ...]:
-        # These come first, since a Function may ask for its tensors to be cleared on access.
-        originals = list(map(_original_of, ctx._raw_saved_tensors))
-        tensors = native.__get__(ctx)
-        if len(originals) != len(tensors):  # They are the tensors that were saved for `jvp`.
-            return tensors
-        return tuple(original(tensor) for original, tensor in zip(originals, tensors))
-
-    owner = torch.autograd.function.BackwardCFunction
-    _override(undo, owner, "saved_tensors", property(saved_tensors))
-
-
-_originals = _Patch(_install_originals)
-
-
-def returning_saved_originals(recorder: Any) -> None:
-    """While `recorder` lives, `ctx.saved_tensors` gives the very tensors that it has packed.
-
-    Under saved-tensor hooks, autograd makes a new tensor of whatever the unpack hook returns. This
-    patch can go once it stops doing so.
-    """
-    user, _recorders[id(recorder)] = object(), recorder
-    weakref.finalize(recorder, _originals.release, user)
-    _originals.acquire(user)

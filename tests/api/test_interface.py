@@ -17,9 +17,8 @@ SIGNATURES = {
     "while_loop": "(cond_fn, body_fn, state, *, max_steps=None, **options)",
     "checkpoint": "(fn=None, **options)",
     "surrogate_loss": "(loss_fn, state, *, weight=1.0)",
-    "rematerialize": (
-        "(*, memory_budget=None, keep=None, block_size=None, offload='cpu', verify=True)"
-    ),
+    "rematerialize": "(target=None, /, *, memory_budget=None, keep=None, block_size=None, "
+    "offload='cpu', verify=True)",
     "is_recomputing": "()",
     "profile": "(step_fn, init, xs=None, *, dim=0, offload='cpu', preserve=())",
     "plan": "(profile, length, memory_budget)",

@@ -163,7 +163,7 @@ def test_fused_recurrent_layers(dtype):
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
-def test_compiled_code_stays_compiled_and_is_kept(backend):
+def test_compiled_code_stays_compiled_and_is_replayed(backend):
     def scenario(within):
         torch.compiler.reset()
         w, h, graphs = rotation(), leaf(4, 4), torch._dynamo.utils.counters["stats"]
@@ -172,7 +172,7 @@ def test_compiled_code_stays_compiled_and_is_kept(backend):
             for _ in range(8):
                 h = fast(h).exp().sin()
         assert graphs["unique_graphs"] > before["unique_graphs"]
-        assert report is None or "results of compiled code" in report.kept_bytes
+        assert report is None or "results of compiled code" not in report.kept_bytes
         return grads(h.sum(), w)
 
     expected = seeded(scenario, contextlib.nullcontext)

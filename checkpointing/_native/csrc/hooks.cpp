@@ -29,7 +29,7 @@ py::object Recorder::pack(py::handle object, const SaveSite* site) {
   const auto& node = tensor.grad_fn();
   const bool is_output = node && (!site || node->sequence_nr() >= site->first_node);
   if (!is_plain(tensor)) {
-    return call_method(policy_, "pack_unusual", object, is_output);
+    return pack_unusual(object, site, is_output);
   }
   const auto saved = site ? saved_for(tensor) : c10::intrusive_ptr<Saved>();
   if (const auto* meta = torch::autograd::impl::get_autograd_meta(tensor);
@@ -49,6 +49,17 @@ py::object Recorder::pack(py::handle object, const SaveSite* site) {
     entry->identity = py::make_tuple(py::type::handle_of(object), object.attr("__dict__"));
   }
   return wrap({std::move(entry), version_of(tensor), latest_position(), counts_->mass});
+}
+
+// The tensors inside a wrapper are packed like any others.
+py::object Recorder::pack_unusual(py::handle object, const SaveSite* site, bool is_output) {
+  py::dict parts;
+  if (site) {
+    for (auto [name, part] : call_method(policy_, "parts_to_pack", object).cast<py::dict>()) {
+      parts[name] = pack(part, site);
+    }
+  }
+  return call_method(policy_, "pack_unusual", object, is_output, parts);
 }
 
 void Recorder::introduce(const at::Tensor& tensor) {
@@ -80,6 +91,10 @@ c10::intrusive_ptr<Saved> Recorder::saved_for(const at::Tensor& tensor) {
   if (memory.is_input || is_in_a_dataset) {
     return {};
   }
+  if (memory.contents && !memory.current(storage)->is_incomplete &&
+      !call_method(memory.contents, "allows_read", tensor).cast<bool>()) {
+    memory.set_unknown(storage, foreign_);
+  }
   const auto value = memory.current(storage);
   if (!value->why_kept) {
     store_if_needed(tensor, memory, value);
@@ -88,6 +103,9 @@ c10::intrusive_ptr<Saved> Recorder::saved_for(const at::Tensor& tensor) {
   if (!saved) {
     saved = saved_->add(tensor, value, latest_position());
     memory.saved = saved;
+    if (memory.contents && !value->is_incomplete) {
+      saved_->expect_unseen_writes(*saved);
+    }
   }
   return saved;
 }
@@ -96,7 +114,11 @@ py::object Recorder::unpack(py::handle object, bool checks_version, bool is_reco
   raise_deferred();
   const Packed* packed = as_packed(object);
   if (packed == nullptr) {
-    return call_method(policy_, "unpack_unusual", object, checks_version);
+    py::dict parts;
+    for (auto [name, part] : object.attr("parts").cast<py::dict>()) {
+      parts[name] = unpack(part, /*checks_version=*/false, is_recording);
+    }
+    return call_method(policy_, "unpack_unusual", object, checks_version, parts);
   }
   const SavedTensor& entry = *packed->entry;
   if (checks_version && entry.version() != packed->version) {

@@ -35,6 +35,7 @@ void bind_record(py::module_& module) {
       .def_readwrite("prepared", &Counts::prepared)
       .def_readonly("operators", &Counts::operators)
       .def_readonly("recomputed", &Counts::recomputed)
+      .def_readonly("effects", &Counts::effects)
       .def_readonly("mass", &Counts::mass)
       .def_readonly("saved", &Counts::saved)
       .def_readonly("most_saved", &Counts::most_saved)
@@ -48,6 +49,7 @@ void bind_record(py::module_& module) {
 
   py::class_<Value, c10::intrusive_ptr<Value>>(module, "Value", py::module_local())
       .def_readonly("nbytes", &Value::nbytes)
+      .def_readonly("last_read", &Value::last_read)
       .def_property_readonly("position", &Value::position)
       .def_property_readonly("why_kept", [](Value& value) { return none_if_null(value.why_kept); })
       .def_property(
@@ -101,7 +103,15 @@ py::object unpack_hook(Recorder& recorder, py::handle packed) {
   return recorder.unpack(packed, kChecksVersion, /*is_recording=*/save_site(recorder) != nullptr);
 }
 
+struct UnobservedContext {
+  std::optional<Unobserved> guard;
+};
+
 void bind_recorder(py::module_& module) {
+  py::class_<UnobservedContext>(module, "UnobservedContext", py::module_local())
+      .def("__enter__", [](UnobservedContext& context) { context.guard.emplace(); })
+      .def("__exit__", [](UnobservedContext& context, const py::args&) { context.guard.reset(); });
+
   py::class_<Recorder, c10::intrusive_ptr<Recorder>> type(module, "Recorder", py::module_local());
   define_hook<pack_hook>(type, "pack");
   define_hook<unpack_hook<true>>(type, "unpack");
@@ -132,7 +142,14 @@ void bind_recorder(py::module_& module) {
       .def("has_made", &Recorder::has_made)
       .def_readwrite("kept_operators", &Recorder::kept_operators)
       .def("history", &Recorder::history)
-      .def("before_foreign_write", &Recorder::before_foreign_write)
+      .def("is_observing",
+           [](Recorder& recorder) { return save_site(recorder) && !recorder.is_in_a_call(); })
+      .def("unobserved", [](Recorder&) { return std::make_unique<UnobservedContext>(); })
+      .def("value_of", &Recorder::value_of)
+      .def("contents_of", &Recorder::contents_of)
+      .def("set_contents", &Recorder::set_contents)
+      .def("set_unknown", &Recorder::set_unknown)
+      .def("disown", &Recorder::disown)
       .def("plan_replay", &Recorder::plan_replay)
       .def_property(
           "why_paused", [](Recorder& recorder) { return none_if_null(recorder.why_paused); },

@@ -3,6 +3,8 @@
 #include <ATen/SequenceNumber.h>
 #include <ATen/record_function.h>
 
+#include <algorithm>
+
 namespace checkpointing {
 namespace {
 
@@ -20,6 +22,7 @@ struct ThreadState {
   bool was_enabled = false;
   Nested nested = Nested::kAll;
   SaveSite site;
+  OpenCall* opaque = nullptr;  // The innermost opaque call, whose kernel's own calls are watched.
 };
 thread_local ThreadState this_thread;
 
@@ -28,6 +31,8 @@ struct Frame final : at::ObserverContext {
   const ThreadState* thread = &this_thread;
   Nested outer_nested = this_thread.nested;
   SaveSite outer_site = this_thread.site;
+  OpenCall* outer_opaque = this_thread.opaque;
+  size_t workspace_returns = 0;  // This is set for a watched call that returns a workspace.
   int exceptions = std::uncaught_exceptions();
   c10::intrusive_ptr<Recorder>
       recorder;  // This and `call` are set for a call that the recorder sees.
@@ -58,14 +63,41 @@ void with_gil_and_deferred_errors(Recorder& recorder, Work&& work) {
   }
 }
 
+// An opaque call is repeated as a whole, which is wrong if its kernel has an effect of its own.
+std::unique_ptr<Frame> watch(const Operator& op, c10::ArrayRef<c10::IValue> arguments) {
+  const auto is_generator = [](const c10::IValue& argument) { return argument.isGenerator(); };
+  if (op.has_effects || (op.is_random && std::ranges::any_of(arguments, is_generator))) {
+    this_thread.recorder->note_effect();
+  }
+  if (!op.has_workspace) {
+    return nullptr;
+  }
+  auto frame = std::make_unique<Frame>();
+  frame->workspace_returns = op.returns;
+  return frame;
+}
+
+void note_workspaces(const Frame& frame, c10::ArrayRef<c10::IValue> outputs) {
+  if (frame.workspace_returns == 0 || outputs.size() < frame.workspace_returns) {
+    return;
+  }
+  for (const c10::IValue& result : outputs.slice(outputs.size() - frame.workspace_returns + 1)) {
+    if (result.isTensor() && result.toTensor().has_storage()) {
+      frame.outer_opaque->workspaces.push_back(result.toTensor().storage().getWeakStorageImpl());
+    }
+  }
+}
+
 std::unique_ptr<at::ObserverContext> on_start(const at::RecordFunction& observed) {
   ThreadState& thread = this_thread;
-  if (thread.recorder == nullptr || thread.nested == Nested::kNone || Unobserved::is_active()) {
+  if (thread.recorder == nullptr || Unobserved::is_active()) {
     return nullptr;
   }
   const auto local = c10::impl::tls_local_dispatch_key_set();
-  if (thread.nested == Nested::kAboveAutograd &&
-      local.excluded_.has(c10::DispatchKey::AutogradFunctionality)) {
+  const bool is_in_a_kernel = thread.nested == Nested::kNone ||
+                              (thread.nested == Nested::kAboveAutograd &&
+                               local.excluded_.has(c10::DispatchKey::AutogradFunctionality));
+  if (is_in_a_kernel && thread.opaque == nullptr) {
     return nullptr;
   }
   const Operator* op = nullptr;
@@ -73,6 +105,9 @@ std::unique_ptr<at::ObserverContext> on_start(const at::RecordFunction& observed
     op = operator_of(observed);
   } catch (...) {
     with_gil_and_deferred_errors(*thread.recorder, [] { throw; });
+  }
+  if (is_in_a_kernel) {
+    return op ? watch(*op, observed.inputs()) : nullptr;
   }
   if (op && op->is_view && op->written.empty()) {
     return nullptr;
@@ -94,6 +129,8 @@ std::unique_ptr<at::ObserverContext> on_start(const at::RecordFunction& observed
     TensorArguments tensors = tensors_among(*op, arguments);
     frame->recorder = c10::intrusive_ptr<Recorder>::reclaim_copy(thread.recorder);
     frame->call.emplace().op = op;
+    // A checkpointed loop is repeated as a whole too, so any custom operator is watched.
+    thread.opaque = op->is_opaque || op->why_kept ? &*frame->call : nullptr;
     frame->recorder->begin(*frame->call, arguments, std::move(tensors));
   });
   return frame;
@@ -106,8 +143,10 @@ void on_end(const at::RecordFunction& observed, at::ObserverContext* context) {
   }
   this_thread.site = frame->outer_site;
   if (!frame->call) {
+    note_workspaces(*frame, observed.outputs());
     return;
   }
+  this_thread.opaque = frame->outer_opaque;
   this_thread.nested = frame->outer_nested;
   py::gil_scoped_acquire gil;
   with_gil_and_deferred_errors(*frame->recorder, [&] {
@@ -136,6 +175,7 @@ void start_observing(c10::intrusive_ptr<Recorder> recorder) {
   thread.was_enabled = at::isRecordFunctionEnabled();
   at::enableRecordFunction(true);
   thread.site = {};
+  thread.opaque = nullptr;
   thread.recorder = recorder.release();
 }
 

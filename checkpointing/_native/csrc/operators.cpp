@@ -24,7 +24,12 @@ Operator::Operator(c10::OperatorHandle op, py::object python_facts)
       is_view(facts.attr("is_view").cast<bool>()),
       overwrites(facts.attr("overwrites").cast<bool>()),
       gathers(facts.attr("gathers").cast<bool>()),
+      scatters(facts.attr("scatters").cast<bool>()),
       is_random(facts.attr("is_random").cast<bool>()),
+      is_opaque(facts.attr("is_opaque").cast<bool>()),
+      has_effects(facts.attr("has_effects").cast<bool>()),
+      has_repeater(facts.attr("has_repeater").cast<bool>()),
+      leaves_gaps(facts.attr("leaves_gaps").cast<bool>()),
       is_flagged(facts.attr("is_flagged").cast<bool>()),
       has_workspace(facts.attr("has_workspace").cast<bool>()) {}
 

@@ -32,7 +32,12 @@ struct Operator {
   bool is_view;
   bool overwrites;
   bool gathers;
+  bool scatters;
   bool is_random;
+  bool is_opaque;
+  bool has_effects;
+  bool has_repeater;
+  bool leaves_gaps;
   bool is_flagged;
   bool has_workspace;
 };

@@ -33,7 +33,7 @@ struct Operation final : c10::intrusive_ptr_target, SmallObject {
 
   c10::intrusive_ptr<Call> call;
   c10::SmallVector<Input, 2> inputs;  // There is one for each of the call's slots.
-  py::object repeat;                  // If set, it makes the call again with the same draws.
+  py::object repeat;                  // If set, it makes the call again as it was made.
   int64_t position = 0;               // Operations are numbered as they start.
   int64_t mass = 0;                   // The bytes that autograd had saved before it.
   float own_cost = 0;
@@ -91,6 +91,7 @@ struct Counts {
   double recomputed_cost = 0;
   int64_t operators = 0;   // Those recorded, which is also the position of the next one.
   int64_t recomputed = 0;  // Those run again.
+  int64_t effects = 0;     // The calls so far that must never be repeated, such as collectives.
   int64_t mass = 0;        // The bytes of all the storages that autograd has ever saved.
   int64_t saved = 0;       // The part of those that it would hold now.
   int64_t most_saved = 0;

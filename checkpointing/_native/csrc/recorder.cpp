@@ -18,6 +18,24 @@ bool covers_its_storage(const at::Tensor& target, const TensorArguments& tensors
          target.is_non_overlapping_and_dense();
 }
 
+py::list to_python(c10::ArrayRef<c10::IValue> arguments) {
+  py::list converted;
+  for (const c10::IValue& argument : arguments) {
+    converted.append(torch::jit::toPyObject(argument));
+  }
+  return converted;
+}
+
+// Whether the kernel of an opaque call may have left some bytes of that result unwritten.
+bool may_have_gaps(const OpenCall& call, const at::Tensor& result, int index) {
+  // A small result after the first is often a seed or a workspace, which is not always filled.
+  constexpr size_t kSmall = 256;
+  const c10::StorageImpl* storage = result.storage().unsafeGetStorageImpl();
+  return result.nbytes() < storage->nbytes() || (index > 0 && result.nbytes() <= kSmall) ||
+         std::ranges::any_of(
+             call.workspaces, [&](auto& weak) { return weak._unsafe_get_target() == storage; });
+}
+
 // Whether a signal's handler has raised it, as it does `KeyboardInterrupt` or `SystemExit`.
 bool is_interrupt(const std::exception_ptr& error) {
   try {
@@ -45,6 +63,7 @@ void Recorder::begin(OpenCall& call, c10::ArrayRef<c10::IValue> arguments,
   const Operator& op = *call.op;
   call.outer = std::exchange(open_, &call);
   call.why_kept = foreign_;  // This holds if anything below fails.
+  call.effects_before = counts_->effects += op.has_effects;
   find_targets(call, tensors);
   if (!op.is_view) {
     note_streams(arguments, tensors);
@@ -56,7 +75,7 @@ void Recorder::begin(OpenCall& call, c10::ArrayRef<c10::IValue> arguments,
         call_method(policy_, "on_due", context_of(op));
       }
     }
-    if (py::object why = why_not_recorded(op, tensors)) {
+    if (py::object why = why_not_recorded(op, arguments, tensors)) {
       call.why_kept = std::move(why);
       for (const OpenCall::Target& target : call.targets) {
         // Compiled code allocates its buffers unseen, and they must not pass for inputs.
@@ -122,7 +141,8 @@ void Recorder::note_streams(c10::ArrayRef<c10::IValue> arguments, const TensorAr
 }
 
 // Also finds out which of the targets the operator overwrites whole.
-py::object Recorder::why_not_recorded(const Operator& op, TensorArguments& tensors) {
+py::object Recorder::why_not_recorded(const Operator& op, c10::ArrayRef<c10::IValue> arguments,
+                                      TensorArguments& tensors) {
   if (op.why_kept || why_paused) {
     return op.why_kept ? op.why_kept : why_paused;
   }
@@ -136,6 +156,14 @@ py::object Recorder::why_not_recorded(const Operator& op, TensorArguments& tenso
   }
   if (!std::ranges::all_of(tensors, [](auto& argument) { return is_plain(argument.tensor); })) {
     return policy_.attr("UNUSUAL");
+  }
+  for (const TensorArgument& argument : tensors) {
+    if (!c10::GradMode::is_enabled() && op.written.empty() && is_newly_kept(argument.tensor)) {
+      const int64_t results = estimates_.of(policy_, op, arguments, tensors)->results;
+      if (auto why = null_if_none(call_method(policy_, "why_not_read", argument.tensor, results))) {
+        return why;
+      }
+    }
   }
   if (op.gathers && tensors.size() > 1) {
     const auto is_old = [&](const TensorArgument& argument) {
@@ -157,7 +185,9 @@ py::object Recorder::why_not_recorded(const Operator& op, TensorArguments& tenso
     if (!tensor.storage().resizable()) {
       return foreign_;
     }
-    if (op.overwrites && covers_its_storage(tensor, tensors)) {
+    const bool may_fill = op.overwrites || (op.scatters && memory.contents);
+    if (may_fill && covers_its_storage(tensor, tensors) &&
+        (op.overwrites || call_method(policy_, "fills", to_python(arguments)).cast<bool>())) {
       access = Access::kOverwrite;
       uses_a_buffer(tensor, memory, /*writes=*/true);
       continue;
@@ -171,6 +201,16 @@ py::object Recorder::why_not_recorded(const Operator& op, TensorArguments& tenso
     }
   }
   return py::object();
+}
+
+// Whether the region has made the tensor, cannot compute it, and reads it for the first time.
+bool Recorder::is_newly_kept(const at::Tensor& tensor) {
+  Memory* memory = storages_.find(tensor.storage());
+  if (!memory || memory->is_input || std::exchange(memory->is_read, true)) {
+    return false;
+  }
+  return memory->why_kept ||
+         (memory->contents && !call_method(memory->contents, "allows_read", tensor).cast<bool>());
 }
 
 // Whether the tensor is a small part of a storage that the program is filling part by part. Storing
@@ -221,12 +261,9 @@ void Recorder::record(OpenCall& call, c10::ArrayRef<c10::IValue> arguments,
     operation->call = intern_call(calls_, policy_, op, arguments, tensors);
     operation->call->estimate = call.estimate;
   }
-  if (op.is_random) {
-    py::list given;
-    for (const c10::IValue& argument : arguments) {
-      given.append(torch::jit::toPyObject(argument));
-    }
-    operation->repeat = null_if_none(call_method(policy_, "before_draw", op.facts, given));
+  if (op.has_repeater) {
+    operation->repeat =
+        null_if_none(call_method(policy_, "before_call", op.facts, to_python(arguments)));
   }
   auto target = call.targets.begin();
   for (int slot = 0; slot < std::ssize(tensors); ++slot) {
@@ -324,6 +361,9 @@ void Recorder::end(OpenCall& call, const c10::ArrayRef<c10::IValue>* results) {
   open_ = call.outer;
   if (results == nullptr) {
     call.operation.reset();
+  } else if (call.operation && counts_->effects != call.effects_before) {
+    call.operation.reset();
+    call.why_kept = policy_.attr("EFFECTS");
   }
   for (OpenCall::Target& target : call.targets) {
     finish_write(call, target);
@@ -345,9 +385,11 @@ void Recorder::end(OpenCall& call, const c10::ArrayRef<c10::IValue>* results) {
       value->why_kept = foreign_;
     }
   }
-  if (call.operation && call.operation->repeat && !results->empty() && (*results)[0].isTensor()) {
+  if (call.operation && call.operation->repeat) {
     py::object& repeat = call.operation->repeat;
-    repeat = call_method(policy_, "after_draw", repeat, (*results)[0].toTensor());
+    const bool has_result = !results->empty() && (*results)[0].isTensor();
+    const py::object first = has_result ? py::cast((*results)[0].toTensor()) : py::none();
+    repeat = null_if_none(call_method(policy_, "after_call", repeat, first));
   }
   if (results != nullptr) {
     settle_costs(call);
@@ -413,7 +455,9 @@ void Recorder::note_result(OpenCall& call, const at::Tensor& tensor, int index) 
     value = c10::make_intrusive<Value>(storage.nbytes(), call.operation, index);
     memory->set_value(value);
   }
-  value->is_workspace = index > 0 && call.op->has_workspace;
+  const bool has_gaps = call.op->leaves_gaps && may_have_gaps(call, tensor, index);
+  value->is_incomplete |= index == 0 && has_gaps;
+  value->is_workspace = index > 0 && (call.op->has_workspace || has_gaps);
   call.workspace_bytes += value->is_workspace ? value->nbytes : 0;
   memory->version = version_of(tensor);
   previous_bytes_ += value->nbytes;
@@ -438,11 +482,32 @@ void Recorder::cut() {
   pool_.claim(counts_->most_saved);
 }
 
-void Recorder::before_foreign_write(const at::Tensor& tensor) {
-  Memory* memory = is_plain(tensor) ? storages_.find(tensor.storage()) : nullptr;
-  const auto value = memory ? memory->value.lock() : c10::intrusive_ptr<Value>();
-  if (value && value->stored) {
-    call_method(value->stored, "copy_unless_weight");
+c10::intrusive_ptr<Value> Recorder::value_of(const at::Tensor& tensor) {
+  return is_plain(tensor) ? checked(tensor).current(tensor.storage()) : c10::intrusive_ptr<Value>();
+}
+
+py::object Recorder::contents_of(const at::Tensor& tensor) {
+  return none_if_null(checked(tensor).contents);
+}
+
+void Recorder::set_contents(const at::Tensor& tensor, py::object contents) {
+  Memory& memory = checked(tensor);
+  memory.contents = null_if_none(std::move(contents));
+  if (const auto saved = memory.saved.lock(); saved && memory.contents) {
+    saved_->expect_unseen_writes(*saved);
+  }
+}
+
+void Recorder::set_unknown(const at::Tensor& tensor, py::object why) {
+  checked(tensor).set_unknown(tensor.storage(), std::move(why));
+}
+
+void Recorder::disown(const at::Tensor& tensor) {
+  if (const std::unique_ptr<Memory> memory = storages_.take(tensor.storage())) {
+    if (const auto saved = memory->saved.lock()) {
+      saved_->exempt(policy_, *saved);
+    }
+    counts_->ledger.remove(tensor.storage(), 0);
   }
 }
 

@@ -38,6 +38,9 @@ struct OpenCall {
   std::optional<int64_t> gradient_bytes;  // What its node will make, if it has one.
   c10::SmallVector<Target, 1> targets;
   c10::SmallVector<c10::intrusive_ptr<Value>, 2> saved_results;
+  int64_t effects_before = 0;
+  // The storages that its kernel has got from other operators as workspaces.
+  std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> workspaces;
   int64_t first_serial = std::numeric_limits<int64_t>::max();  // Later storages are its own.
 };
 
@@ -54,6 +57,8 @@ class Recorder final : public c10::intrusive_ptr_target {
   // The observer calls these around each operator. `results` is null if the operator has failed.
   void begin(OpenCall& call, c10::ArrayRef<c10::IValue> arguments, TensorArguments tensors);
   void end(OpenCall& call, const c10::ArrayRef<c10::IValue>* results);
+  // An opaque operator's kernel has made a call that must never be repeated.
+  void note_effect() { ++counts_->effects; }
   // An observer cannot fail, so its error waits for the next hook or for the end of the region.
   void defer(std::exception_ptr error);
 
@@ -75,7 +80,12 @@ class Recorder final : public c10::intrusive_ptr_target {
   const Gradients& gradients() const { return gradients_; }
   bool has_made(const at::Tensor& tensor);
   std::pair<std::vector<int64_t>, std::vector<int64_t>> history(size_t length);
-  void before_foreign_write(const at::Tensor& tensor);
+  bool is_in_a_call() const { return open_ != nullptr; }
+  c10::intrusive_ptr<Value> value_of(const at::Tensor& tensor);
+  py::object contents_of(const at::Tensor& tensor);
+  void set_contents(const at::Tensor& tensor, py::object contents);
+  void set_unknown(const at::Tensor& tensor, py::object why);
+  void disown(const at::Tensor& tensor);
   std::unique_ptr<Replay> plan_replay(py::handle object, Span span, int64_t first_mass);
 
   py::object why_paused;
@@ -87,11 +97,13 @@ class Recorder final : public c10::intrusive_ptr_target {
   int64_t context_of(const Operator& op) const;
   void note_streams(c10::ArrayRef<c10::IValue> arguments, const TensorArguments& tensors);
   void find_targets(OpenCall& call, const TensorArguments& tensors);
-  py::object why_not_recorded(const Operator& op, TensorArguments& tensors);
+  py::object why_not_recorded(const Operator& op, c10::ArrayRef<c10::IValue> arguments,
+                              TensorArguments& tensors);
   void record(OpenCall& call, c10::ArrayRef<c10::IValue> arguments, TensorArguments& tensors);
   c10::intrusive_ptr<Value> read(TensorArgument& argument, const Operation& operation);
   void store_if_needed(const at::Tensor& tensor, Memory& memory,
                        const c10::intrusive_ptr<Value>& value);
+  bool is_newly_kept(const at::Tensor& tensor);
   bool uses_a_buffer(const at::Tensor& tensor, Memory& memory, bool writes);
   Memory& checked(const at::Tensor& tensor);
   void before_write(Memory& memory);
@@ -101,6 +113,7 @@ class Recorder final : public c10::intrusive_ptr_target {
   void make_room_for(const OpenCall& call);
   void settle_costs(OpenCall& call);
   void count_result(Memory& memory, const c10::Storage& storage, const Operator* op);
+  py::object pack_unusual(py::handle object, const SaveSite* site, bool is_output);
   c10::intrusive_ptr<Saved> saved_for(const at::Tensor& tensor);
   int64_t latest_position() const { return std::max(cut_position_, counts_->operators - 1); }
 

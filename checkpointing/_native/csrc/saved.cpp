@@ -50,8 +50,12 @@ void Saved::follow(c10::intrusive_ptr<Value> next) {
 
 int Saved::price() const {
   // One that cannot be computed comes first, and is then found to be kept.
-  const float cost = value->operation ? value->operation->cost_now(3) : 0;
-  return static_cast<int>(std::floor(2 * std::log2(cost / static_cast<float>(nbytes + 1) + 1e-9f)));
+  const Operation* operation = value->operation.get();
+  const float cost = operation ? operation->cost_now(3) : 0;
+  // The results of an opaque call come back together, so they are dropped together.
+  const bool is_joint = operation && operation->call->op->is_opaque;
+  const int64_t bytes = std::max(nbytes, is_joint ? operation->call->estimate->results : 0);
+  return static_cast<int>(std::floor(2 * std::log2(cost / static_cast<float>(bytes + 1) + 1e-9f)));
 }
 
 bool Saved::is_source() const {
@@ -162,9 +166,23 @@ void SavedStorages::drop(py::handle policy, int64_t allowance, Span spared) {
   for (auto& [price, queue] : by_price_) {
     take_from(queue, spared, is_enough, [&](const auto& saved) {
       try_to_drop(policy, saved);
+      drop_siblings(policy, *saved);
       retry_credit_ += 4;
       return true;
     });
+  }
+}
+
+// A replay gives all the results of an opaque call, so any that stayed would be in memory twice.
+void SavedStorages::drop_siblings(py::handle policy, Saved& dropped) {
+  const auto operation = dropped.value->operation;
+  if (dropped.state != Saved::State::kDropped || !operation || !operation->call->op->is_opaque) {
+    return;
+  }
+  for (const auto& saved : within({dropped.position, dropped.position}, -1, &dropped)) {
+    if (saved->state == Saved::State::kResident && saved->value->operation == operation) {
+      try_to_drop(policy, saved);
+    }
   }
 }
 
@@ -250,6 +268,12 @@ void SavedStorages::settle(py::handle policy) {
       expect_unseen_writes(*saved);
     }
   }
+}
+
+void SavedStorages::exempt(py::handle policy, Saved& saved) {
+  set_state(saved, Saved::State::kKept);
+  release_tensors(policy, saved);
+  counts_->saved -= std::exchange(saved.nbytes, 0);
 }
 
 void SavedStorages::expect_unseen_writes(Saved& saved) const {

@@ -105,6 +105,9 @@ class SavedStorages final : public c10::intrusive_ptr_target {
   // Lets go of the tensors that the program has let go of, and reports what has to be kept.
   void settle(py::handle policy);
 
+  // It has turned out to be a weight, so it stays as it is and is no longer counted.
+  void exempt(py::handle policy, Saved& saved);
+
   // Sketches a CPU storage before someone else can write to it, so that it is kept if it changes.
   // An accelerator would have to be waited for, so there verification refuses the replay instead.
   void expect_unseen_writes(Saved& saved) const;
@@ -124,6 +127,7 @@ class SavedStorages final : public c10::intrusive_ptr_target {
                         const std::function<bool(const c10::intrusive_ptr<Saved>&)>& take);
   void try_to_drop(py::handle policy, const c10::intrusive_ptr<Saved>& saved,
                    bool offloads = false);
+  void drop_siblings(py::handle policy, Saved& dropped);
   void retry_shared(py::handle policy);
   bool keep_if_not_recomputable(py::handle policy, Saved& saved);
   void keep(py::handle policy, Saved& saved, py::object why);

@@ -64,6 +64,16 @@ Memory& Storages::of(const c10::Storage& storage) {
   return memory;
 }
 
+std::unique_ptr<Memory> Storages::take(const c10::Storage& storage) {
+  const auto found = memories_.find(storage.unsafeGetStorageImpl());
+  if (found == memories_.end()) {
+    return nullptr;
+  }
+  std::unique_ptr<Memory> memory = std::move(found->second);
+  memories_.erase(found);
+  return memory;
+}
+
 void Storages::sweep(int64_t sever_before) {
   // Freeing a value can run Python, which must not find the table in the middle of a change.
   std::vector<c10::intrusive_ptr<Value>> freed;

@@ -39,6 +39,7 @@ struct Memory : SmallObject {
   int partial_writes = 0;  // The writes to small parts of it since its last whole use.
   bool is_buffer = false;  // Such writes are not recorded, and small parts are copied when read.
   bool is_input = false;
+  bool is_read = false;           // An operator has read it without grad.
   bool is_from_function = false;  // A custom Function has made it, and its node is yet to be seen.
   bool is_trusted = false;        // NumPy may share it, but the policy takes no snapshots of it.
 };
@@ -53,6 +54,9 @@ class Storages {
 
   // A storage that has not been met so far comes from outside the region.
   Memory& of(const c10::Storage& storage);
+
+  // Forgets that storage, and hands over what was known of it.
+  std::unique_ptr<Memory> take(const c10::Storage& storage);
 
   // The serial number of the next storage to be met.
   int64_t next_serial() const { return next_serial_; }

@@ -36,6 +36,17 @@ class Accountant:
         self._sites: dict[Any, int] = {}
 
     def open(self, operator: Operator, arguments: list[Any], tensors: list[Argument]) -> Account:
+        key = self._key(operator, arguments, tensors)
+        differentiable = [one.tensor for one in tensors if one.tensor.requires_grad]
+        return Account(key, self._counts.operators, self._note_reads(operator, differentiable))
+
+    def result_bytes(
+        self, operator: Operator, arguments: list[Any], tensors: list[Argument]
+    ) -> int:
+        return self._estimates[self._key(operator, arguments, tensors)].results
+
+    def _key(self, operator: Operator, arguments: list[Any], tensors: list[Argument]) -> Any:
+        """There is an estimate under that key afterwards."""
         shapes = tuple((t.position, tuple(t.tensor.shape), t.tensor.itemsize) for t in tensors)
         integers = {
             position: numbers
@@ -48,8 +59,7 @@ class Accountant:
         key = id(operator), shapes, tuple(integers.items()), is_on_host
         if key not in self._estimates:
             self._estimates[key] = self._policy.estimate(operator, shapes, integers, is_on_host)
-        differentiable = [one.tensor for one in tensors if one.tensor.requires_grad]
-        return Account(key, self._counts.operators, self._note_reads(operator, differentiable))
+        return key
 
     def make_room(self, account: Account | None) -> None:
         estimate = account and self._estimates[account.key]

@@ -56,6 +56,18 @@ class Recorder(Observer):
             largest = max(largest, saved.nbytes)
         return sizes, largest
 
+    def set_contents(self, tensor: Tensor, contents: Any) -> None:
+        memory = self._checked(tensor)
+        memory.contents = contents
+        if contents is not None and (saved := memory.saved()) is not None:
+            self._saved.expect_unseen_writes(saved)
+
+    def disown(self, tensor: Tensor) -> None:
+        if (memory := self._storages.take(tensor.untyped_storage())) is not None:
+            if (saved := memory.saved()) is not None:
+                self._saved.exempt(saved)
+            self._counts.ledger.remove(tensor.untyped_storage(), 0)
+
     def close(self) -> None:
         self._storages.clear()
         self._accountant.gradients.finish()
@@ -71,7 +83,9 @@ class Recorder(Observer):
         with modes.without_function_modes(), modes.without_dispatch_modes():
             is_output, is_plain = self._is_output(tensor), storage_behind(tensor) is not None
         if not is_plain:
-            return self._policy.pack_unusual(tensor, is_output)
+            inner = self._policy.parts_to_pack(tensor) if self._is_open else {}
+            parts = {name: self.pack(part) for name, part in inner.items()}
+            return self._policy.pack_unusual(tensor, is_output, parts)
         with modes.without_function_modes(), modes.without_dispatch_modes():
             saved = self._saved_for(tensor) if self._is_open else None
             if self._is_open and is_in_a_dual_level():
@@ -144,18 +158,24 @@ class Recorder(Observer):
         is_in_a_dataset = not storage.resizable() and 2 * tensor.nbytes < storage.nbytes()
         if memory.is_input or is_in_a_dataset:
             return None
+        watch = None if memory.current(storage).is_incomplete else memory.contents
+        if watch is not None and not watch.allows_read(tensor):
+            memory.set_unknown(storage, self._policy.FOREIGN)
         value = memory.current(storage)
         if value.why_kept is None:
             self._store_if_needed(tensor, memory, value)
         if (saved := memory.saved()) is None:
             saved = self._saved.add(tensor, value, self._latest_position())
             memory.saved = weakref.ref(saved)
+            if watch is not None:
+                self._saved.expect_unseen_writes(saved)
         return saved
 
     @hidden_from_dynamo
     def _unpack(self, packed: Any, checks_version: bool) -> Tensor:
         if not isinstance(packed, Packed):
-            return self._policy.unpack_unusual(packed, checks_version)
+            parts = {name: self._unpack(part, False) for name, part in packed.parts.items()}
+            return self._policy.unpack_unusual(packed, checks_version, parts)
         entry, saved = packed.entry, packed.entry.saved
         with modes.without_function_modes(), modes.without_dispatch_modes():
             tensor, view = entry.tensor, entry.view

@@ -136,6 +136,7 @@ class Counts:
     recomputed_cost: float = 0
     operators: int = 0
     recomputed: int = 0
+    effects: int = 0
     mass: int = 0
     saved: int = 0
     most_saved: int = 0

@@ -1,5 +1,6 @@
 """The half of the recorder that turns observed calls into operations."""
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..._operators import Operator, describe, flat_results
-from ..._tensors import may_repeat_elements, storage_behind
+from ..._tensors import covers_its_storage, storage_behind
 from ..._torch import modes
 from ..._torch.dispatch import DispatchMode, as_without_a_mode, hidden_from_dynamo
 from ..._torch.graph import next_node_number
@@ -17,6 +18,7 @@ from .ledger import SMALL_SITE
 from .record import Access, Argument, Blank, Counts, Input, Operation, Value
 from .storages import Memory, Storages
 from .views import versioned_base, view_of
+from .watcher import Watcher
 
 
 def _tensors_among(operator: Operator, arguments: Sequence[Any]) -> Iterator[Argument]:
@@ -34,7 +36,7 @@ def _covers_its_storage(target: Tensor, tensors: Sequence[Argument]) -> bool:
     """Whether writing all of `target` replaces all of its storage, which the call does not read."""
     storage = target.untyped_storage()
     uses = sum(other.tensor.untyped_storage() is storage for other in tensors)
-    return uses == 1 and target.nbytes == storage.nbytes() and not may_repeat_elements(target)
+    return uses == 1 and covers_its_storage(target)
 
 
 def _with_index(argument: Any) -> Any:
@@ -60,6 +62,7 @@ class Observer(DispatchMode):
         # For each of the latest operations, its context and how the bytes in use change before it.
         self._contexts: list[int] = []
         self._changes = [0]
+        self._autocast: modes.AutocastState = []  # What the latest operator's kernel runs under.
         self._previous = (0, 0)  # The latest operator, and the size of its results.
 
     @classmethod
@@ -93,11 +96,21 @@ class Observer(DispatchMode):
         del self._contexts[:excess], self._changes[:excess]
         return self._contexts, self._changes
 
-    def before_foreign_write(self, tensor: Tensor) -> None:
+    def is_observing(self) -> bool:
+        return self._is_open and modes.is_dispatching_to(self)
+
+    def unobserved(self) -> contextlib.AbstractContextManager[None]:
+        return modes.without_dispatch_modes()
+
+    def value_of(self, tensor: Tensor) -> Value | None:
         storage = storage_behind(tensor)
-        memory = None if storage is None else self._storages.find(storage)
-        if memory and (value := memory.value()) is not None and value.stored is not None:
-            value.stored.copy_unless_weight()
+        return None if storage is None else self._checked(tensor).current(storage)
+
+    def contents_of(self, tensor: Tensor) -> Any:
+        return self._checked(tensor).contents
+
+    def set_unknown(self, tensor: Tensor, why: str) -> None:
+        self._checked(tensor).set_unknown(tensor.untyped_storage(), why)
 
     @hidden_from_dynamo
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -106,6 +119,8 @@ class Observer(DispatchMode):
             self._node_at_latest_operator = next_node_number()
         if not self._is_open or (operator.is_view and not operator.written):
             return operator.call(*args, **kwargs)
+        is_custom = operator.names and op.namespace != "aten"
+        self._autocast = autocast = modes.autocast_state_without_a_mode(op) if is_custom else []
         with modes.without_function_modes(), modes.without_dispatch_modes():
             arguments = operator.in_order(args, kwargs)
             tensors = list(_tensors_among(operator, arguments))
@@ -117,9 +132,18 @@ class Observer(DispatchMode):
             targets = self._before_writes(tensors)
             if not operator.is_view:
                 self._accountant.make_room(account)
+        watcher = Watcher(self._counts)
+        self._counts.effects += operator.has_effects
         try:
-            with as_without_a_mode(op):
-                returned = operator.call(*args, **kwargs)
+            with as_without_a_mode(op), modes.autocasting(autocast):
+                if operator.is_opaque and all(
+                    storage_behind(t.tensor) is not None for t in tensors
+                ):
+                    returned = watcher.call(op, [one.tensor for one in tensors], args, kwargs)
+                else:
+                    returned = operator.call(*args, **kwargs)
+            if watcher.has_seen_effects and not isinstance(outcome, str):
+                outcome = self._policy.EFFECTS
         except BaseException:
             outcome = self._policy.FOREIGN
             raise
@@ -128,7 +152,7 @@ class Observer(DispatchMode):
                 self._finish_writes(operator, targets, outcome)
         if not operator.is_view:
             with modes.without_function_modes(), modes.without_dispatch_modes():
-                sizes = self._note_results(operator, flat_results(returned), outcome)
+                sizes = self._note_results(operator, flat_results(returned), outcome, watcher)
                 operation = None if isinstance(outcome, str) else outcome
                 self._accountant.close(account, operation, *sizes)
         return returned
@@ -150,7 +174,7 @@ class Observer(DispatchMode):
             is_due or counts.has_emptied or context in counts.due_contexts
         ) and self.why_paused is None:
             self._policy.on_due(context)
-        why = self._why_not_recorded(operator, tensors)
+        why = self._why_not_recorded(operator, arguments, tensors)
         # Compiled code allocates its buffers unseen, and they must not pass for inputs.
         for one in tensors if why == self._policy.COMPILED else ():
             storage = None if one.access is Access.READ else storage_behind(one.tensor)
@@ -160,7 +184,9 @@ class Observer(DispatchMode):
         account = self._accountant.open(operator, arguments, tensors) if is_plain else None
         return why or self._record(operator, arguments, tensors, context), account
 
-    def _why_not_recorded(self, operator: Operator, tensors: list[Argument]) -> str | None:
+    def _why_not_recorded(
+        self, operator: Operator, arguments: list[Any], tensors: list[Argument]
+    ) -> str | None:
         """Also finds out which of the targets the operator overwrites whole."""
         policy = self._policy
         if why := operator.why_kept or self.why_paused:
@@ -171,6 +197,11 @@ class Observer(DispatchMode):
             return why
         if any(storage_behind(one.tensor) is None for one in tensors):
             return policy.UNUSUAL
+        for one in tensors if not (torch.is_grad_enabled() or operator.written) else ():
+            if self._is_newly_kept(one.tensor):
+                results = self._accountant.result_bytes(operator, arguments, tensors)
+                if why := policy.why_not_read(one.tensor, results):
+                    return why
         old = sum(self._is_old(one.tensor) for one in tensors) if operator.gathers else 0
         if old > 1 and (why := policy.why_not_gathered(old)):
             return why
@@ -179,7 +210,9 @@ class Observer(DispatchMode):
             memory = self._checked(tensor)
             if not storage.resizable():
                 return policy.FOREIGN
-            if operator.overwrites and _covers_its_storage(tensor, tensors):
+            may_fill = operator.scatters and memory.contents is not None
+            fills = operator.overwrites or (may_fill and policy.fills(arguments))
+            if fills and _covers_its_storage(tensor, tensors):
                 target.access = Access.OVERWRITE
                 self._uses_a_buffer(tensor, memory, writes=True)
                 continue
@@ -189,6 +222,14 @@ class Observer(DispatchMode):
             if self._uses_a_buffer(tensor, memory, writes=True):
                 return policy.BUFFER
         return None
+
+    def _is_newly_kept(self, tensor: Tensor) -> bool:
+        """Whether the region has made it, cannot compute it, and reads it for the first time."""
+        memory = self._storages.find(tensor.untyped_storage())
+        if memory is None or memory.is_input or memory.is_read:
+            return False
+        memory.is_read, contents = True, memory.contents
+        return bool(memory.why_kept or (contents and not contents.allows_read(tensor)))
 
     def _uses_a_buffer(self, tensor: Tensor, memory: Memory, *, writes: bool) -> bool:
         """Whether it is a small part of a storage that the program is filling part by part."""
@@ -236,8 +277,9 @@ class Observer(DispatchMode):
             else:
                 constants[one.position][one.index_in_list] = None
         operation.flags = policy.flags(operator, tensors[0].tensor.dtype if tensors else torch.bool)
-        if operator.is_random:
-            operation.repeat = policy.before_draw(operator, arguments)
+        if operator.has_repeater:
+            with modes.autocasting(self._autocast):
+                operation.repeat = policy.before_call(operator, arguments)
         return operation
 
     def _read(self, argument: Argument, operation: Operation) -> Value:
@@ -326,7 +368,7 @@ class Observer(DispatchMode):
             memory.set_value(Value(storage.nbytes(), outcome, ~slot))
 
     def _note_results(
-        self, operator: Operator, results: list[Any], outcome: Operation | str
+        self, operator: Operator, results: list[Any], outcome: Operation | str, watcher: Watcher
     ) -> tuple[int, int]:
         """Returns the bytes that are new, and the part of them that is a workspace."""
         nbytes, workspace, in_function = 0, 0, is_in_custom_function()
@@ -343,10 +385,13 @@ class Observer(DispatchMode):
                 continue
             memory.contents = operator.contents_in_function if in_function else operator.contents
             memory.set_value(value := Value(storage.nbytes(), outcome, index))
-            value.is_workspace = index > 0 and operator.has_workspace
+            has_gaps = operator.leaves_gaps and watcher.may_have_gaps(result, index)
+            value.is_incomplete |= index == 0 and has_gaps
+            value.is_workspace = index > 0 and (operator.has_workspace or has_gaps)
             workspace += value.nbytes * value.is_workspace
             memory.version = version(result)
         self._previous = id(operator), nbytes
-        if isinstance(outcome, Operation) and outcome.repeat and isinstance(results[0], Tensor):
-            outcome.repeat = self._policy.after_draw(outcome.repeat, results[0])
+        if isinstance(outcome, Operation) and outcome.repeat:
+            first = results[0] if results and isinstance(results[0], Tensor) else None
+            outcome.repeat = self._policy.after_call(outcome.repeat, first)
         return nbytes, workspace

@@ -59,8 +59,11 @@ class Saved:
     @property
     def price(self) -> int:
         """The cost of computing it again for each byte, as twice its binary logarithm."""
-        cost = 0 if self.value.operation is None else self.value.operation.cost_now(3)
-        return math.floor(2 * math.log2(cost / (self.nbytes + 1) + 1e-9))
+        operation, nbytes = self.value.operation, self.nbytes
+        if operation is not None and operation.operator.is_opaque:
+            nbytes = max(nbytes, operation.estimate.results)  # They are dropped together.
+        cost = 0 if operation is None else operation.cost_now(3)
+        return math.floor(2 * math.log2(cost / (nbytes + 1) + 1e-9))
 
     @property
     def is_source(self) -> bool:
@@ -139,7 +142,16 @@ class SavedStorages:
         self._retry_shared()
         if self._counts.in_memory > allowance:
             for saved in sorted(self._resident(spared), key=lambda s: (s.price, s.mass)):
-                if self._counts.in_memory > allowance:
+                if self._counts.in_memory > allowance and saved.state is State.RESIDENT:
+                    self._try_to_drop(saved)
+                    self._drop_siblings(saved)
+
+    def _drop_siblings(self, dropped: Saved) -> None:
+        """A replay gives all the results of an opaque call, so none of them is worth holding."""
+        operation = dropped.value.operation
+        if dropped.state is State.DROPPED and operation and operation.operator.is_opaque:
+            for saved in list(self.all):
+                if saved.state is State.RESIDENT and saved.value.operation is operation:
                     self._try_to_drop(saved)
 
     def offload(self, nbytes: int, least_price: int, spared: Span) -> None:
@@ -164,6 +176,13 @@ class SavedStorages:
         for saved in list(self.all):
             if saved.storage is not None and owners_of(saved.storage):
                 self.expect_unseen_writes(saved)
+
+    def exempt(self, saved: Saved) -> None:
+        """It has turned out to be a weight, so it stays as it is and is no longer counted."""
+        saved.set_state(State.KEPT)
+        self._release_tensors(saved)
+        self._counts.saved -= saved.nbytes
+        saved.nbytes = 0
 
     def expect_unseen_writes(self, saved: Saved) -> None:
         """Sketches a CPU storage before someone else can write to it, so a change is noticed."""

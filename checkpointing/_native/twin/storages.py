@@ -29,6 +29,7 @@ class Memory:
             False  # Such writes are not recorded, and small parts are copied when read.
         )
         self.is_input = False
+        self.is_read = False  # An operator has read it without grad.
         self.is_from_function = (
             False  # A custom Function has made it, whose node is yet to be seen.
         )
@@ -78,6 +79,9 @@ class Storages:
             memory = self.meet(storage)
             memory.is_input, memory.why_kept = True, self._input_reason
         return memory
+
+    def take(self, storage: UntypedStorage) -> Memory | None:
+        return self._memories.pop(storage, None)
 
     def sever(self, position: int) -> None:
         """Later operations cannot reach the earlier values that nothing has needed so far."""

@@ -1,0 +1,79 @@
+"""Patches of PyTorch that stay installed only while a thread needs them."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+
+class _Listeners(threading.local):
+    callbacks: tuple[Callable[..., Any], ...] = ()
+
+
+class Patch:
+    """A change to PyTorch that stays installed while any thread listens to it.
+
+    `install` makes the change, and puts what undoes it on the stack that it is given.
+    """
+
+    def __init__(
+        self, install: Callable[[contextlib.ExitStack], None], module: str = "torch"
+    ) -> None:
+        self.thread = _Listeners()
+        self.module = module  # It can be installed once the program has imported this.
+        self._install, self._undo = install, contextlib.ExitStack()
+        # The lock is reentrant, because the cycle collector can release a user while it is held.
+        self._lock = threading.RLock()
+        self._users: set[object] = set()
+
+    def acquire(self, user: object) -> None:
+        with self._lock:
+            is_first = not self._users
+            self._users.add(user)
+            if is_first:
+                self._install(self._undo)
+
+    def release(self, user: object) -> None:
+        with self._lock:
+            self._users.discard(user)
+            if not self._users:
+                self._undo.close()
+
+    def listen(self, callback: Callable[..., Any]) -> None:
+        self.acquire(callback)
+        self.thread.callbacks = (*self.thread.callbacks, callback)
+
+    def stop_listening(self, callback: Callable[..., Any]) -> None:
+        """It does no harm to call this again, or after `listen` was interrupted."""
+        self.thread.callbacks = tuple(c for c in self.thread.callbacks if c is not callback)
+        self.release(callback)
+
+    @contextlib.contextmanager
+    def listening(self, callback: Callable[..., Any]) -> Iterator[None]:
+        outer, user = self.thread.callbacks, object()
+        try:
+            self.acquire(user)
+            self.thread.callbacks = (*outer, callback)
+            yield
+        finally:
+            self.thread.callbacks = outer
+            self.release(user)
+
+
+Listener = tuple[Patch, Callable[..., Any]]
+
+
+def replace(undo: contextlib.ExitStack, owner: Any, name: str, old: Any, new: Any) -> None:
+    undo.callback(setattr, owner, name, old)
+    setattr(owner, name, new)
+
+
+def override(undo: contextlib.ExitStack, owner: type, name: str, new: Any) -> None:
+    """Hides an attribute that `owner` inherits."""
+
+    def remove() -> None:
+        if vars(owner).get(name) is new:
+            delattr(owner, name)
+
+    undo.callback(remove)
+    setattr(owner, name, new)
