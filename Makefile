@@ -27,7 +27,7 @@ test-simulator: $(VENV)/.has-test
 	$(BIN)/python -m pytest --simulator --twin tests/simulator/test_streams.py
 
 test-ecosystem: $(VENV)/.has-test $(VENV)/.has-ecosystem
-	$(BIN)/python -m pytest -m ecosystem
+	TRITON_INTERPRET=1 $(BIN)/python -m pytest -m ecosystem
 
 test-gpu: $(VENV)/.has-test
 	$(BIN)/python -m tests.gpu_report
@@ -48,6 +48,7 @@ benchmark: $(VENV)/.has-equinox $(VENV)/.has-examples $(VENV)/.has-ecosystem
 	$(BIN)/python -m benchmarks.rematerialize
 	$(BIN)/python -m benchmarks.curves --plot docs/budgets.png
 	$(BIN)/python -m benchmarks.scaling
+	$(BIN)/python -m benchmarks.fine_tuning
 	$(BIN)/python -m benchmarks.libraries
 
 $(BIN)/python:
