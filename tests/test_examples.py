@@ -19,13 +19,17 @@ def launch(name: str, folder: Path, *arguments: str) -> subprocess.CompletedProc
     return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=600)
 
 
-def run(name: str, folder: Path, *arguments: str) -> dict[str, list[float]]:
-    """Checks what holds for every example, and returns the numbers on each `label: ...` line."""
+def figures_of(name: str, folder: Path, *arguments: str) -> dict[str, list[float]]:
+    """The numbers on each `label: ...` line that it prints."""
     done = launch(name, folder, "--device", "cpu", "--out", "pictures", *arguments)
     assert done.returncode == 0, done.stderr
     lines = (line.partition(": ") for line in done.stdout.splitlines())
-    figures = {label: [float(n) for n in re.findall(NUMBER, rest)] for label, _, rest in lines}
+    return {label: [float(n) for n in re.findall(NUMBER, rest)] for label, _, rest in lines}
 
+
+def run(name: str, folder: Path, *arguments: str) -> dict[str, list[float]]:
+    """Also checks what holds for every example of a loop."""
+    figures = figures_of(name, folder, *arguments)
     ours, plain, _ = figures["peak memory"]
     assert 0 < ours < plain / 2
     assert figures["gradient difference from the plain loop"][0] < 1e-4
@@ -89,6 +93,15 @@ def test_diffusion_reward(tmp_path: Path) -> None:
     before, after = figures["mean reward"]
     assert after > before + 0.3
     assert figures["distance from the data"][1] < 0.3
+
+
+@pytest.mark.ecosystem
+def test_fine_tune(tmp_path: Path) -> None:
+    figures = figures_of("fine_tune", tmp_path)
+    assert figures["rematerialize"][0] <= 100 < figures["plain"][0]
+    assert figures["gradient difference from the plain run"][0] < 1e-5
+    before, after = figures["held-out loss"]
+    assert after < before - 0.05
 
 
 def test_spiking_digits(tmp_path: Path) -> None:
