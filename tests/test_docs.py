@@ -50,8 +50,11 @@ def test_a_recipe_gives_the_plain_gradients(block, monkeypatch):
         found += [weight for module in modules for weight in module.parameters()]
         return torch.cat([t.grad.flatten() for t in found if t.is_leaf and t.grad is not None])
 
+    def idle(module=None):
+        return module or contextlib.nullcontext()
+
     ours = seeded(gradients, None)
-    monkeypatch.setattr(checkpointing, "rematerialize", contextlib.nullcontext)
+    monkeypatch.setattr(checkpointing, "rematerialize", idle)
     monkeypatch.setattr(checkpointing, "scan", functools.partial(checkpointing.scan, block_size=0))
     plain = seeded(gradients, None)
     assert (ours - plain).norm() < 1e-5 * plain.norm()
