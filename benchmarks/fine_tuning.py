@@ -32,7 +32,6 @@ def load(name: str, device: str, *, compiles: bool) -> Any:
     base.config.use_cache = False
     model = peft.get_peft_model(base, peft.LoraConfig(target_modules=targets, lora_dropout=0.05))
     for layer in model.modules():
-        # Only its `forward` is compiled, so that the model's own checkpoint goes around that.
         if compiles and isinstance(layer, GradientCheckpointingLayer):
             layer.forward = torch.compile(layer.forward)
     return model.to(device).train()

@@ -18,6 +18,7 @@ import checkpointing
 from .measure import print_table, ratio
 
 RECIPES = Path(__file__).parents[1] / "docs" / "recipes.md"
+LIBRARIES = ("snntorch", "diffusers", "higher", "torchopt", "torchdiffeq", "transformers")
 ROUNDS = 15
 
 
@@ -39,8 +40,10 @@ def seconds(recipe: str, within: Callable[[], Any]) -> float:
 def main() -> None:
     rows, ways = [], (contextlib.nullcontext, checkpointing.rematerialize)
     for recipe in re.findall(r"```python\n(.*?)```", RECIPES.read_text("utf-8"), re.DOTALL):
+        if (library := recipe.split()[1]) not in LIBRARIES:
+            continue
         plain, ours = zip(*([seconds(recipe, way) for way in ways] for _ in range(ROUNDS)))
-        rows.append([recipe.split()[1], f"{min(plain):.3f}", f"{ratio([*ours], [*plain]):.2f}"])
+        rows.append([library, f"{min(plain):.3f}", f"{ratio([*ours], [*plain]):.2f}"])
     print_table(["Recipe", "Plain (s)", "`rematerialize()` / plain"], rows)
 
 

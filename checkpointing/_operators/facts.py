@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._torch.dispatch import hidden_from_dynamo
 from .._torch.library import declares_effects, has_fake_kernel
 from .._torch.objects import native_call, schema_of
 from .contents import Contents, KernelBuffer, Uninitialised
@@ -114,7 +113,6 @@ def describe(op: Any) -> Operator:
     return _known[id(op)]
 
 
-@hidden_from_dynamo
 def describe_by_name(name: str, overload: str) -> Operator:
     """`name` is such as "aten::add". The native recorder asks by this."""
     namespace, _, short = name.partition("::")

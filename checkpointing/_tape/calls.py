@@ -3,6 +3,7 @@
 The call goes through an operator, `checkpointing::call`, so both recorders treat it as any other.
 """
 
+import dataclasses
 import threading
 from collections.abc import Callable, Container, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -27,7 +28,8 @@ class _Slot(NamedTuple):
     window: tuple[Sequence[int], Sequence[int], int] | None
 
 
-class _Again(NamedTuple):
+@dataclasses.dataclass(frozen=True, slots=True)
+class _Again:
     """Makes the call with the tensors that a replay gives to the operator."""
 
     run: Run
@@ -44,7 +46,7 @@ class _Again(NamedTuple):
 
 class _Thread(threading.local):
     first: Callable[[], list[Tensor]]  # These two are set while the operator is being called.
-    again: "_Again"
+    again: Run
 
 
 _thread = _Thread()

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from .._errors import CheckpointError
-from .._operators import Operator, estimate
+from .._operators import Operator, describe_by_name, estimate
 from .._storage import Tier, duplicate, streams
 from .._tensors import SMALL, plain_parts, storage_behind
 from .._torch.compiler import is_called_by_compiled_code, is_called_by_inductor
-from .._torch.dispatch import methods_hidden_from_dynamo
+from .._torch.dispatch import hidden_from_dynamo, methods_hidden_from_dynamo
 from .._torch.graph import backward_id
 from .._torch.modes import (
     autocast_state,
@@ -49,6 +49,8 @@ if TYPE_CHECKING:
     from .._native.extension import Recorder, Value
 
 _MANY_RESULTS = _MANY_WRITES = 8
+
+hidden_from_dynamo(describe_by_name)  # The native recorder calls it, as it calls the tape.
 
 
 @methods_hidden_from_dynamo

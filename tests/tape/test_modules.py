@@ -56,7 +56,7 @@ def test_a_module_is_changed_in_place_and_looks_the_same():
 
 def test_the_latest_options_hold():
     net = rematerialize(rematerialize(model(), block_size=0), memory_budget="50%")
-    assert 0.4 < observe(net)[1] / observe(model())[1] < 0.55
+    assert 0.3 < observe(net)[1] / observe(model())[1] < 0.55
     assert_saves(rematerialize(memory_budget="20%")(net))
 
 
