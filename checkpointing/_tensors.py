@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor, nn
 
-from ._torch.objects import dispatches_in_python, has_no_memory, is_lazy_zero, sparse_parts
+from ._torch.objects import base_of, dispatches_in_python, has_no_memory, is_lazy_zero, sparse_parts
 
 SMALL = 1 << 16  # Up to this many bytes, a copy costs less than finding out whether it is needed.
 
@@ -17,6 +17,11 @@ def is_plain(tensor: Tensor) -> bool:
         and tensor.layout == torch.strided
         and not tensor.is_nested
     )
+
+
+def is_weight(tensor: Tensor) -> bool:
+    base = base_of(tensor)
+    return isinstance(base, nn.Parameter) or (base.requires_grad and base.is_leaf)
 
 
 def storage_behind(tensor: Tensor) -> torch.UntypedStorage | None:

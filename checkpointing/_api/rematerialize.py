@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import os
+import types
 from collections.abc import Callable
 from typing import Any, Literal, ParamSpec, TypeVar, overload
 
@@ -18,7 +19,7 @@ from .._tape.keeping import Keep, parse_keep
 from .._tape.region import recording
 from .._tape.report import Report
 from .._torch.compiler import break_the_graph
-from .._torch.objects import after_replication
+from .._torch.copies import after_shallow_copies
 from .launch import outside_dynamo
 from .options import settings_of
 
@@ -121,7 +122,8 @@ class Rematerializing:
                 "the call has returned. Put `with rematerialize():` around the code that "
                 "consumes it."
             )
-        if isinstance(getattr(target, "__self__", None), nn.Module):
+        if inspect.ismethod(target) and isinstance(target.__self__, nn.Module):
+            after_shallow_copies(target.__self__, _rebind)
             return _Method(target, self)
 
         @functools.wraps(target)
@@ -144,31 +146,28 @@ class Rematerializing:
         for name in [name for name in ("forward", "training_step") if hasattr(module, name)]:
             method = getattr(module, name)
             method = method.__wrapped__ if isinstance(method, _Method) else method
-            vars(module)[name] = method if self.options["block_size"] == 0 else self(method)
-        after_replication(module, self._around_replica)
+            vars(module).pop(name, None)
+            if self.options["block_size"] != 0:
+                vars(module)[name] = self(method)
+            elif method != getattr(module, name, None):
+                vars(module)[name] = method
         return module
-
-    def _around_replica(self, replica: nn.Module) -> None:
-        """`nn.DataParallel` has copied the attributes, which are bound to the original."""
-        if isinstance(vars(replica).get("forward"), _Method):
-            del vars(replica)["forward"]
-            vars(replica)["forward"] = self(replica.forward)
 
 
 class _Method:
     """A module's method as a region. Unlike a closure, it is copied and pickled with its module."""
 
-    def __init__(self, method: Callable[..., Any], region: Rematerializing) -> None:
+    def __init__(self, method: types.MethodType, region: Rematerializing) -> None:
         functools.update_wrapper(self, method, updated=())
         self.__wrapped__, self.__signature__ = method, inspect.signature(method)
-        self._region = region
+        self.region = region
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled() or torch.compiler.is_exporting():
             return self.__wrapped__(*args, **kwargs)
         if torch.compiler.is_compiling():
             break_the_graph("rematerialize runs between graphs, so compile the layers inside it.")
-        with self._region.another():
+        with self.region.another():
             return _call(self.__wrapped__, args, kwargs)
 
     def __getattr__(self, name: str) -> Any:
@@ -182,8 +181,15 @@ class _Method:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A saved model names only the public function, so later releases can load it."""
-        again = functools.partial(rematerialize, **self._region.options)
+        again = functools.partial(rematerialize, **self.region.options)
         return functools.partial.__call__, (again, self.__wrapped__)
+
+
+def _rebind(original: nn.Module, shallow_copy: nn.Module) -> None:
+    for name, item in list(vars(shallow_copy).items()):
+        if isinstance(item, _Method) and item.__wrapped__.__self__ is original:
+            own = types.MethodType(item.__wrapped__.__func__, shallow_copy)
+            vars(shallow_copy)[name] = _Method(own, item.region)
 
 
 def _call(method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

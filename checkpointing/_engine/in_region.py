@@ -15,8 +15,7 @@ from .._storage import duplicate, open_tier
 from .._tape import calls, errors, reasons
 from .._tape.hiding import unobserved_by
 from .._tape.region import open_region
-from .._tape.stored import is_weight
-from .._tensors import covers_its_storage, is_plain
+from .._tensors import covers_its_storage, is_plain, is_weight
 from .._torch.modes import as_at_the_top_level
 from .._tree import Nest, Structure, flatten
 from .backward import BackwardPass

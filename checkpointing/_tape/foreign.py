@@ -12,13 +12,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from .._tensors import SMALL, storage_behind, whole
+from .._tensors import SMALL, is_weight, storage_behind, whole
 from .._torch import region_patches
 from .._torch.dispatch import methods_hidden_from_dynamo
 from .._torch.patching import Listener
 from . import reasons
 from .hiding import unobserved_by
-from .stored import is_weight
 from .verification import sketch_on_host
 
 if TYPE_CHECKING:

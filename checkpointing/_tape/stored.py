@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from torch import Tensor, nn
 
 from .._storage import Held, Tier
-from .._tensors import SMALL, storage_behind
+from .._tensors import SMALL, is_weight, storage_behind
 from .._torch.dispatch import hidden_from_dynamo
 from .._torch.modes import without_dispatch_modes, without_function_modes
 from .._torch.objects import base_of, owners_of, version
@@ -15,11 +15,6 @@ from .usage import Usage
 
 if TYPE_CHECKING:
     from .._native.extension import Value
-
-
-def is_weight(tensor: Tensor) -> bool:
-    base = base_of(tensor)
-    return isinstance(base, nn.Parameter) or (base.requires_grad and base.is_leaf)
 
 
 class StoredValue:

@@ -14,7 +14,7 @@ from torch import Tensor
 from .._errors import CheckpointError
 from .._operators import Operator, describe_by_name, estimate
 from .._storage import Tier, duplicate, streams
-from .._tensors import SMALL, plain_parts, storage_behind
+from .._tensors import SMALL, is_weight, plain_parts, storage_behind
 from .._torch.compiler import is_called_by_compiled_code, is_called_by_inductor
 from .._torch.dispatch import hidden_from_dynamo, methods_hidden_from_dynamo
 from .._torch.graph import backward_id
@@ -40,7 +40,7 @@ from .ordering import Ordering
 from .pinning import Pinning
 from .restoring import Restorer
 from .room import NOTHING, Room
-from .stored import StoredValue, is_weight
+from .stored import StoredValue
 from .storing import Storer
 from .undroppable import Undroppable
 from .usage import Counted, Usage, is_library

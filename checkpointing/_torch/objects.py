@@ -120,23 +120,6 @@ def after_initialisation(module: Any, callback: Callable[[], None]) -> None:
     module.initialize_parameters = initialise
 
 
-class _Replicating:
-    def __init__(self, module: nn.Module, callback: Callable[[nn.Module], None]) -> None:
-        self._module, self._callback = module, callback
-
-    def __call__(self) -> nn.Module:
-        self._callback(replica := type(self._module)._replicate_for_data_parallel(self._module))
-        return replica
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return getattr, (self._module, "_replicate_for_data_parallel")
-
-
-def after_replication(module: nn.Module, callback: Callable[[nn.Module], None]) -> None:
-    """Shows `callback` each replica that `nn.DataParallel` makes. A copy of `module` does not."""
-    vars(module)["_replicate_for_data_parallel"] = _Replicating(module, callback)
-
-
 def compiled_original(function: Callable[..., Any]) -> Any:
     """The function that `torch.compile` has wrapped as `function`, if it has."""
     return vars(function).get("_torchdynamo_orig_callable")

@@ -73,16 +73,21 @@ def test_a_saved_model_names_only_the_public_function():
     assert [name for name in names if "checkpointing" in str(name)] == ["checkpointing"]
 
 
-def test_a_replica_of_data_parallel_uses_its_own_weights():
-    replica = rematerialize(Layer())._replicate_for_data_parallel()
-    assert replica.forward.__wrapped__.__self__ is replica
+@pytest.mark.parametrize("first", [lambda net: net, copy.copy, copy.deepcopy], ids=range(3))
+@pytest.mark.parametrize("clone", [copy.copy, lambda net: net._replicate_for_data_parallel()])
+def test_a_shallow_copy_is_a_region_of_its_own_attributes(clone, first):
+    original, x = first(rematerialize(nn.Threshold(0.0, 1.0))), -torch.ones(2)
+    other = clone(original)
+    other.value = 2.0
+    assert not inspect.ismethod(other.forward)
+    assert (original(x).tolist(), other(x).tolist()) == ([1, 1], [2, 2])
 
 
 def test_block_size_zero_undoes_it():
     layer, x = rematerialize(Layer()), torch.ones(2, 64)
     with pytest.raises(AttributeError, match="block_size=0"):
         torch.jit.script(layer)
-    assert inspect.ismethod(rematerialize(layer, block_size=0).forward)
+    assert "forward" not in vars(rematerialize(layer, block_size=0))
     assert_same(layer(x), Layer.forward(layer, x))
 
 
