@@ -73,7 +73,7 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--models", nargs="*", choices=MODELS, default=list(MODELS))
     parser.add_argument("--tokens", type=int, default=256, help="in each of two sequences")
-    parser.add_argument("--rounds", type=int, default=5, help="timed runs of each method")
+    parser.add_argument("--rounds", type=int, default=7, help="timed runs of each method")
     options = parser.parse_args()
     warnings.filterwarnings("ignore", "fan_in_fan_out")
     rows = [

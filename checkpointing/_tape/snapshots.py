@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from .._storage import duplicate
-from .._tensors import SMALL
+from .._tensors import SMALL, is_weight
 from .._torch.objects import owners_of, version, version_witness_below_autograd
 from . import errors, reasons
 from .budget import Budget
-from .stored import StoredValue, is_weight
+from .stored import StoredValue
 from .usage import Counted, Usage
 
 _ROOM_FOR_INPUTS = 1 << 20  # Small inputs have this much, and other inputs as much again.
