@@ -5,6 +5,7 @@ import functools
 import inspect
 import os
 import types
+import weakref
 from collections.abc import Callable
 from typing import Any, Literal, ParamSpec, TypeVar, overload
 
@@ -28,6 +29,7 @@ R = TypeVar("R")
 M = TypeVar("M", bound=nn.Module)
 
 _RUNS_LATER = (inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction)
+_decorated: weakref.WeakSet[Callable[..., Any]] = weakref.WeakSet()
 
 
 @overload
@@ -131,6 +133,7 @@ class Rematerializing:
             with self.another():
                 return target(*args, **kwargs)
 
+        _decorated.add(rematerialized)
         return rematerialized
 
     def another(self) -> "Rematerializing":
@@ -145,12 +148,14 @@ class Rematerializing:
             return module
         for name in [name for name in ("forward", "training_step") if hasattr(module, name)]:
             method = getattr(module, name)
-            method = method.__wrapped__ if isinstance(method, _Method) else method
-            vars(module).pop(name, None)
+            if isinstance(method, _Method) or (inspect.isfunction(method) and method in _decorated):
+                method = vars(method)["__wrapped__"]
             if self.options["block_size"] != 0:
                 vars(module)[name] = self(method)
-            elif method != getattr(module, name, None):
-                vars(module)[name] = method
+            elif name in vars(module):
+                del vars(module)[name]
+                if method != getattr(module, name, None):
+                    vars(module)[name] = method
         return module
 
 

@@ -65,29 +65,23 @@ class LoopInRegion:
         # The record must not hold the stored states, which hold the record.
         bare = dataclasses.replace(result, checkpoints=Checkpoints(open_tier(None)))
         weights = self._weights(result)
-        sizes = [(weight, weight.untyped_storage().nbytes()) for weight in weights]
-        again = functools.partial(_run_again, bare, sizes, *checkpoints.layout_at(0), results)
+        again = functools.partial(_run_again, bare, weights, *checkpoints.layout_at(0), results)
         initial = [tensor.detach() for tensor in self._tensors]
         copies = {id(copy): duplicate(initial[leaf]) for leaf, copy in start.items()}
         packed = {key: recorder.pack(copy) for key, copy in copies.items()}
-        calls.record(lambda: tensors, again, [*initial, *weights], (), result.length)
+        calls.record(lambda: tensors, again, initial, (), result.length)
         stored = {id(copy) for state in states.values() for copy in state.values()}
         packed |= {id(tensor): recorder.pack(tensor) for tensor in tensors if id(tensor) in stored}
         checkpoints.lend(packed, recorder.unpack_unchecked)
 
-    def _weights(self, result: ForwardResult) -> list[Tensor]:
-        """The steps read these where they are, so the record must notice if a hook frees one."""
+    def _weights(self, result: ForwardResult) -> list[tuple[Tensor, int]]:
+        """The weights that the steps can reach, which hooks may release, and their sizes now."""
         assert self._region is not None
-        recorder, inventory = self._region.recorder, result.replay.state.inventory
-        reached = {
-            id(t): t for t in (*result.inputs.captured.values(), *inventory.tensors.values())
-        }
-        with unobserved_by(recorder):
-            weights = [t for t in reached.values() if is_plain(t) and is_weight(t)]
-            for weight in weights:
-                if (value := recorder.value_of(weight)) is not None and value.why_kept is None:
-                    recorder.set_unknown(weight, reasons.INPUT)
-        return weights
+        reached = *result.inputs.captured.values(), *result.replay.state.inventory.tensors.values()
+        with unobserved_by(self._region.recorder):
+            storages = {t: t.untyped_storage() for t in reached if is_plain(t) and is_weight(t)}
+        self._region.usage.weights_of_loops.update({id(s): s for s in storages.values()})
+        return [(weight, storage.nbytes()) for weight, storage in storages.items()]
 
     def _current_values(self) -> list[Any]:
         assert self._region is not None
@@ -109,7 +103,7 @@ def _run_again(
     structure: Structure,
     requires_grad: list[bool],
     results: list[_Result],
-    arguments: list[Tensor],
+    initial: list[Tensor],
 ) -> list[Tensor]:
     if any(weight.untyped_storage().nbytes() < nbytes for weight, nbytes in weights):
         raise errors.not_gathered()
@@ -117,7 +111,7 @@ def _run_again(
         guard.before_backward()
     found: list[Tensor] = []
     with as_at_the_top_level(), torch.no_grad(), result.replay.state.backward_pass():
-        tensors = [duplicate(t).requires_grad_(flag) for t, flag in zip(arguments, requires_grad)]
+        tensors = [duplicate(t).requires_grad_(flag) for t, flag in zip(initial, requires_grad)]
         steps = BackwardPass(result, Cotangents({}, {}), Wanted(result.inputs, []))
         steps.start_from(Nest(tensors, structure, {}))
         for position, leaf, shape, strides in results:

@@ -28,7 +28,7 @@ class Listening:
             (region_patches.hook_allowance, allows_hooks),
             *self._writes.listeners(),
             *Kernels(recorder, usage).listeners(),
-            *Releases(recorder, tape).listeners(),
+            *Releases(recorder, tape, usage).listeners(),
         ]
 
     def start(self) -> None:

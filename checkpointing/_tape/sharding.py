@@ -17,6 +17,7 @@ from .._torch.dispatch import methods_hidden_from_dynamo
 from .._torch.patching import Listener
 from . import errors
 from .hiding import unobserved_by
+from .usage import Usage
 
 if TYPE_CHECKING:
     from .._native.extension import Recorder, Value
@@ -49,8 +50,8 @@ class AwaitedWeight:
 
 @methods_hidden_from_dynamo
 class Releases:
-    def __init__(self, recorder: "Recorder", tape: "Tape") -> None:
-        self._recorder, self._tape = recorder, tape
+    def __init__(self, recorder: "Recorder", tape: "Tape", usage: Usage) -> None:
+        self._recorder, self._tape, self._usage = recorder, tape, usage
 
     def listeners(self) -> list[Listener]:
         return [
@@ -64,6 +65,7 @@ class Releases:
                 base = whole(storage).data  # Any version but the first would count as a write.
                 if (value := self._recorder.value_of(base)) is not None:
                     self._before_freeing(value, base)
+                self._cut_after_loops(storage)
         return run(storage, nbytes)
 
     def _before_freeing(self, value: "Value", base: Tensor) -> None:
@@ -80,6 +82,8 @@ class Releases:
         if isinstance(data, Tensor) and self._recorder.is_observing():
             with unobserved_by(self._recorder):
                 found = self._released(weight, data)
+                if data.numel() < weight.numel():
+                    self._cut_after_loops(storage_behind(weight))
         run(weight, data)
         if found is not None:
             with unobserved_by(self._recorder):
@@ -90,7 +94,11 @@ class Releases:
             value.stored = AwaitedWeight(base.untyped_storage(), value.nbytes, parameter)
             value.sever()
             self._recorder.disown(base)
-        self._tape.cut_for_good()  # Even if the record has a copy, a loop reads the weight itself.
+            self._tape.cut_for_good()
+
+    def _cut_after_loops(self, released: UntypedStorage | None) -> None:
+        if self._usage.weights_of_loops.pop(id(released), None) is not None:
+            self._tape.cut_for_good()
 
     def _released(self, weight: nn.Parameter, data: Tensor) -> tuple["Value", Tensor] | None:
         """Its value and its storage, if it is about to get a shard or a placeholder for those."""

@@ -44,6 +44,8 @@ class Usage:
         self.sites = ["tensors of under 4 KiB", "copies and recomputed states"]
         # The stored value that was last put in each storage, by the storage's id.
         self.stored_in: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        # A replay of a loop reads these storages itself. They are keyed by their ids.
+        self.weights_of_loops: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.largest_call = 0  # The most that one call of compiled code has returned.
         self.samples: list[Sample] = []
         self.states_at_peak, self.kept_at_peak = 0, Counter[str]()

@@ -234,3 +234,18 @@ def test_an_empty_buffer_with_a_repeated_index_is_kept():
         return h + 0.1 * F.pad(buffer[:-2].sin(), (0, 0, 0, 2))
 
     assert any("foreign" in why for why in assert_matches(layer).kept_bytes)
+
+
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_a_weight_that_a_checkpoint_can_reach_and_does_not_use_may_be_updated(requires_grad):
+    def gradient(region):
+        torch.manual_seed(0)
+        layer, start = nn.Linear(128, 128), leaf(256, 128)
+        layer.unused, h = nn.Parameter(torch.ones(128, 128), requires_grad), start
+        with region:
+            for _ in range(30):
+                h = h + checkpoint(layer)(h).sin()
+        layer.unused.detach().add_(1)
+        return torch.autograd.grad(h.sum(), start)
+
+    assert_same(gradient(rematerialize()), gradient(contextlib.nullcontext()))

@@ -89,6 +89,8 @@ def test_block_size_zero_undoes_it():
         torch.jit.script(layer)
     assert "forward" not in vars(rematerialize(layer, block_size=0))
     assert_same(layer(x), Layer.forward(layer, x))
+    layer.forward = assigned = lambda h: h
+    assert rematerialize(rematerialize(layer), block_size=0).forward is assigned
 
 
 @pytest.mark.slow
