@@ -3,7 +3,6 @@
 import ctypes
 import dataclasses
 import gc
-import itertools
 import json
 import os
 import re
@@ -107,9 +106,24 @@ def tensor_peak_of(run: Callable[[], object], device: str) -> float:
     profile._parse_kineto_results = lambda *_: []  # Only the raw events are needed.
     with profile:
         run()
-    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
-    changes = (event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))
-    return max(itertools.accumulate(changes, initial=0)) / MIB
+    events, allocations = list(profile.kineto_results.experimental_event_tree()), []
+    for event in events:
+        events.extend(event.children)
+        if event.tag == torch._C._profiler._EventType.Allocation:
+            allocations.append(event)
+    # The profiler also reports the release of blocks that it saw in earlier runs, and of later
+    # blocks at their addresses. Those would lower the peak whenever the cycle collector ran.
+    live: dict[int, int] = {}
+    total = peak = 0
+    for event in sorted(allocations, key=lambda event: event.start_time_ns):
+        block = event.extra_fields
+        if block.alloc_size > 0:
+            live[block.ptr] = block.alloc_size
+            total += block.alloc_size
+            peak = max(peak, total)
+        else:
+            total -= live.pop(block.ptr, 0)
+    return peak / MIB
 
 
 def print_table(heading: Sequence[str], rows: Sequence[Sequence[str]]) -> None:

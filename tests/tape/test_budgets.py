@@ -49,6 +49,12 @@ class Job:
         return self.peak(rematerialize(memory_budget=budget, **options))
 
 
+def test_the_measured_peak_ignores_what_an_earlier_measurement_left():
+    left = []
+    tensor_peak_of(lambda: left.append(torch.empty(MIB, dtype=torch.uint8)), "cpu")
+    assert tensor_peak_of(lambda: (left.clear(), torch.empty(MIB, dtype=torch.uint8)), "cpu") == 1
+
+
 def stack(layers=16, vocabulary=0, around=lambda block, h: block(h)):
     def make():
         inner = nn.Linear(64, 256, bias=False), nn.GELU(), nn.Linear(256, 64, bias=False)
