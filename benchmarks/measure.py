@@ -106,6 +106,11 @@ def tensor_peak_of(run: Callable[[], object], device: str) -> float:
     profile._parse_kineto_results = lambda *_: []  # Only the raw events are needed.
     with profile:
         run()
+    return peak_bytes_in(profile) / MIB
+
+
+def peak_bytes_in(profile: Any) -> int:
+    """The most bytes that the blocks allocated during a memory profile took at once."""
     events, allocations = list(profile.kineto_results.experimental_event_tree()), []
     for event in events:
         events.extend(event.children)
@@ -123,7 +128,7 @@ def tensor_peak_of(run: Callable[[], object], device: str) -> float:
             peak = max(peak, total)
         else:
             total -= live.pop(block.ptr, 0)
-    return peak / MIB
+    return peak
 
 
 def print_table(heading: Sequence[str], rows: Sequence[Sequence[str]]) -> None:

@@ -13,6 +13,7 @@ import pytest
 import torch
 from torch import nn
 
+from benchmarks.measure import peak_bytes_in
 from checkpointing import CheckpointError, gradient_checkpointing, scan, while_loop
 from tests.storage.stand_in import StandIn
 
@@ -75,9 +76,7 @@ class Case:
         with torch.autograd.profiler.profile(profile_memory=True) as record:
             actual = self.gradients(loop)
         torch.testing.assert_close(actual, expected)
-        events = [e for e in record.kineto_results.events() if e.name() == "[memory]"]
-        events.sort(key=lambda event: event.start_ns())
-        return max(itertools.accumulate(event.nbytes() for event in events))
+        return peak_bytes_in(record)
 
     def least(self, **options):
         with pytest.raises(CheckpointError, match=r"memory_budget=1 .* too small") as refusal:

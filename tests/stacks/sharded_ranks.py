@@ -14,6 +14,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
+from benchmarks.measure import peak_bytes_in
 from checkpointing import checkpoint, rematerialize
 
 from ..tape.test_sharding import Product
@@ -141,9 +142,8 @@ def observe(name, rank, is_plain):
             with contextlib.nullcontext() if is_plain else rematerialize(memory_budget=budget):
                 loss = model(x.requires_grad_()).square().mean()
             loss.backward()
-        events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
-        sizes = torch.tensor([event.nbytes() for event in events if event.name() == "[memory]"])
-        peaks.append(int(sizes.cumsum(0).max()))
+        peaks.append(peak_bytes_in(profile))
+        events = profile.kineto_results.events()
         gradients = [whole(weight.grad) for weight in model.parameters()]
         found.append((gradients, sum(event.name().startswith("c10d::") for event in events)))
     return found[-2:], max(peaks[-2:])
