@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from checkpointing import CheckpointError, gradient_checkpointing, scan
 from tests.fixtures import double_precision
-from tests.oracle import grads, leaf, matches, matches_or_refuses, rotation
+from tests.oracle import grads, leaf, matches, rotation
 
 __all__ = ["double_precision"]
 
@@ -173,7 +173,7 @@ def test_captured_tensor_that_gains_a_graph_through_the_state():
         w, constant = leaf(4), torch.zeros(4)
         return loop(torch.zeros(4), lambda h: (h.add_(w), constant)[1], 2).requires_grad
 
-    matches_or_refuses(scenario)
+    matches(scenario)
 
 
 def test_y_that_a_later_step_updates_is_refused():

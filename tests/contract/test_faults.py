@@ -21,7 +21,7 @@ from tests.oracle import (
     grads,
     leaf,
     matches,
-    matches_or_refuses,
+    refuses,
     rotation,
     scan_matches,
 )
@@ -30,10 +30,10 @@ lengths = pytest.mark.parametrize("steps", [12, 250])
 
 
 def added_mib(setup, run):
-    """What `run` adds to a fresh process's peak. A refusal counts as nothing."""
+    """What `run` adds to a fresh process's peak."""
     program = f"""
 import numpy as np, torch
-from checkpointing import CheckpointError, scan
+from checkpointing import scan
 size = lambda key: next(int(l.split()[1]) for l in open("/proc/self/status") if key in l) / 1024
 w = torch.tensor(0.9, requires_grad=True)
 warm = scan(lambda h, _: (torch.sin(h * w), h[:2]), torch.ones(4), length=210, memory_budget="1MB")
@@ -41,11 +41,8 @@ warm[1].sum().backward()
 {setup}
 open("/proc/self/clear_refs", "w").write("5")
 before = size("VmRSS")
-try:
-    {run}
-    print(size("VmHWM") - before)
-except CheckpointError:
-    print(0)
+{run}
+print(size("VmHWM") - before)
 """
     env = {**os.environ, "MALLOC_MMAP_THRESHOLD_": "16384"}
     return float(subprocess.check_output([sys.executable, "-c", program], env=env))
@@ -67,7 +64,7 @@ def test_truncation_by_a_counter_outside_the_state(steps):
 
         return grads(loop((torch.ones(4), torch.zeros(())), body, steps)[1], w)
 
-    matches_or_refuses(scenario)
+    refuses(scenario, "different autograd graph")
 
 
 def test_hook_that_adds_zeros_is_removed_before_backward():
@@ -88,7 +85,7 @@ def test_straight_through_temperature_is_rebound_before_backward():
             total = total + loop(torch.zeros(4), body, 12)[0]
         return grads(total, w)
 
-    matches_or_refuses(scenario)
+    matches(scenario)
 
 
 def test_cached_parametrization_around_the_loop():
@@ -132,7 +129,7 @@ def test_state_tensors_related_through_a_long_history():
 
         return grads(loop((a, b), body, 1)[0].sum(), start)
 
-    matches_or_refuses(scenario)
+    refuses(scenario, "reaches back")
 
 
 def test_under_the_profiler_with_stacks():
@@ -173,12 +170,9 @@ def test_traced_module():
     matches(scenario)
 
 
-def test_distribution_as_y_is_right_or_refused():
+def test_distribution_as_y():
     step = lambda h, x: (h + x, torch.distributions.Normal(h + x, 1.0))
-    try:
-        _, stacked = checkpointing.scan(step, leaf(3), torch.randn(50, 3))
-    except (checkpointing.CheckpointError, TypeError):
-        return
+    _, stacked = checkpointing.scan(step, leaf(3), torch.randn(50, 3))
     assert stacked.batch_shape == (50, 3)
 
 
@@ -248,12 +242,14 @@ def test_result_kept_on_the_module_does_not_keep_earlier_loops():
     assert [ref() for ref in inputs[:-1]] == [None] * 3
 
 
+@pytest.mark.slow
 def test_y_is_a_slice_of_the_state():
     step = "lambda h, _: (h := torch.sin(h * w), h[:4])"
     run = f"scan({step}, h, length=1000, memory_budget='8 MiB')[1].sum().backward()"
     assert added_mib("h = torch.randn(1 << 16)", run) < 12
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "holds",
     ["cell.register_buffer('table', torch.ones(10 << 18))", "cell.data = np.ones(10 << 20)"],

@@ -14,7 +14,7 @@ from torch import nn
 
 import checkpointing
 from checkpointing import gradient_checkpointing
-from tests.oracle import grads, leaf, matches, matches_or_refuses, plain_loop, rotation
+from tests.oracle import grads, leaf, matches, plain_loop, refuses, rotation
 
 
 def test_every_length_and_block_size():
@@ -191,7 +191,7 @@ def test_own_generator(declared):
         out = loop(h, body, 10, **({"preserve": [generator]} if declared else {}))
         return grads(out.sum(), w, h), torch.rand(2, generator=generator)
 
-    (matches if declared else matches_or_refuses)(scenario)
+    matches(scenario)
 
 
 def test_batch_norm_statistics_advance_once_a_step():
@@ -308,7 +308,7 @@ def test_tensor_that_escapes_the_body_is_never_silently_cut():
         out = loop(h, body, 10)
         return grads(out.sum() + torch.stack(outputs).square().sum(), w, h)
 
-    matches_or_refuses(scenario)
+    refuses(scenario, "left the loop's body")
 
 
 def test_variable_rebound_before_backward_is_never_silently_used():
@@ -319,7 +319,7 @@ def test_variable_rebound_before_backward_is_never_silently_used():
             out = loop(out, lambda h: torch.sin(h @ w), 7)
         return grads(out.sum(), *weights, h)
 
-    matches_or_refuses(scenario)
+    matches(scenario)
 
 
 def test_weight_changed_before_backward_raises():

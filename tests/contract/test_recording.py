@@ -1,6 +1,7 @@
 """`rematerialize` changes nothing that the program can see, and its verification is not fooled."""
 
 import contextlib
+import os
 import random
 
 import numpy as np
@@ -47,7 +48,7 @@ def test_a_replay_that_gives_nan_does_not_verify():
         bias.data.fill_(float("nan"))
         return grads(h.sum(), w)
 
-    rematerialized_agrees(scenario, may_refuse=True)
+    rematerialized_agrees(scenario)
 
 
 @contextlib.contextmanager
@@ -114,7 +115,7 @@ def test_foreach_update_of_a_saved_tensor_raises_as_it_does_plainly(update):
 
 @pytest.mark.parametrize("through", ["numpy", "data"])
 @pytest.mark.host
-def test_next_batch_staged_before_backward_under_bfloat16_is_right_or_refused(through):
+def test_next_batch_staged_before_backward_under_bfloat16(through):
     """Sums of pixels and of ReLUs are within 5% for any two batches, so sums would not tell."""
 
     def scenario(within):
@@ -132,7 +133,11 @@ def test_next_batch_staged_before_backward_under_bfloat16_is_right_or_refused(th
             x.data.uniform_()
         return grads(loss, layers[0].weight)
 
-    rematerialized_agrees(scenario, may_refuse=True)
+    # The Python recorder computes the batch's cast again, from the new batch.
+    is_refused = through == "data" and os.environ.get("CHECKPOINTING_RECORDER") == "python"
+    refusal = pytest.raises(checkpointing.CheckpointError, match="another result of _to_copy")
+    with refusal if is_refused else contextlib.nullcontext():
+        rematerialized_agrees(scenario)
 
 
 def test_custom_function_gets_back_the_parameter_that_it_saved():
@@ -224,7 +229,7 @@ class LossThatReusesItsLogits(Function):
 
 @pytest.mark.host
 @pytest.mark.parametrize("block_size", [None, 5])
-def test_loss_kernel_that_overwrites_its_logits_is_right_or_refused(block_size):
+def test_loss_kernel_that_overwrites_its_logits(block_size):
     def scenario(within):
         (w, h), head, total = start(), torch.randn(64, 512).requires_grad_(), 0
         with within():
@@ -233,7 +238,7 @@ def test_loss_kernel_that_overwrites_its_logits_is_right_or_refused(block_size):
                 total = total + LossThatReusesItsLogits.apply(h @ head, labels)
         return grads(total, w, head)
 
-    rematerialized_agrees(scenario, may_refuse=True, block_size=block_size)
+    rematerialized_agrees(scenario, block_size=block_size)
 
 
 @pytest.mark.host

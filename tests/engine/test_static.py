@@ -1,6 +1,5 @@
 """`static=True` skips the forward pass's graphs, and backward checks the caller's promise."""
 
-import contextlib
 import functools
 
 import pytest
@@ -174,7 +173,7 @@ def test_hidden_state_in_the_first_steps_is_not_taken_for_static():
 
         return grads(scan(step, None, torch.randn(20, 4))[1].sum(), cell.weight_hh)
 
-    with contextlib.suppress(CheckpointError):
+    with pytest.raises(CheckpointError, match=r"left outside the state, in cell\.h"):
         scan_matches(scenario, static=True)
 
 

@@ -184,11 +184,20 @@ pytestmark = pytest.mark.filterwarnings(
 )
 
 
-@seed(_SEED)
-@settings(_settings, max_examples=_CASES)
-@given(_programs)
-def test_any_program_matches_the_plain_loop(program):
-    event(check(program))
+def test_any_program_matches_the_plain_loop():
+    """A program's excuses allow a refusal, so the share of refusals is bounded too."""
+
+    @seed(_SEED)
+    @settings(_settings, max_examples=_CASES)
+    @given(_programs)
+    def check_one(program):
+        outcomes[check(program)] += 1
+
+    outcomes = collections.Counter()
+    check_one()
+    print(outcomes)
+    refused = sum(count for outcome, count in outcomes.items() if outcome.startswith("refused"))
+    assert refused < 0.08 * outcomes["same"]
 
 
 @seed(_SEED)

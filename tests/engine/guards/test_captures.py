@@ -14,8 +14,8 @@ from tests.oracle import (
     grads,
     leaf,
     matches,
-    matches_or_refuses,
     plain_scan,
+    refuses,
     rotation,
     seeded,
 )
@@ -248,7 +248,11 @@ def test_escaped_tensor_is_never_silently_cut(schedule, start, with_result, way)
         loss = kept[7].sum() + (out.sum() if with_result else 0)
         return grads(loss, w) if way == "backward" else torch.autograd.grad(loss, w)
 
-    matches_or_refuses(scenario, **schedule)
+    # In a graph that is kept whole, only a gradient for the initial state meets a boundary.
+    if "memory_budget" in schedule and (way == "grad" or start is torch.ones):
+        matches(scenario, **schedule)
+    else:
+        refuses(scenario, "left the loop's body", **schedule)
 
 
 def test_escaped_tensor_may_be_read(schedule):
