@@ -6,7 +6,7 @@ from ._api.profiling import plan, profile
 from ._api.rematerialize import rematerialize
 from ._api.surrogate import SurrogateLoss, surrogate_loss
 from ._errors import CheckpointError
-from ._replay.scope import is_recomputing
+from ._loop.scope import is_recomputing
 
 __all__ = [
     "CheckpointError",

@@ -28,7 +28,7 @@ def pytest_configure(config):
 
 
 # The tests in these places hold on any device, except those that are marked `host`.
-ANYWHERE = ("contract", "engine", "fuzz", "tape", "replay", "test_tree.py")
+ANYWHERE = ("contract", "loop", "derivatives", "fuzz", "tape", "restore", "tree")
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from .._engine.loop import Settings
-from .._engine.node import LoopNode
+from .._loop.loop import Settings
+from .._loop.node import LoopNode
 from .._tree import flatten, leaves_of, nest_like
 from .launch import launch, repeating
 from .options import count, require_callable

@@ -7,17 +7,17 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 
-from .._engine.axis import Axis
-from .._engine.block import Block
-from .._engine.forward import ForwardPass, Planner
-from .._engine.guards import Steps
-from .._engine.loop import Loop, Settings
-from .._engine.node import LoopNode
-from .._engine.run import run
-from .._engine.segment import Segment
-from .._engine.static import StaticBlock
+from .._loop.axis import Axis
+from .._loop.block import Block
+from .._loop.forward import ForwardPass, Planner
+from .._loop.guards import Steps
+from .._loop.loop import Loop, Settings
+from .._loop.node import LoopNode
+from .._loop.run import run
+from .._loop.scope import untraceable
+from .._loop.segment import Segment
+from .._loop.static import StaticBlock
 from .._memory.budget import Budget
-from .._replay.scope import untraceable
 from .._schedules import Binomial, Doubling, Online, Schedule, Uniform
 from .options import default_block_size
 from .sequences import Xs

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
 
 from torch import Tensor
 
-from .._engine.axis import Axis
 from .._errors import CheckpointError, add_note
+from .._loop.axis import Axis
 from .launch import launch, make_loop, outside_dynamo, repeating
 from .options import CommonOptions, Options, count, integer, require_callable, settings_of
 from .region import Checkpointed

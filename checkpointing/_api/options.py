@@ -9,7 +9,7 @@ from typing import Any, Literal, TypedDict
 
 from torch import Tensor
 
-from .._engine.loop import Settings
+from .._loop.loop import Settings
 from .._sizes import parse_bytes
 from .._storage import open_tier
 from .._tree import is_stateful

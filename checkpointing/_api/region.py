@@ -9,10 +9,10 @@ from typing import Any
 
 from torch import nn
 
-from .._engine.axis import Axis
-from .._engine.loop import Settings
-from .._engine.node import LoopNode
 from .._errors import CheckpointError
+from .._loop.axis import Axis
+from .._loop.loop import Settings
+from .._loop.node import LoopNode
 from .._tree import Nest, Part, flatten
 from .launch import launch, make_loop, outside_dynamo
 from .sequences import Xs

@@ -12,8 +12,8 @@ from typing import Any, Literal, ParamSpec, TypeVar, overload
 import torch
 from torch import nn
 
-from .._engine.loop import Settings
 from .._errors import CheckpointError
+from .._loop.loop import Settings
 from .._storage import open_tier
 from .._tape.budget import Wish, parse_budget
 from .._tape.keeping import Keep, parse_keep

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from .._engine.items import Items
+from .._loop.items import Items
 from .._tree import Nest, flatten
 from .options import count
 

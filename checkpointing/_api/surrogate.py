@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from .._replay import scope
-from .._replay.add_loss import AddLoss, AddLossUnderTransforms, adds, join_scope
+from .._loop import scope
+from .._loop.add_loss import AddLoss, AddLossUnderTransforms, adds, join_scope
 from .._torch.functorch import has_graph
 from .._torch.graph import backpropagate
 from .._torch.objects import is_under_torch_func

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from .._objects import is_library
 from .._torch.compiler import distribution_checks
+from .._tree.objects import is_library
 from .graph_break import GraphBreak, Remedy
 from .indexing import as_key, gather, has_counter, is_tensor_counter, scatter
 from .symbols import Symbol, call_with_symbols, from_list, symbols_in, with_values

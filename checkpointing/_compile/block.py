@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import Tensor
 
-from .._engine.block import Block
-from .._engine.loop import Settings
 from .._errors import CheckpointError
+from .._loop.block import Block
+from .._loop.loop import Settings
 from .._torch.graph import edge_of, function_of, new_nodes, next_node_number
 from .._tree import Nest, flatten
 from .eager_steps import EagerSteps, Result

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._objects import Found, is_library, parts, reachable
-from .._replay.generators import generator_saver
+from .._restore.generators import generator_saver
 from .._torch.compiler import is_operator
 from .._torch.objects import raw_fields
 from .._tree import SCALARS
+from .._tree.objects import Found, is_library, parts, reachable
 from .symbols import Symbol
 
 

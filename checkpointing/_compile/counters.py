@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._engine.items import Items
+from .._loop.items import Items
 from .._tree import Part, Structure
 from .graph_break import GraphBreak, Remedy, describe
 from .symbols import Formulas, Symbol, is_number

@@ -8,11 +8,11 @@ from typing import Any
 
 from torch import Tensor
 
-from .._engine.guards.graphs import OTHER_SHAPE, check_constants, other_graph
-from .._replay.graph_shape import constants_of, graph_under, shape_of
+from .._loop.guards.graphs import OTHER_SHAPE, check_constants, other_graph
 from .._torch.graph import next_node_number
 from .._torch.objects import is_view
 from .._tree import tensors_in
+from .._verify.signature import constants_of, graph_under, shape_of
 
 Result = tuple[Any, list[Tensor]]
 

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._engine.block import Block
-from .._engine.loop import Settings
 from .._errors import CheckpointError, warn
+from .._loop.block import Block
+from .._loop.loop import Settings
 from .._tensors import is_plain, overlap, sharing_storage, strides_of
 from .._tree import Nest, flatten
 from .contents import Held, changes

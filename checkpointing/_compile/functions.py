@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from .._errors import CheckpointError
-from .._objects import Found, is_library, parts, reachable
 from .._torch.graph import Edge, Node, function_of, search
 from .._torch.objects import module_tables, version
+from .._tree.objects import Found, is_library, parts, reachable
 from .contents import Held, changes, held_by
 from .graph_break import GraphBreak, Remedy
 from .purity import Codes, assigned_outside, globals_of

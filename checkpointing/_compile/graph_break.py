@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import nn
 
-from .._objects import is_library
+from .._tree.objects import is_library
 
 _EXCEPT_CLAUSE = frozenset({"CHECK_EXC_MATCH", "JUMP_IF_NOT_EXC_MATCH"})
 

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._engine.block import Block
-from .._replay.add_loss import AddLoss
-from .._replay.generators import GeneratorSaver
-from .._replay.proxies import ProxyMode, detached_proxy
+from .._loop.add_loss import AddLoss
+from .._loop.block import Block
+from .._loop.proxies import ProxyMode, detached_proxy
+from .._restore.generators import GeneratorSaver
 from .._tensors import SMALL, is_plain, resolved
 from .._torch.graph import (
     Edge,

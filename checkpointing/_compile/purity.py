@@ -18,12 +18,12 @@ import torch
 import torch.fx.traceback
 from torch import Tensor
 
-from .._objects import Found, is_library, named_globals
-from .._replay.code import mentions_of
-from .._replay.generators import generator_saver, host_generators
-from .._replay.scope import UNTRACEABLE
+from .._loop.scope import UNTRACEABLE
+from .._restore.generators import generator_saver, host_generators
 from .._torch.compiler import is_compiled_frame, is_operator_frame
 from .._torch.objects import global_module_hooks
+from .._tree.code import mentions_of
+from .._tree.objects import Found, is_library, named_globals
 from .contents import Change, Held, changes, contents_under, tensors_of
 from .graph_break import GraphBreak, Remedy, has_an_except_clause
 

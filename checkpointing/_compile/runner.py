@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._engine.axis import Axis
-from .._engine.loop import Settings
 from .._errors import CheckpointError
-from .._replay.generators import default_generators
+from .._loop.axis import Axis
+from .._loop.loop import Settings
+from .._restore.generators import default_generators
 from .._storage import duplicate
 from .._tensors import SMALL, resolved
 from .._torch.objects import without_autocast

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._loop import scope
 from .._operators import Operator, describe
-from .._replay import scope
-from .._replay.generators import GeneratorSaver, default_generators, generator_saver
-from .._replay.savers import fork
-from .._replay.tensor_saver import TensorSaver
+from .._restore.generators import GeneratorSaver, default_generators, generator_saver
+from .._restore.savers import fork
+from .._restore.tensors import TensorSaver
 from .._storage import duplicate
 from .._storage.layout import Layout
 from .._tensors import is_plain, may_repeat_elements, strides_of

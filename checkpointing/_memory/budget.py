@@ -2,11 +2,11 @@
 
 from contextlib import AbstractContextManager
 
-from .._engine.forward import ForwardPass, Planner
-from .._engine.guards import Steps
-from .._engine.segment import Segment
-from .._engine.static import FIRST_STEPS
 from .._errors import CheckpointError, warn
+from .._loop.forward import ForwardPass, Planner
+from .._loop.guards import Steps
+from .._loop.segment import Segment
+from .._loop.static import FIRST_STEPS
 from .._schedules import Uniform
 from .._sizes import format_bytes
 from .meter import Costs, Meter

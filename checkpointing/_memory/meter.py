@@ -8,16 +8,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._engine.forward import ForwardPass
-from .._engine.guards import Steps
-from .._engine.segment import Segment
-from .._engine.static import FIRST_STEPS
-from .._replay.readback import temporary_bytes
+from .._loop.forward import ForwardPass
+from .._loop.guards import Steps
+from .._loop.segment import Segment
+from .._loop.static import FIRST_STEPS
 from .._schedules import Mixed, OnlineMixed, Schedule
 from .._tensors import SMALL, dense_part, nbytes
 from .._torch.graph import Node
 from .._torch.objects import version
 from .._tree import Nest
+from .._verify.sketch import temporary_bytes
 from .sizing import (
     Allocations,
     Storage,

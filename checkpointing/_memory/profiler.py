@@ -8,13 +8,13 @@ from typing import Any
 
 from torch import Tensor
 
-from .._engine.axis import Axis
-from .._engine.loop import Loop, Settings
-from .._engine.static import FIRST_STEPS
 from .._errors import CheckpointError
-from .._objects import reachable
+from .._loop.axis import Axis
+from .._loop.loop import Loop, Settings
+from .._loop.static import FIRST_STEPS
 from .._tensors import nbytes
 from .._tree import Nest
+from .._tree.objects import reachable
 from .report import Leaf, Overheads, Profile
 from .sandbox import copy_of, sandbox
 from .trial import TimedBlock, Times, Trial, clock

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from .._errors import warn
-from .._objects import reachable
-from .._replay import scope
-from .._replay.state import ReplayState
-from .._replay.surroundings import MOST_OBJECTS
+from .._loop import scope
+from .._restore.state import ReplayState
 from .._storage import duplicate
 from .._torch.objects import tensor_hooks, version
 from .._tree import Nest
+from .._tree.named import MOST_OBJECTS
+from .._tree.objects import reachable
 
 
 @contextlib.contextmanager

@@ -13,16 +13,16 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from .._engine.axis import Axis
-from .._engine.backward import BackwardPass, Roots
-from .._engine.block import Block
-from .._engine.forward import ForwardPass, Planner
-from .._engine.gradients import Cotangents, Wanted
-from .._engine.guards import Steps
-from .._engine.loop import Loop
-from .._engine.result import ForwardResult
-from .._engine.segment import Segment
-from .._engine.static import FIRST_STEPS
+from .._loop.axis import Axis
+from .._loop.backward import BackwardPass, Roots
+from .._loop.block import Block
+from .._loop.forward import ForwardPass, Planner
+from .._loop.gradients import Cotangents, Wanted
+from .._loop.guards import Steps
+from .._loop.loop import Loop
+from .._loop.result import ForwardResult
+from .._loop.segment import Segment
+from .._loop.static import FIRST_STEPS
 from .._schedules import Action, Advance, Progress, Store
 from .._schedules.passes import backward_by_cuts
 from .._torch.graph import Node, gradient_shapes, new_nodes, next_node_number, node_number

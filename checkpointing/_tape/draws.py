@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._operators import Operator, describe, flat_results
-from .._replay.generators import turn_at_the_generators
+from .._restore.generators import turn_at_the_generators
 from .._torch.objects import schema_of
 from .usage import Usage
 

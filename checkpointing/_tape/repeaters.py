@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._operators import Operator, flat_results
-from .._replay.generators import GeneratorSaver, host_generators
+from .._restore.generators import GeneratorSaver, host_generators
 from .._torch.modes import AutocastState, autocasting
 from . import calls, draws
 

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from .._operators import Operator
-from .._replay.compare import Comparison
-from .._replay.readback import Readback, Sketch, projection_weights, read_back, value_of
 from .._storage import streams
 from .._tensors import SMALL, whole
 from .._torch.modes import rounding_of
+from .._verify.compare import Comparison
+from .._verify.sketch import Readback, Sketch, projection_weights, read_back, value_of
 from . import errors
 from .budget import Budget
 from .ordering import Ordering

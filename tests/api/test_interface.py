@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import checkpointing
-from checkpointing._api.options import Options, Settings
+from checkpointing._api.options import Options
+from checkpointing._loop.loop import Settings
 
 SIGNATURES = {
     "gradient_checkpointing": "(state, body_fn, total_iterations, block_size=16, "

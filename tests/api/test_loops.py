@@ -8,7 +8,7 @@ import torch
 
 import checkpointing
 from checkpointing import CheckpointError, checkpoint, gradient_checkpointing, scan, while_loop
-from checkpointing._engine.checkpoints import Checkpoints
+from checkpointing._loop.checkpoints import Checkpoints
 from tests.oracle import assert_same, grads, leaf, plain_while, rotation, seeded
 
 WHILE_SCHEDULES = [{}, {"block_size": 0}, {"block_size": 3}, {"checkpoints": 3}]

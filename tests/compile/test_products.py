@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from checkpointing._compile import rules
-from checkpointing._compile.tracer import TensorSpec, aten
+from checkpointing._compile.specs import TensorSpec, aten
 from checkpointing._torch.compiler import functional_graph
 from tests.oracle import scan_matches
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from checkpointing._compile import rules
-from checkpointing._compile.tracer import TensorSpec, aten
+from checkpointing._compile.specs import TensorSpec, aten
 from checkpointing._torch.compiler import functional_graph
 
 

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 
 from checkpointing import rematerialize
-from checkpointing._replay.readback import projection_weights
 from checkpointing._tape.offloading import Parked
+from checkpointing._verify.sketch import projection_weights
 from tests import simulator
 
 pytestmark = pytest.mark.simulator

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from checkpointing._compile.tracer import TensorSpec, aten
+from checkpointing._compile.specs import TensorSpec, aten
 from checkpointing._torch.compiler import (
     batch_norm_that_declares_its_updates,
     functional_graph,

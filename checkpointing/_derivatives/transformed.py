@@ -1,0 +1,270 @@
+"""Runs each block of steps for real, and replaces its graph with one `Recomputed` node."""
+
+import collections
+import dataclasses
+import functools
+import itertools
+import math
+import sys
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from .._loop import scope
+from .._loop.loop import Loop
+from .._loop.replay import Replay, running_steps
+from .._tensors import read_only
+from .._torch.functorch import batched_by_every_vmap
+from .._torch.graph import next_node_number
+from .._torch.modes import without_function_modes
+from .._torch.objects import version
+from .._tree import Nest, flatten, keep_whole
+from .captures import Watch, refusal
+from .node import Call, Recomputed
+from .savings import Savings, memory_of
+from .steps import PureSteps, Summary, tracked, unobserved, versions_of
+
+
+class _Outcome(NamedTuple):
+    """What a block has left once its graph is dropped. `results` are as in `PureSteps`."""
+
+    steps: range
+    state: Nest  # The next state, without its tensors.
+    refilled: dict[int, Any]  # The containers that it shares with the previous state.
+    bounds: tuple[int, int]  # Where among the results the `ys` start and stop.
+    results: list[Tensor]
+    # Maps each result that needs a node to the first result that is the same tensor.
+    sources: dict[int, int]
+    written: list[int]  # The state tensors that were updated in place.
+    aliased: set[Any]  # The memory that several of the results lie on.
+    reached: set[int]  # See `Watch.walk`.
+    summary: Summary | None
+
+
+class TransformedPass:
+    """The forward pass of one loop under `torch.func`. It can be used once."""
+
+    def __init__(self, loop: Loop) -> None:
+        self._proxies = scope.current().proxies
+        self._loop = dataclasses.replace(loop, xs=self._swapped(loop.xs))
+        self._replays: list[Replay] = []
+        self._attached: list[PureSteps] = []
+        self._savings = Savings()
+        # An update of this memory would, in the plain loop, also reach an earlier state or `y`.
+        self._shared: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    def run(self, carry: Any) -> tuple[Any, list[Tensor]]:
+        loop, pieces = self._loop, []
+        if loop.block.items is not None:
+            loop.block.items.keep()
+        try:
+            with loop.progress_bar("forward", loop.known_length) as advance_bar:
+                for steps, xs in self._blocks():
+                    carry, ys, done = self._checkpoint(carry, xs, steps)
+                    pieces += [ys] if ys else []
+                    advance_bar(done)
+                    if done < len(steps):
+                        break
+            loop.block.stacker.finish()
+        except BaseException:
+            with unobserved():
+                for replay in reversed(self._replays):
+                    replay.state.roll_back()
+            # A tensor that the body has kept makes a cycle that the collector cannot see.
+            for attached in self._attached:
+                vars(attached).clear()
+            raise
+        if loop.block.items is not None:
+            loop.block.items.finish()
+        if self._attached:
+            self._savings.warn(loop)
+        return carry, loop.block.stacker.unite(pieces)
+
+    def _blocks(self) -> Iterator[tuple[range, list[Tensor]]]:
+        """Without a known length each block is a step longer, so memory still grows as √T."""
+        loop, settings, length = self._loop, self._loop.settings, self._loop.known_length
+        size = settings.block_size
+        if length is None:
+            start = 0
+            for count in itertools.repeat(size) if size else itertools.count(1):
+                if not (steps := range(start, min(start + count, loop.axis.length or sys.maxsize))):
+                    return
+                yield steps, []
+                start = steps.stop
+        assert length is not None
+        if settings.checkpoints:
+            size = -(-length // settings.checkpoints)
+        elif not size:
+            size = math.isqrt(length - 1) + 1
+        blocks = [range(start, min(start + size, length)) for start in range(0, length, size)]
+        windows = [loop.axis.divide(x, list(map(len, blocks))) for x in loop.xs]
+        for number, steps in enumerate(blocks):
+            yield steps, [x[number] for x in windows]
+
+    def _checkpoint(
+        self, carry: Any, xs: list[Tensor], steps: range
+    ) -> tuple[Any, list[Tensor], int]:
+        """Returns the next carry, the `ys`, and the number of steps that have run."""
+        containers: list[Any] = []
+        state = flatten(carry, open_modules=False, containers=containers)
+        state = state._replace(tensors=self._swapped(state.tensors))
+        values = state.structure.values()
+        for module in (value for value in values if isinstance(value, nn.Module)):
+            keep_whole(module)
+        with unobserved():
+            self._replays.append(replay := Replay(self._loop, values))
+            replay.state.adopt(values)
+        watch, log, versions = Watch(), scope.StepLog(), versions_of(xs)
+        watch.allow([*state.tensors, *xs])
+        with running_steps(dataclasses.replace(scope.current(), log=log)):
+            outcome = self._run_steps(state, containers, xs, steps, watch)
+        with unobserved():
+            replay.state.finish()
+        if (outer := scope.current().log) is not None:
+            outer.has_surrogate |= log.has_surrogate
+        results, (first_y, first_copy) = list(outcome.results), outcome.bounds
+        if outcome.sources:
+            attached = self._attach(state, xs, versions, outcome, watch, log.has_surrogate)
+            aliases = [i for i in attached if memory_of(results[i]) in outcome.aliased]
+            attached.update({index: read_only(attached[index]) for index in aliases})
+            results = [attached.get(outcome.sources.get(i, -1), t) for i, t in enumerate(results)]
+        # The caller's own tensor gets what was done in place to the copy that stood for it.
+        own = dict(zip(map(id, results[first_copy:]), state.tensors))
+        for index in outcome.written:
+            state.tensors[index].copy_(results[first_copy + index])
+        results = [own.get(id(result), result) for result in results]
+        carry = outcome.state.into(outcome.refilled, results[:first_y])
+        return carry, results[first_y:first_copy], len(outcome.steps)
+
+    def _run_steps(
+        self, state: Nest, containers: list[Any], xs: list[Tensor], steps: range, watch: Watch
+    ) -> _Outcome:
+        """The steps work on copies, since the node saves the state's own tensors."""
+        first_node, copies, kept = next_node_number(), list[Any](), list[Any]()
+        given, working = versions_of(state.tensors), [tensor.clone() for tensor in state.tensors]
+        versions, carry = versions_of(working), state.with_tensors(working)
+        flatten(carry, open_modules=False, containers=copies)
+        carry, ys, stop = self._call_block(carry, xs, steps, watch)
+        after = flatten(carry, open_modules=False, containers=kept)
+        after, ys = after._replace(tensors=self._swapped(after.tensors)), self._swapped(ys)
+        originals = dict(zip(map(id, copies), containers))
+        written = [i for i, (copy, then) in enumerate(versions) if version(copy) != then]
+        self._check_writes(state.tensors, working, written, after.tensors)
+        changed = {memory_of(state.tensors[index]) for index in written}
+        changed.update(memory_of(t) for t, then in given if version(t) != then)
+        if changed and any(memory_of(t) in changed for t in watch.outside()):
+            raise refusal(
+                "updates in place a state tensor that it also captures", "Read it from the state"
+            )
+        results, sources, firsts = [*after.tensors, *ys, *working], {}, dict[int, int]()
+        untouched = {
+            id(working[i]): state.tensors[i] for i in range(len(working)) if i not in written
+        }
+        with without_function_modes():
+            for index, result in enumerate(results):
+                if id(result) not in untouched and watch.has_made(result):
+                    sources[index] = firsts.setdefault(id(result), index)
+            nodes, reached = watch.walk([results[index] for index in firsts.values()])
+            self._savings.note_graph(nodes, stop - steps.start)
+        memories = map(memory_of, {id(t): t for t in results}.values())
+        summary = None
+        if sources and self._loop.settings.verify:
+            summary = Summary.of(after, ys, first_node, watch.foreign)
+        return _Outcome(
+            steps=range(steps.start, stop),
+            state=after._replace(tensors=[]),
+            refilled={n: originals[id(c)] for n, c in enumerate(kept) if id(c) in originals},
+            bounds=(len(after.tensors), len(after.tensors) + len(ys)),
+            results=[
+                t.detach() if i in sources else untouched.get(id(t), t)
+                for i, t in enumerate(results)
+            ],
+            sources=sources,
+            written=written,
+            aliased={memory for memory, n in collections.Counter(memories).items() if n > 1},
+            reached=reached,
+            summary=summary,
+        )
+
+    def _call_block(
+        self, carry: Any, xs: list[Tensor], steps: range, watch: Watch
+    ) -> tuple[Any, list[Tensor], int]:
+        """Also returns the step at which it stopped."""
+        block, condition, replay = self._loop.block, self._loop.condition, self._replays[-1]
+        if condition is None:
+            with replay.state.watching_modules(), watch.active():
+                return *block.run_eagerly(carry, xs, steps.start, steps.stop), steps.stop
+        pieces, draws, items = [], replay.condition_draws, block.items
+        for step in steps:
+            known = 0 if items is None else len(items.tensors)
+            if not draws.evaluate(functools.partial(condition, carry)):
+                break
+            watch.expect([] if items is None else self._swapped(items.latest_tensors(known)))
+            with replay.state.watching_modules(), watch.active():
+                carry, ys = block.run_eagerly(carry, xs, step, step + 1)
+            draws.after_step(step)
+            pieces.append(ys)
+        return carry, block.stacker.unite(pieces), steps.start + len(pieces)
+
+    def _check_writes(
+        self, given: list[Tensor], working: list[Tensor], written: list[int], after: list[Tensor]
+    ) -> None:
+        memory = [memory_of(tensor) for tensor in given]
+        if any(memory.count(memory[i]) > 1 or memory[i] in self._shared for i in written):
+            raise refusal(
+                "updates in place a state tensor that shares memory with another, or with a y",
+                "Update it out of place",
+            )
+        copies = {memory_of(copy): original for copy, original in zip(working, memory)}
+        views = [t for t in after if not any(t is copy for copy in working)]
+        self._shared.update(m for m in map(memory_of, views) if m in copies)
+        for of_y in map(memory_of, self._loop.block.stacker.latest):
+            self._shared.add(copies.get(of_y, of_y))
+
+    def _attach(
+        self,
+        state: Nest,
+        xs: list[Tensor],
+        x_versions: list[tuple[Tensor, int]],
+        outcome: _Outcome,
+        watch: Watch,
+        has_surrogate: bool,
+    ) -> dict[int, Tensor]:
+        """The results that need a node, by their first index."""
+        replay, returned = self._replays[-1], sorted(set(outcome.sources.values()))
+        if any(version(x) != then for x, then in x_versions):
+            raise refusal("updates its x in place", "Update a clone of it")
+        with without_function_modes():
+            captured = [pair for pair in watch.captured() if not any(pair[0] is x for x in xs)]
+            self._savings.note_survivors(watch.survivors())
+        inputs = [batched_by_every_vmap()]
+        # The caller is free to update its own tensors after the loop.
+        copied = outcome.written if outcome.steps.start else range(len(state.tensors))
+        inputs += [t.clone() if i in copied else t for i, t in enumerate(state.tensors)]
+        inputs += [*xs, *(tensor if before is None else before for tensor, before in captured)]
+        only_read = [tensor for tensor, before in captured if before is None]
+        steps = PureSteps(
+            block=self._loop.block,
+            steps=outcome.steps,
+            replay=replay,
+            structure=state.structure,
+            counts=(len(state.tensors), len(xs)),
+            is_stepwise=self._loop.condition is not None,
+            captured=[tensor for tensor, _ in captured],
+            reached=outcome.reached,
+            written={id(tensor) for tensor, before in captured if before is not None},
+            versions=x_versions + versions_of(only_read),
+            tracked=tracked(inputs),
+            returned=returned,
+            summary=outcome.summary,
+        )
+        self._attached.append(steps)
+        self._savings.note_inputs(inputs)
+        values = [outcome.results[index] for index in returned]
+        call = Call(steps, len(inputs), has_surrogate)
+        return dict(zip(returned, Recomputed.apply(call, *inputs, *values)))
+
+    def _swapped(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return [self._proxies.get(id(tensor), tensor) for tensor in tensors]

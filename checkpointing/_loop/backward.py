@@ -1,0 +1,239 @@
+"""The backward pass: follows the schedule, replaying steps and backpropagating through them."""
+
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge
+
+from .._restore.state import Snapshot
+from .._schedules import Action, Advance, Free, Load, Progress, Record, Reverse, Store
+from .._tensors import blank_like, nbytes
+from .._torch.graph import Edge
+from .._tree import Nest, relocated
+from .block import BlockCall
+from .boundary.hooks import HookMover
+from .gradients import Cotangents, Wanted
+from .guards import Guard, Steps
+from .guards.in_place import SharedMemory
+from .result import ForwardResult
+from .scope import StepLog
+from .segment import Recording, Segment, Window
+from .targets import Targets
+
+_LOOKAHEAD = 4  # This many actions are enough to see the load that follows a recording.
+
+Roots = list[tuple[GradientEdge, Tensor]]  # Each edge comes with its cotangent.
+
+
+class BackwardPass:
+    """Computes the gradients of one loop's inputs, without a graph of its own. It is used once.
+
+    The cotangents of the state move from the end of the loop to its start, one recording at a time.
+    """
+
+    def __init__(self, result: ForwardResult, cotangents: Cotangents, wanted: Wanted) -> None:
+        self._result, self._wanted = result, wanted
+        self._state_grads, self._y_grads = cotangents
+        self._places = result.outputs.places  # Those of the state that `_state_grads` belong to.
+        self._x_grads: dict[int, Tensor] = {}
+        self._targets = Targets(result, wanted.captured)
+        tail, result.checkpoints.tail = result.checkpoints.tail, None
+        self._tail = tail if tail is not None and self._targets.can_use(tail) else None
+        self._state: Nest | None = None
+        self._position = 0
+        self._segment: Segment | None = None
+        self._log = StepLog()
+        self._survey = result.survey(self._log)
+        self._exits: list[Edge] = []  # The edges that leave the steps recorded so far.
+        self._advance_guards: list[Guard] = [SharedMemory(replaying=True)]
+        self._record_guards: list[Guard] = [
+            *self._advance_guards,
+            *filter(None, [result.verifier(has_tail=self._tail is not None)]),
+            *filter(None, [result.graph_verifier(self._targets.proxies)]),
+            HookMover(result.tail_hooks if self._tail else None),
+        ]
+
+    def run(self) -> list[Tensor | None]:
+        """Returns the gradients in the order of the node's inputs."""
+        result, checkpoints = self._result, self._result.checkpoints
+        recorded_from = self._tail.segment.start if self._tail else None
+        progress = Progress(result.length, tuple(checkpoints), recorded_from)
+        with result.loop.progress_bar("backward", result.length) as advance_bar:
+            for action in self._prefetching(result.schedule.backward(progress)):
+                match action:
+                    case Load(position):
+                        self._load(position)
+                    case Store(position):
+                        assert self._state is not None
+                        checkpoints.store(position, self._state, result.replay.state.save())
+                    case Free(position):
+                        checkpoints.free(position)
+                    case Advance(stop):
+                        self._advance(stop)
+                    case Record(stop):
+                        self._record(stop)
+                    case Reverse(start, stop):
+                        self._reverse()
+                        self._targets.unexpected.check_gone()
+                        advance_bar(stop - start)
+                        if not self._needs_steps_before(start):
+                            break
+        for guard in self._record_guards:
+            guard.finish()
+        return self._wanted.arrange(self._state_grads, self._x_grads, self._targets.totals())
+
+    def start_from(self, initial: Nest) -> None:
+        """In place of `run`, the steps are only to be run again, by `state_at`."""
+        self._state = initial
+        self._result.replay.state.load(Snapshot())
+
+    def state_at(self, position: int) -> Nest:
+        self._advance(position)
+        assert self._state is not None
+        return self._state
+
+    def backpropagate(
+        self, segment: Segment, roots: Roots, targets: list[GradientEdge]
+    ) -> Sequence[Tensor | None]:
+        """Runs autograd on one recording. The profiler overrides this to time it."""
+        return segment.reverse(roots, targets)
+
+    def _needs_steps_before(self, step: int) -> bool:
+        """False if no gradient reaches them, as when the loop detaches its state after a burn-in.
+
+        A cotangent of zeros counts, since it makes a gradient zero and not None.
+        """
+        result = self._result
+        # Surrogate losses are verified by their total over all the steps.
+        if self._state_grads or step == 0 or (result.has_surrogate and result.reference):
+            return True
+        return any(result.outputs.ys[leaf] < step for leaf in self._y_grads)
+
+    def _prefetching(self, actions: Iterator[Action]) -> Iterator[Action]:
+        """Yields the actions, and starts to fetch a stored state shortly before it is loaded."""
+        ahead = list(itertools.islice(actions, _LOOKAHEAD))
+        while ahead:
+            action = ahead.pop(0)
+            ahead += itertools.islice(actions, 1)
+            if isinstance(action, (Record, Reverse)):
+                for later in ahead:
+                    if isinstance(later, Load):
+                        self._result.checkpoints.prefetch(later.position)
+                        break
+            yield action
+
+    def _load(self, position: int) -> None:
+        self._state = None  # Free the old working state before the new one is allocated.
+        self._state, snapshot = self._result.checkpoints.load(position)
+        self._position = position
+        self._result.replay.state.load(snapshot)
+
+    def _advance(self, stop: int) -> None:
+        assert self._state is not None
+        block, guards = self._result.loop.block, self._advance_guards
+        size, room = nbytes(self._state.tensors), self._result.schedule.span
+        with self._result.replay.modes(self._targets.proxies, self._log, self._survey.foreign):
+            while self._position < stop:
+                segment = self._open(range(0), guards)
+                end = min(stop, self._position + block.steps_per_call(self._position, size, room))
+                self._report(segment, self._extend(segment, block.advance, end), guards)
+                for guard in guards:
+                    guard.exit(segment)
+                self._state = segment.detached_state()
+                del segment
+
+    def _record(self, stop: int) -> None:
+        block, guards = self._result.loop.block, self._record_guards
+        segment = self._segment = self._segment or self._open(range(self._position, stop), guards)
+        with (
+            self._result.replay.modes(self._targets.proxies, self._log, self._survey.foreign),
+            block.surveyed_by(segment.surveyor),
+        ):
+            steps = self._extend(segment, block.record, stop)
+        graph = segment.survey(walk=False)
+        self._exits += [*graph.state_exits, *graph.y_exits]
+        self._report(segment, steps._replace(graph=graph), guards)
+
+    def _open(self, recorded: range, guards: list[Guard]) -> Segment:
+        state, self._state = self._state, None
+        assert state is not None
+        with torch.enable_grad():
+            segment = Segment(state, self._position, recorded, survey=self._survey)
+        for guard in guards:
+            guard.enter(segment)
+        return segment
+
+    def _extend(self, segment: Segment, call: BlockCall, stop: int) -> Steps:
+        start, self._position = self._position, stop
+        xs = self._result.loop.x_windows(start, stop)
+        first_leaf = self._result.loop.block.stacker.first_leaf(start)
+        ys = segment.extend(functools.partial(self._result.replay.run, call), xs, stop, first_leaf)
+        return Steps(start, self._log.take(), ys)
+
+    def _report(self, segment: Segment, steps: Steps, guards: list[Guard]) -> None:
+        for guard in guards:
+            guard.after_steps(segment, steps)
+
+    def _seal(self) -> Recording:
+        segment, self._segment = self._segment, None
+        assert segment is not None
+        # Hooks and lazy surrogate losses must draw from the caller's generators (invariant 4).
+        self._result.replay.state.restore()
+        for guard in self._record_guards:
+            guard.exit(segment)
+        with torch.enable_grad():
+            return segment.seal(self._targets.proxies)
+
+    def _reverse(self) -> None:
+        """Backpropagates through the recording, and adds what comes out to the gradients so far."""
+        tail, self._tail = self._tail, None
+        segment, _, _ = recording = tail or self._seal()
+        roots = self._roots(recording)
+        entries = {
+            index: edge
+            for index, edge in segment.entries.items()
+            if segment.start > 0 or index in self._wanted.state
+        }
+        windows = [window for window in segment.x_windows if window.leaf in self._wanted.xs]
+        if tail is None:
+            exits, self._exits = self._exits, []
+            if not (segment.is_surveyed and self._targets.knows(exits)):
+                # An unknown tensor matters only if a cotangent can reach it.
+                exits = segment.walk([edge[:2] for edge, _ in roots])[1]
+            captured = self._targets.among(exits)
+        else:
+            captured = self._targets.every()
+        targets = [*entries.values(), *(w.edge for w in windows), *(t for t, _ in captured)]
+        grads = iter(self.backpropagate(segment, roots, targets))
+        self._state_grads = {i: grad for i, grad in zip(entries, grads) if grad is not None}
+        self._places = segment.entry_structure.places()
+        for window, grad in zip(windows, grads):
+            if grad is not None:
+                self._add_to_xs(window, grad)
+        for (_, total), grad in zip(captured, grads):
+            total.add(grad)
+
+    def _roots(self, recording: Recording) -> Roots:
+        axis = self._result.loop.block.stacker.axis
+        grads = relocated(self._state_grads, self._places, recording.places)
+        # Autograd calls the hooks of a lone root even if nothing under it is wanted.
+        roots = [
+            (edge, grads[index])
+            for index, edge in recording.ends.items()
+            if index in grads and edge[:2] not in self._targets.unwanted
+        ]
+        return roots + [
+            (window.edge, axis.window(self._y_grads[window.leaf], window.start, window.stop))
+            for window in recording.segment.y_windows
+            if window.leaf in self._y_grads
+        ]
+
+    def _add_to_xs(self, window: Window, grad: Tensor) -> None:
+        axis = self._result.loop.axis
+        if window.leaf not in self._x_grads:
+            # The total is made like `grad`, which may be batched, or sharded differently from `xs`.
+            self._x_grads[window.leaf] = blank_like(grad, axis.dim, self._result.length).zero_()
+        axis.window(self._x_grads[window.leaf], window.start, window.stop).add_(grad)

@@ -1,0 +1,1 @@
+"""What crosses the boundary between a segment's graph and everything before it."""

@@ -1,0 +1,168 @@
+"""Walks the graph of each step as soon as the step has run."""
+
+from collections.abc import Collection, Container, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from .._torch.graph import Edge, Node, cast_node_type, edge_of, next_node_number, node_number
+from .._torch.objects import is_view
+from .._tree import tensors_in
+from .._verify.signature import constants_of, shape_of
+from .scope import StepLog
+
+_MOST_SHAPES = 256  # A loop whose steps all differ forgets their shapes after this many.
+_NO_EDGE: Edge = (None, 0)
+_NONE, _OLDER = -1, -2  # These stand in a trace for no node, and for a node from before the step.
+
+
+class StepGraph(NamedTuple):
+    """Describes the graph of the step `start`, and of those up to the next description."""
+
+    start: int
+    shape: int | None  # See `shape_of`.
+    exits: list[Edge]  # The edges to tensors from outside the segment.
+    carried: list[Edge]  # Those tensors from outside that the step was given in its state.
+    constants: list[float] | None  # See `constants_of`. It is taken for a few steps only.
+
+
+class Graph(NamedTuple):
+    """The nodes that some steps have made, and their edges to tensors from outside the segment."""
+
+    nodes: Sequence[Node] = ()  # Those of the `steps` that are described, unless `keeps_nodes`.
+    state_exits: Sequence[Edge] = ()  # The state depends on these.
+    y_exits: Sequence[Edge] = ()  # A `y` depends on these.
+    steps: Sequence[StepGraph] = ()
+
+
+class Survey:
+    """What the surveyors of one pass share.
+
+    `foreign` are nodes from another thread. Threads number their nodes separately, so such a node
+    can have a number in a segment's range. The forward pass takes the constants of each step that
+    has a new shape or whose number is a power of two. A replay is given those steps as `probed`.
+    """
+
+    def __init__(
+        self, foreign: Collection[Node], log: StepLog, probed: Container[int] | None = None
+    ) -> None:
+        self.foreign, self.log, self.probed = foreign, log, probed
+        self.has_convolution = False
+        self.keeps_nodes = False  # Whether a `Graph` has the nodes of every step.
+        self.shapes: dict[Any, int | None] = {}  # By the trace of the walk, which is cheap to take.
+
+
+class Surveyor:
+    """Gathers the `Graph` of one segment's steps. A `Block` calls `begin` and `after_step`.
+
+    Most steps are like the one before them. Those cost only the walk and one comparison.
+    """
+
+    def __init__(self, survey: Survey, opened_at: int) -> None:
+        self.count = 0  # The number of steps since the last `take`.
+        self._survey, self._opened_at, self._first = survey, opened_at, opened_at
+        self._cast: Any = cast_node_type()
+        self._previous: Any = None
+        self._carried: list[Edge] = []
+        self._had_views = False
+        self._nodes: list[Node] = []
+        self._state_exits: list[Edge] = []
+        self._y_exits: list[Edge] = []
+        self._steps: list[StepGraph] = []
+
+    def begin(self, carry: Any) -> None:
+        """The steps of one call are about to run."""
+        self._had_views = any(map(is_view, tensors_in(carry)))
+        self._previous, self._first = None, next_node_number()
+
+    def after_step(self, step: int, carry: Any, ys: Sequence[Tensor]) -> None:
+        """This is the package's hottest loop, so it calls no helper for the step's own nodes."""
+        state = tensors_in(carry)
+        roots = [
+            (node, tensor.output_nr) if (node := tensor.grad_fn) is not None else _leaf_edge(tensor)
+            for tensor in (*state, *ys)
+        ]
+        first, last, opened_at = self._first, next_node_number(), self._opened_at
+        survey, foreign, cast = self._survey, self._survey.foreign, self._cast
+        numbers: dict[Node, int] = {None: _NONE}  # The nodes of the step, in the order of the walk.
+        trace: list[Any] = []
+        state_exits: list[Edge] = []
+        y_exits: list[Edge] = []
+        note = trace.append
+        for edges, exits in ((roots[: len(state)], state_exits), (roots[len(state) :], y_exits)):
+            for edge in edges:  # This list grows.
+                child = edge[0]
+                if child in numbers:
+                    note(numbers[child])
+                elif first <= (number := child._sequence_nr()) < last and child not in foreign:
+                    numbers[child] = len(trace)
+                    note(type(child))
+                    edges += child.next_functions
+                else:
+                    note(_OLDER)
+                    if not opened_at <= number < first or child in foreign:
+                        exits.append(edge)
+                    elif type(child) is cast and (outside := self._outside(edge, last)):
+                        exits.append(outside)
+        inner = survey.log.take_inner_shapes() if survey.log.inner_shapes else ()
+        seen = trace, inner, self._had_views, state_exits, y_exits, self._carried
+        is_probed = step & (step - 1) == 0 if survey.probed is None else step in survey.probed
+        is_described = seen != self._previous or is_probed
+        if is_described or survey.keeps_nodes:
+            nodes = list(numbers)[1:]
+            self._nodes += nodes
+        if is_described:
+            self._previous = seen
+            self._state_exits += state_exits
+            self._y_exits += y_exits
+            key = tuple(trace), tuple(inner), self._had_views
+            self._describe(step, key, roots, nodes, state_exits + y_exits, is_probed)
+        self._carried, self._had_views = [], False
+        for tensor, root in zip(state, roots):
+            self._had_views |= is_view(tensor)
+            may_be_outside = root[0] not in numbers or type(root[0]) is cast
+            if may_be_outside and (outside := self._outside(root, last)):
+                self._carried.append(outside)
+        self._first, self.count = last, self.count + 1
+
+    def take(self) -> Graph:
+        """What is new since the last call."""
+        graph = Graph(self._nodes, self._state_exits, self._y_exits, self._steps)
+        self._nodes, self._state_exits, self._y_exits, self._steps = [], [], [], []
+        self._previous, self.count = None, 0
+        return graph
+
+    def _outside(self, edge: Edge, now: int) -> Edge | None:
+        """The tensor from outside the segment that `edge` leads to, at once or through a cast."""
+        node = edge[0]
+        if node is None:
+            return None
+        if not self._opened_at <= node_number(node) < now or node in self._survey.foreign:
+            return edge
+        # Autocast casts a weight in the segment's first step, and later steps share that cast.
+        return self._outside(node.next_functions[0], now) if isinstance(node, self._cast) else None
+
+    def _describe(
+        self,
+        step: int,
+        key: Any,
+        roots: list[Edge],
+        nodes: list[Node],
+        exits: list[Edge],
+        is_probed: bool,
+    ) -> None:
+        shapes, (_, inner, had_views) = self._survey.shapes, key
+        is_new = key not in shapes
+        if is_new:
+            if len(shapes) >= _MOST_SHAPES:
+                shapes.clear()
+            self._survey.has_convolution |= any("Convolution" in node.name() for node in nodes)
+            own = shape_of(roots, nodes, inputs_are_views=had_views)
+            shapes[key] = None if own is None or None in inner else hash((own, inner))
+        probes = is_probed or (is_new and self._survey.probed is None)
+        constants = constants_of(nodes) if probes else None
+        self._steps.append(StepGraph(step, shapes[key], exits, self._carried, constants))
+
+
+def _leaf_edge(tensor: Tensor) -> Edge:
+    return edge_of(tensor) if tensor.requires_grad else _NO_EDGE

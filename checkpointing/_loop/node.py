@@ -1,0 +1,103 @@
+"""The one autograd node that represents a whole loop."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+
+from .._derivatives.higher_order import differentiable_backward
+from .._errors import CheckpointError
+from .._torch.graph import is_wanted, retains_graph
+from .backward import BackwardPass
+from .boundary.entry import anchor
+from .gradients import Cotangents, Wanted
+from .guards.overlaps import OverlappingResults
+from .result import ForwardResult
+from .unused_inputs import spare_hooks
+
+
+class LoopNode(Function):
+    """Connects a loop's results to its inputs.
+
+    The inputs include the tensors that the body captures, which are known only after the forward
+    pass. So the node is made last, and its `forward` only hands out finished values.
+    """
+
+    @classmethod
+    def attach(cls, result: ForwardResult, values: list[Tensor]) -> Sequence[Tensor]:
+        # This skips `cls.apply`, to which the public subclasses give signatures of their own.
+        _, *outputs = super().apply(result, values, *(result.inputs.tensors() or [anchor()]))
+        if outputs[0].grad_fn is not None:
+            outputs[0].grad_fn.overlaps = OverlappingResults(outputs)
+        return outputs
+
+    @staticmethod
+    def forward(
+        ctx: Any, result: ForwardResult, values: list[Tensor], *_: Tensor
+    ) -> tuple[Tensor, ...]:
+        ctx.result = result
+        ctx.inputs_vary = (
+            True  # A tensor that is captured and carried too may be one input, or two.
+        )
+        ctx.set_materialize_grads(False)
+        # A second derivative can come back to this node through the token; see `higher_order`.
+        token = torch.zeros((), device="cpu")
+        ctx.save_for_backward(token)
+        return token, *(value.detach() for value in values)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        result: ForwardResult | None = ctx.result
+        if result is None:
+            raise CheckpointError(
+                "Trying to backward through the graph a second time: the first backward freed the "
+                "loop's stored states. Give it retain_graph=True."
+            )
+        ctx.overlaps.check(ctx, grads[1:])
+        nodes = [node for node, _ in ctx.next_functions]
+        flags = list(map(is_wanted, nodes))
+        result.checkpoints.take_back()  # It may run the steps, so they are not yet set up.
+        try:
+            with result.replay.state.backward_pass():
+                input_grads = _differentiate(ctx, result, grads, flags)
+        except BaseException:
+            # The initial state's own file may be what failed, and that error is raised already.
+            with contextlib.suppress(CheckpointError):
+                result.checkpoints.close(keep_start=True)
+            raise
+        inputs = result.inputs.originals()
+        unused = [index for index, grad in enumerate(input_grads) if grad is None]
+        spare_hooks([inputs[i] for i in unused], [nodes[i] for i in unused if flags[i]])
+        result.checkpoints.close(keep_start=retains_graph())
+        if not retains_graph():
+            ctx.result = None
+        return None, None, *(input_grads or [None])
+
+
+def _differentiate(
+    ctx: Any, result: ForwardResult, grads: Sequence[Tensor | None], flags: Sequence[bool]
+) -> list[Tensor | None]:
+    token, *grads = grads
+    if token is not None:  # This backward must add the surrogate losses, even without cotangents.
+        grads = _or_zeros(grads, ctx.cotangent_specs)
+    cotangents, wanted = Cotangents.of(result.outputs, grads), Wanted(result.inputs, flags)
+    if not (cotangents.state or cotangents.ys):
+        return wanted.arrange({}, {}, {})
+    result.check_replayable()
+    if torch.is_grad_enabled():  # The caller gave `create_graph=True`.
+        ctx.cotangent_specs = [g if g is None else (g.shape, g.dtype, g.device) for g in grads]
+        input_grads = differentiable_backward(result, cotangents, wanted, *ctx.saved_tensors)
+    else:
+        with torch.inference_mode(False), torch.no_grad():  # A replay has to build a graph.
+            input_grads = BackwardPass(result, cotangents, wanted).run()
+    return input_grads
+
+
+def _or_zeros(grads: Sequence[Tensor | None], specs: Sequence[Any]) -> list[Tensor | None]:
+    return [
+        torch.zeros(spec[0], dtype=spec[1], device=spec[2]) if grad is None and spec else grad
+        for grad, spec in zip(grads, specs)
+    ]

@@ -1,0 +1,75 @@
+"""`stack=False`: the `y`s are returned as a list, so they may differ from step to step."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from ..._torch.objects import version, version_witness
+from ..._tree import Nest, flatten
+from ..._verify.compare import first_difference, mismatch
+from ..axis import Axis
+from .stacking import Stacker
+
+
+class _Whole(Axis):
+    """Each tensor of each step is a leaf of its own, and so is its only window."""
+
+    def window(self, sequence: Tensor, start: int, stop: int, dim: int | None = None) -> Tensor:
+        return sequence
+
+    def with_steps(self, window: Tensor) -> Tensor:
+        return window.unsqueeze(0)
+
+
+class Lister(Stacker):
+    """Numbers the tensors of all the `y`s in the order in which the steps return them."""
+
+    stacks = False
+
+    def __init__(self, axis: Axis) -> None:
+        super().__init__(_Whole(None))
+        self._reverse = axis.reverse
+        self._nests: list[Nest] = []  # Each step's `y`, without its tensors.
+        self._firsts = [0]  # The number of each step's first leaf.
+
+    def first_leaf(self, start: int) -> int:
+        return self._firsts[start]
+
+    def collect(self, y: Any, step: int) -> list[Tensor]:
+        nest = flatten(y, share=False)
+        if step < len(self._nests):
+            then = self._nests[step].structure
+            if (path := first_difference(then, nest.structure, "y")) is not None:
+                raise mismatch(step, step + 1, path)
+        else:
+            self._nests.append(nest._replace(tensors=[]))
+            self._firsts.append(self._firsts[-1] + len(nest.tensors))
+        leaves = [t.clone() if self._is_slice(t) else t for t in nest.tensors]
+        if self.watching and self._has_storages:
+            self.latest = [leaf.detach() for leaf in leaves]
+            for number, (t, leaf) in enumerate(zip(nest.tensors, leaves), self._firsts[step]):
+                witness = t.detach() if leaf is t else version_witness(t)
+                self._watched.append((witness, version(t), number, None))
+        return leaves
+
+    def stack(self, ys: list[Tensor], carry: Any, start: int) -> list[Tensor]:
+        return ys
+
+    def unite(self, pieces: Sequence[Sequence[Tensor]]) -> list[Tensor]:
+        return [leaf for piece in pieces for leaf in piece]
+
+    def build(self, ys: Sequence[Tensor]) -> list[Any]:
+        bounds = zip(self._firsts, self._firsts[1:])
+        built = [nest.with_tensors(ys[a:b]) for nest, (a, b) in zip(self._nests, bounds)]
+        return built[::-1] if self._reverse else built
+
+    def path(self, leaf: int) -> str:
+        step = self._step_of(leaf)
+        return self._nests[step].structure.path("y", leaf - self._firsts[step])
+
+    def _name(self, number: int) -> str:
+        return f"{self.path(number)} of step {self._step_of(number)}"
+
+    def _step_of(self, leaf: int) -> int:
+        return next(step for step, first in enumerate(self._firsts[1:]) if leaf < first)

@@ -1,0 +1,198 @@
+"""Stacks the `y`s that the steps return, and refuses those that cannot be stacked early."""
+
+import itertools
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._errors import CheckpointError
+from ..._tensors import is_plain
+from ..._torch.objects import is_transformed, is_view, version, version_witness
+from ..._tree import Structure, flatten, tensors_in
+from ..._verify.compare import first_difference
+from ..axis import Axis
+from .batch_shapes import check_stackable, stacked
+
+# The two commonest structures of `y`. They are recognised by identity, without flattening.
+_TENSOR, _NOTHING = flatten(torch.empty(0, device="cpu")).structure, flatten(None).structure
+_NEGLIGIBLE = 1 << 12  # A `y` may keep alive this many bytes more than twice its own.
+_LIST = "Pass stack=False to get them as a list."
+
+
+# A leaf of a `y` that was collected, and that a later step could still update in place: a tensor
+# with its version counter, its version then, its number (`step * leaves per step + index`), and its
+# storage if the tensor lacks that. This is a plain tuple, since one is made in every step.
+_Watched = tuple[Tensor, int, int, weakref.ref[Any] | None]
+_Released = tuple[weakref.ref[Tensor], int, int]  # The leaf itself, its version and its number.
+
+
+class Stacker:
+    """Checks that every `y` is like the first, and stacks the `y`s of one call of a block.
+
+    The plain loop stacks its `y`s at the end, after any in-place update by a later step. They are
+    stacked earlier here, so such an update is refused.
+    """
+
+    stacks = True
+
+    def __init__(self, axis: Axis) -> None:
+        self.structure: Structure | None = None  # That of `y`, once a step has run.
+        self.watching = True  # Whether to look for in-place updates.
+        self.latest: list[Tensor] = []  # The last step's leaves, detached, while it is watching.
+        self.axis = axis
+        self._slots: list[tuple[torch.Size, torch.device]] = []  # One for each leaf of `y`.
+        self._watched: list[_Watched] = []
+        # The leaves of the latest call, and earlier ones that outlived theirs, as a weight does.
+        self._released: list[_Released] = []
+        self._held_elsewhere: dict[int, _Released] = {}
+        self._has_storages = False
+        # A detached slice is no view, so each call looks at the memory of its first step's leaves.
+        self._may_be_slices = self._saw_slice = False
+
+    def first_leaf(self, start: int) -> int:
+        """The number of the first leaf that a call from that step returns."""
+        return 0
+
+    def path(self, leaf: int) -> str:
+        assert self.structure is not None
+        return self.structure.path("y", leaf)
+
+    def begin(self) -> None:
+        """A call of the block begins."""
+        self._may_be_slices = True
+        self._has_storages = not (
+            torch.compiler.is_compiling() or torch.jit.is_tracing() or is_transformed()
+        )
+
+    def collect(self, y: Any, step: int) -> list[Tensor]:
+        """The leaves of one step's `y`. A small slice is copied, so that it keeps no more alive."""
+        if type(y) is Tensor and self.structure is _TENSOR:
+            leaves = [y]
+        elif y is None and self.structure is _NOTHING:
+            return []
+        else:
+            leaves = self.leaves(y, step)
+        number = step * len(leaves)
+        for index, leaf in enumerate(leaves):
+            witness, storage = leaf, None
+            if (self._may_be_slices or is_view(leaf)) and self._is_slice(leaf):
+                leaves[index], self._saw_slice = leaf.clone(), True
+                witness, storage = version_witness(leaf), weakref.ref(leaf.untyped_storage())
+            if self.watching:
+                self._watched.append((witness, version(leaf), number + index, storage))
+        self._may_be_slices = self._saw_slice
+        return leaves
+
+    def _is_slice(self, y: Tensor) -> bool:
+        is_readable = self._has_storages and is_plain(y)
+        return is_readable and y.untyped_storage().nbytes() > 2 * y.nbytes + _NEGLIGIBLE
+
+    def leaves(self, y: Any, step: int) -> list[Tensor]:
+        leaves, structure, _ = flatten(y, share=False, lift=_number_as_tensor)
+        if self.structure is None:
+            self._learn(leaves, structure, step)
+        elif (path := first_difference(self.structure, structure, "y")) is not None:
+            raise ValueError(
+                f"the ys cannot be stacked: {path} of step {step} is unlike step 0's. {_LIST}"
+            )
+        return leaves
+
+    def stack(self, ys: list[Tensor], carry: Any, start: int) -> list[Tensor]:
+        """One window for each leaf of `y`, from what was collected from step `start` on."""
+        if not ys:
+            return []
+        width = len(self._slots)
+        if self.watching:
+            self._check_watched()
+            self._keep_watching(carry)
+            self.latest = [y.detach() for y in ys[-width:]]
+        self._check_slots(ys[:width], start * width)
+        try:
+            return [self.axis.join(ys[index::width]) for index in range(width)]
+        except RuntimeError:
+            self._check_slots(ys, start * width)
+            raise
+
+    def unite(self, pieces: Sequence[Sequence[Tensor]]) -> list[Tensor]:
+        """The leaves for all the steps, from what consecutive calls have returned."""
+        return [self.axis.unite(leaf) for leaf in zip(*pieces)]
+
+    def build(self, ys: Sequence[Tensor]) -> Any:
+        """What `scan` returns for those leaves."""
+        if self.structure is None:
+            return None
+        length = ys[0].shape[self.axis.dim] if ys else self.axis.length or 0
+        return stacked(self.structure, self.axis.dim, length).build(ys)
+
+    def finish(self) -> None:
+        """Stops watching: a replay updates in place only what the forward pass did."""
+        self._check_watched()
+        for reference, then, number in (*self._held_elsewhere.values(), *self._released):
+            if (y := reference()) is not None and version(y) != then:
+                raise self._overwritten(number)
+        self._watched, self._released, self._held_elsewhere = [], [], {}
+        self.latest, self.watching = [], False
+
+    def _learn(self, leaves: list[Tensor], structure: Structure, step: int) -> None:
+        for path, leaf in structure.leaves("y"):
+            if leaf.kind == "value" and isinstance(leaf.detail, (str, bytes)):
+                raise TypeError(f"the ys cannot be stacked: {path} of step {step} is not a tensor")
+        for index, tensor in enumerate(leaves):
+            if not -tensor.dim() - 1 <= self.axis.dim <= tensor.dim():
+                raise ValueError(
+                    f"the ys cannot be stacked along dim={self.axis.dim}: "
+                    f"{structure.path('y', index)} of step {step} has shape {tuple(tensor.shape)}"
+                )
+        self._slots = [(tensor.shape, tensor.device) for tensor in leaves]
+        check_stackable(structure, leaves, self.axis.dim)
+        if len(structure.parts) == 1 and (leaves or structure.values()[0] is None):
+            structure = _TENSOR if leaves else _NOTHING
+        self.structure = structure
+
+    def _keep_watching(self, carry: Any) -> None:
+        """Watches the last step's `y`, and the earliest `y` on each storage that the carry has."""
+        tensors = tensors_in(carry) if self._has_storages else []
+        carried: dict[Any, bool] = {
+            tensor.untyped_storage(): True for tensor in tensors if is_plain(tensor)
+        }
+        watched, width = self._watched, len(self._slots)
+        for reference, then, number in self._released:
+            if (y := reference()) is not None:
+                self._held_elsewhere.setdefault(id(y), (reference, then, number))
+        self._watched, self._released = [], []
+        for place, (y, then, number, ref) in enumerate(watched, width - len(watched)):
+            storage = ref() if ref else y.untyped_storage() if carried and is_plain(y) else None
+            if carried.pop(storage, False) or place >= 0:
+                self._watched.append((y.detach(), then, number, ref))
+            self._released.append((weakref.ref(y), then, number))
+
+    def _check_slots(self, ys: list[Tensor], first: int) -> None:
+        for number, (y, (shape, device)) in enumerate(zip(ys, itertools.cycle(self._slots)), first):
+            if y.shape != shape or y.device != device:
+                raise ValueError(
+                    f"the ys cannot be stacked: {self._name(number)} has shape "
+                    f"{tuple(y.shape)} on {y.device}, and step 0's has {tuple(shape)} on "
+                    f"{device}. {_LIST}"
+                )
+
+    def _check_watched(self) -> None:
+        for witness, then, number, _ in self._watched:
+            if version(witness) != then:
+                raise self._overwritten(number)
+
+    def _overwritten(self, number: int) -> CheckpointError:
+        return CheckpointError(
+            f"{self._name(number)} was updated in place by a later step, so what "
+            "it holds depends on when the ys are stacked. Return a clone of it."
+        )
+
+    def _name(self, number: int) -> str:
+        step, index = divmod(number, len(self._slots))
+        return f"{self.path(index)} of step {step}"
+
+
+def _number_as_tensor(value: Any) -> Any:
+    return torch.tensor(value) if isinstance(value, (bool, int, float, complex)) else value

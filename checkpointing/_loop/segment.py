@@ -1,0 +1,197 @@
+"""Consecutive steps that share one autograd graph."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge
+
+from .._torch.graph import (
+    Edge,
+    Node,
+    backpropagate,
+    edge_of,
+    gradient_edge,
+    is_wanted,
+    new_nodes,
+    next_node_number,
+    node_number,
+)
+from .._tree import Nest, flatten
+from .block import BlockCall
+from .boundary.entry import Boundary, History, Phase
+from .graph_walk import Graph, Survey, Surveyor
+
+# Groups of state tensors that share an entry node, each with the tensors that it was computed from.
+Lineage = list[tuple[list[int], list[int]]]
+
+
+class Window(NamedTuple):
+    """The edge through which the gradient passes for some steps of one leaf of `xs` or `ys`."""
+
+    leaf: int
+    start: int
+    stop: int
+    edge: GradientEdge
+
+
+class Segment:
+    """Holds the working state, and the graph that leads to it from the step `start`.
+
+    A block does the computing. The segment knows where gradients enter and leave that graph.
+    `recorded` is the range of steps that the schedule wants to keep the graph of. It is empty for a
+    segment that only advances, and whose graph is dropped.
+    """
+
+    def __init__(
+        self,
+        state: Nest,
+        start: int,
+        recorded: range = range(0),
+        history: History | None = None,
+        lineage: Lineage | None = None,
+        survey: Survey | None = None,
+    ) -> None:
+        # Otherwise autocast would give this segment a weight's cast from another segment's graph.
+        torch.clear_autocast_cache()
+        self.start, self.stop, self.recorded = start, start, recorded
+        self.entry_structure = state.structure
+        self.entries: dict[int, GradientEdge] = {}  # Keyed by the index of the state tensor.
+        self.x_windows: list[Window] = []
+        self.y_windows: list[Window] = []
+        self.opened_at = next_node_number()
+        self.boundary, self._history = Boundary(), history
+        self.surveyor = None if survey is None else Surveyor(survey, self.opened_at)
+        self.is_surveyed = True  # Whether the surveyor has been shown every step.
+        self._foreign = () if survey is None else survey.foreign
+        self._seen: set[Node] = {None}
+        self._surveyed = start, 0  # The step, and the index into `y_windows`, that come next.
+        self._earliest_nodes: Sequence[Node] = []
+        tensors = self._enter_state(state.tensors, lineage)
+        self._state: Nest | None = state._replace(tensors=tensors)
+        self.carry = state.with_tensors(tensors)
+        self.first_node = next_node_number()
+
+    @property
+    def state(self) -> Nest:
+        """The carry, flattened."""
+        if self._state is None:
+            self._state = flatten(self.carry)
+        return self._state
+
+    def extend(self, call: BlockCall, xs: list[Tensor], stop: int, first_leaf: int) -> list[Tensor]:
+        """Runs the steps up to `stop` on those windows of `xs`.
+
+        Returns the windows of `ys`, whose leaves are numbered from `first_leaf`.
+        """
+        history = self._history and self._history.of_xs
+        for index, x, edge in self._enter(xs, _requiring_grad(xs), history):
+            xs[index] = x
+            self.x_windows.append(Window(index, self.stop, stop, edge))
+        self._state, self.boundary.phase = None, Phase.RUNNING
+        try:
+            self.carry, ys = call(self.carry, xs, self.stop, stop)
+        finally:
+            self.boundary.phase = Phase.CLOSED
+        for index, y in enumerate(ys, first_leaf):
+            if y.requires_grad:
+                self.y_windows.append(Window(index, self.stop, stop, gradient_edge(y)))
+        self.stop = stop
+        return ys
+
+    def detached_state(self) -> Nest:
+        """The state without its graph. Each tensor still says whether it requires grad."""
+        tensors = [
+            t.detach().requires_grad_() if t.requires_grad else t for t in self.state.tensors
+        ]
+        return self.state._replace(tensors=tensors)
+
+    def survey(self, *, walk: bool = True) -> Graph:
+        """The part of the graph that is new since the last survey.
+
+        Compiled steps are not shown to the surveyor. With `walk`, their graph is walked as a whole.
+        """
+        (step, count), self._surveyed = self._surveyed, (self.stop, len(self.y_windows))
+        assert self.surveyor is not None
+        is_complete, graph = self.surveyor.count == self.stop - step, self.surveyor.take()
+        self.is_surveyed &= is_complete
+        if walk and not is_complete:
+            roots = [edge_of(tensor) for tensor in self.state.tensors if tensor.requires_grad]
+            nodes, state_exits = self.walk(roots)
+            y_nodes, y_exits = self.walk([window.edge[:2] for window in self.y_windows[count:]])
+            graph = Graph(nodes + y_nodes, state_exits, y_exits)
+        self._earliest_nodes = self._earliest_nodes or graph.nodes
+        return graph
+
+    def has_made(self, node: Node) -> bool:
+        """Whether one of this segment's entries or steps has made `node`."""
+        is_recent = self.opened_at <= node_number(node) < next_node_number()
+        return is_recent and node not in self._foreign
+
+    def walk(self, roots: Sequence[Edge]) -> tuple[list[Node], list[Edge]]:
+        """This segment's unseen nodes under `roots`, and the edges that leave the segment."""
+        return new_nodes(roots, self.first_node, self._seen, self._foreign)
+
+    def is_reached(self) -> bool:
+        """Whether the running backward comes here by itself, from a tensor that has escaped."""
+        edges = [*self.entries.values(), *(window.edge for window in self.x_windows[:1])]
+        return any(map(is_wanted, [*self._earliest_nodes, *(edge.node for edge in edges)]))
+
+    def seal(self, proxies: Mapping[int, Tensor]) -> "Recording":
+        """Releases the state, and keeps only the graph."""
+        tensors, structure, _ = self.state
+        tensors = [proxies.get(id(tensor), tensor) for tensor in tensors]
+        self.carry, self._state, self.surveyor = None, None, None
+        self._seen = {None, *(edge.node for edge in self.entries.values())}
+        self._seen.update(window.edge.node for window in self.x_windows)
+        torch.clear_autocast_cache()
+        ends = {i: gradient_edge(t) for i, t in enumerate(tensors) if t.requires_grad}
+        return Recording(self, ends, structure.places())
+
+    def reverse(
+        self, roots: Sequence[tuple[GradientEdge, Tensor]], targets: Sequence[GradientEdge]
+    ) -> Sequence[Tensor | None]:
+        """Backpropagates from `roots`, each with its cotangent, and frees the graph."""
+        self._seen.clear()
+        self.boundary.phase = Phase.REVERSING
+        try:
+            return backpropagate([edge for edge, _ in roots], [grad for _, grad in roots], targets)
+        finally:
+            self.boundary.phase = Phase.CLOSED
+
+    def _enter_state(self, state: list[Tensor], lineage: Lineage | None) -> list[Tensor]:
+        # An in-place update must not attach the caller's own tensor to a graph that is dropped.
+        tensors = [t if t.requires_grad or self.start else t.detach() for t in state]
+        for indices, parent_indices in lineage or [(_requiring_grad(state), [])]:
+            parents = [tensors[index] for index in parent_indices]
+            for index, tensor, edge in self._enter(state, indices, self._history, parents):
+                tensors[index], self.entries[index] = tensor, edge
+        return tensors
+
+    def _enter(
+        self,
+        tensors: Sequence[Tensor],
+        indices: list[int],
+        history: History | None,
+        parents: Sequence[Tensor] = (),
+    ) -> list[tuple[int, Tensor, GradientEdge]]:
+        """Takes the tensors at `indices` across the boundary, through one entry node."""
+        if not indices:
+            return []
+        entered = self.boundary.enter([tensors[index] for index in indices], history, parents)
+        edge = gradient_edge(entered[0])
+        self._seen.add(edge.node)
+        return [(i, entered[nr], edge._replace(output_nr=nr)) for nr, i in enumerate(indices)]
+
+
+class Recording(NamedTuple):
+    """A sealed segment that waits for its backward."""
+
+    segment: Segment
+    ends: dict[int, GradientEdge]  # Where cotangents enter, by the index of the state tensor.
+    places: list[int]  # `Structure.places` of the state that it ends with.
+
+
+def _requiring_grad(tensors: Sequence[Tensor]) -> list[int]:
+    return [index for index, tensor in enumerate(tensors) if tensor.requires_grad]

@@ -1,0 +1,95 @@
+"""The contexts that the caller has entered around a loop, and that a replay enters again."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from .._torch import modes
+from .._torch.patches import OWN_HOOK_KEY
+from .._tree.objects import is_library
+
+
+class Conditions:
+    """Autocast, kernel flags, modes, saved-tensor hooks and global module hooks, as they are now.
+
+    PyTorch's own modes and saved-tensor hooks, and ours, are left out. They observe or store and
+    change no result, and some would count a replay as more work. The default device is kept.
+    """
+
+    def __init__(self) -> None:
+        self._autocast = modes.autocast_state()
+        self._flags = modes.kernel_flags()
+        self._function_modes = _users_function_modes()
+        self._dispatch_modes = [mode for mode in modes.dispatch_modes() if _is_users(type(mode))]
+        hooks = modes.saved_tensor_hooks()
+        self._saved_tensor_hooks = hooks if hooks and _is_users(hooks[0]) else None
+        self._module_hooks = _global_hooks()
+
+    def finish(self) -> None:
+        """On some GPUs, the process's first attention call reorders the kernels before choosing."""
+        flags = list(self._flags)
+        flags[modes.ATTENTION_ORDER] = modes.kernel_flags()[modes.ATTENTION_ORDER]
+        self._flags = tuple(flags)
+
+    @property
+    def autocast_dtype(self) -> torch.dtype | None:
+        """What autocast rounds to, if it is on."""
+        return next((dtype for _, dtype, enabled, _ in self._autocast[::-1] if enabled), None)
+
+    def rounding(self, *, has_convolution: bool) -> torch.dtype | None:
+        """The type whose precision an accelerator's kernels may have, if it is below float32's."""
+        return self.autocast_dtype or modes.rounding_of(
+            self._flags, has_convolution=has_convolution
+        )
+
+    def collecting_hooks(self) -> list[Any]:
+        """The global forward hooks that are gone by now, or that work with a backward hook."""
+        pre_hooks, hooks, *backward = self._module_hooks[:4]
+        if any(backward) or self._module_hooks != _global_hooks():
+            return [*pre_hooks.values(), *hooks.values()]
+        return []
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(modes.autocasting(self._autocast))
+            if (flags := modes.kernel_flags()) != self._flags:
+                stack.callback(modes.set_kernel_flags, flags)
+                modes.set_kernel_flags(self._flags)
+            if _users_function_modes() != self._function_modes:
+                stack.callback(modes.set_function_modes, modes.function_modes())
+                modes.set_function_modes(self._function_modes)
+            for mode in self._dispatch_modes:
+                if mode not in modes.dispatch_modes():
+                    stack.enter_context(modes.pushed_dispatch_mode(mode))
+            if modes.saved_tensor_hooks() != self._saved_tensor_hooks:
+                stack.enter_context(modes.without_saved_tensor_hooks())
+                if hooks := self._saved_tensor_hooks:
+                    stack.enter_context(torch.autograd.graph.saved_tensors_hooks(*hooks))
+            if (module_hooks := _global_hooks()) != self._module_hooks:
+                stack.callback(_set_global_hooks, module_hooks)
+                _set_global_hooks(self._module_hooks)
+            yield
+
+
+def _is_users(code: Any) -> bool:
+    return not is_library(getattr(getattr(code, "func", code), "__module__", None))
+
+
+def _users_function_modes() -> list[Any]:
+    return [m for m in modes.function_modes() if _is_users(type(m)) or modes.is_device_mode(m)]
+
+
+def _global_hooks() -> list[dict[int, Any]]:
+    tables = list(map(dict, modes.global_hook_tables()))
+    tables[0].pop(OWN_HOOK_KEY, None)
+    return tables
+
+
+def _set_global_hooks(contents: list[dict[int, Any]]) -> None:
+    for table, hooks in zip(modes.global_hook_tables(), contents):
+        for key in table.keys() - {OWN_HOOK_KEY}:
+            del table[key]
+        table.update(hooks)
