@@ -1,22 +1,26 @@
 """Facts about a tensor's memory that hold for sparse tensors and subclasses too."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ._torch.functorch import layers
+from ._torch.modes import without_function_modes
 from ._torch.objects import base_of, dispatches_in_python, has_no_memory, is_lazy_zero, sparse_parts
 
 SMALL = 1 << 16  # Up to this many bytes, a copy costs less than finding out whether it is needed.
+_LARGE = 1 << 20
 
 
-def is_plain(tensor: Tensor) -> bool:
-    """Whether `tensor` is a strided window on one storage."""
-    return (
-        type(tensor) in (Tensor, nn.Parameter)
-        and tensor.layout == torch.strided
-        and not tensor.is_nested
-    )
+def is_plain(tensor: Any) -> bool:
+    """Whether it is an ordinary tensor: of no subclass, and a strided window on one storage."""
+    return type(tensor) in (Tensor, nn.Parameter) and _is_a_window(tensor)
+
+
+def _is_a_window(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
 
 
 def is_weight(tensor: Tensor) -> bool:
@@ -25,14 +29,30 @@ def is_weight(tensor: Tensor) -> bool:
 
 
 def storage_behind(tensor: Tensor) -> torch.UntypedStorage | None:
-    """Its storage. A sparse or meta tensor, a wrapper and a lazy zero have no ordinary one."""
+    """The memory that a kernel would read. A wrapper, a meta tensor and a lazy zero have none."""
     if dispatches_in_python(type(tensor)):
         return None
     try:
         storage = tensor.untyped_storage()
     except RuntimeError:
         return None
-    return None if has_no_memory(tensor) or tensor.is_nested or tensor.is_quantized else storage
+    return storage if _is_a_window(tensor) and not has_no_memory(tensor) else None
+
+
+def storage_of(tensor: Tensor) -> torch.UntypedStorage:
+    """The storage that holds most of any tensor's bytes, also under `torch.func`."""
+    inner = layers(tensor)[-1]
+    with without_function_modes():
+        return (inner if is_plain(inner) else dense_part(inner.detach())).untyped_storage()
+
+
+def is_taken_for_constant(tensor: Tensor) -> bool:
+    """Whether code that is given its pointer is trusted not to write to it, to spare a large copy.
+
+    That holds for a weight matrix, and for a batch that is a small part of a data set.
+    """
+    size = tensor.untyped_storage().nbytes()
+    return size > (SMALL if is_weight(tensor) else max(_LARGE, 2 * tensor.nbytes))
 
 
 def whole(storage: torch.UntypedStorage, dtype: torch.dtype = torch.uint8) -> Tensor:
@@ -123,13 +143,6 @@ def overlap(windows: Sequence[Tensor]) -> bool:
 def read_only(tensor: Tensor) -> Tensor:
     """A view that autograd refuses to use once its memory has been updated in place."""
     return tensor.unsqueeze(0).unbind()[0]
-
-
-def checksum(tensor: Tensor) -> Tensor:
-    """The sum of a plain tensor's bits, taken as integers. Any one changed element changes it."""
-    flat = resolved(tensor.detach()).reshape(-1).contiguous()
-    words = flat.view({1: torch.uint8, 2: torch.int16}.get(tensor.element_size(), torch.int32))
-    return words.sum(dtype=words.dtype)
 
 
 def finite(tensor: Tensor, *, in_place: bool = False) -> Tensor:

@@ -9,13 +9,13 @@ import torch
 
 from .._loop.axis import Axis
 from .._loop.block import Block
-from .._loop.forward import ForwardPass, Planner
-from .._loop.guards import Steps
+from .._loop.forward import ForwardPass
 from .._loop.loop import Loop, Settings
 from .._loop.node import LoopNode
+from .._loop.planner import Planner
 from .._loop.run import run
 from .._loop.scope import untraceable
-from .._loop.segment import Segment
+from .._loop.segment import Segment, Steps
 from .._loop.static import StaticBlock
 from .._memory.budget import Budget
 from .._schedules import Binomial, Doubling, Online, Schedule, Uniform

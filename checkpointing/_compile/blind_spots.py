@@ -3,9 +3,10 @@
 Where such a call can do without the value, it is rewritten. Any other is a graph break.
 """
 
+import contextlib
 import sys
 import traceback
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -14,11 +15,8 @@ from torch.overrides import TorchFunctionMode
 from .._torch.compiler import distribution_checks
 from .._tree.objects import is_library
 from .graph_break import GraphBreak, Remedy
-from .indexing import as_key, gather, has_counter, is_tensor_counter, scatter
+from .indexing import Gathered, as_key, gather, has_counter, is_tensor_counter, scatter
 from .symbols import Symbol, call_with_symbols, from_list, symbols_in, with_values
-
-if TYPE_CHECKING:
-    from .tracer import Tracer
 
 # Constructors switch dispatch modes off while they turn the elements of a list into numbers.
 _CONVERSIONS = frozenset({"__float__", "__int__", "__index__", "__bool__", "__complex__"})
@@ -26,10 +24,22 @@ _TAKE_LISTS = frozenset({"tensor", "as_tensor", "asarray", "new_tensor", "new"})
 _INDEXING = frozenset({"__getitem__", "__setitem__"})
 
 
+class Trace(Protocol):
+    """What `BlindSpots` needs of the tracer, which documents each of these."""
+
+    is_forked: bool
+    gathered: Gathered
+
+    def note(self, graph_break: GraphBreak) -> None: ...
+    def require(self, condition: Tensor) -> None: ...
+    def refuse_handlers(self, what: str) -> None: ...
+    def paused(self) -> contextlib.AbstractContextManager[Any]: ...
+
+
 class BlindSpots(TorchFunctionMode):
     """Serves one tracer. In a forked step, it also skips the calls that cannot be undone."""
 
-    def __init__(self, tracer: "Tracer") -> None:
+    def __init__(self, tracer: Trace) -> None:
         super().__init__()
         self._tracer = tracer
 

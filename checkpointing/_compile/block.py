@@ -9,11 +9,12 @@ from typing import Any
 from torch import Tensor
 
 from .._errors import CheckpointError
-from .._loop.block import Block
+from .._loop.block import Block, BlockResult
 from .._loop.loop import Settings
-from .._torch.graph import edge_of, function_of, new_nodes, next_node_number
-from .._tree import Nest, flatten
-from .eager_steps import EagerSteps, Result
+from .._torch.graph import Ownership, edges_of, function_of
+from .._torch.objects import is_view
+from .._tree import Nest, flatten, tensors_in
+from .._verify.signature import Signature
 from .examiner import Examiner
 from .runner import FailedCheck, Runner
 
@@ -34,7 +35,10 @@ class CompiledBlock(Block):
         self._length = None if has_condition else plain.axis.length
         self._examiner: Examiner | None = Examiner(self, body, settings, self._length)
         self._runner: Runner | None = None
-        self._eager = EagerSteps(verify=settings.verify)
+        # For each eager step around the compiled ones, the graph that it first built. The engine
+        # does not walk those: its walk would run under the tracer, or beside compiled steps.
+        self._signatures: dict[int, Signature] = {}
+        self._verify = settings.verify
         self._compiled = range(0)  # The steps that run as kernels.
 
     @property
@@ -54,10 +58,10 @@ class CompiledBlock(Block):
             return 1
         return super().steps_per_call(start, state_bytes, room)
 
-    def record(self, carry: Any, xs: Sequence[Tensor], start: int, stop: int) -> Result:
+    def record(self, carry: Any, xs: Sequence[Tensor], start: int, stop: int) -> BlockResult:
         return self._run(carry, xs, start, stop, record=True)
 
-    def advance(self, carry: Any, xs: Sequence[Tensor], start: int, stop: int) -> Result:
+    def advance(self, carry: Any, xs: Sequence[Tensor], start: int, stop: int) -> BlockResult:
         return self._run(carry, xs, start, stop, record=False)
 
     def finish(self) -> None:
@@ -72,14 +76,14 @@ class CompiledBlock(Block):
 
     def _run(
         self, carry: Any, xs: Sequence[Tensor], start: int, stop: int, *, record: bool
-    ) -> Result:
+    ) -> BlockResult:
         if (examiner := self._examiner) is not None and self._is_examining:
             run = functools.partial(self._warm_up, carry, xs, start, stop)
             examine = functools.partial(examiner.examine, carry, xs, start, run)
-            result = self._eager.run(start, carry, examine)
+            result = self._verified(start, carry, examine)
             self._runner, self._compiled = examiner.runner, examiner.compiled
             return result
-        cuts = {self._compiled.start, self._compiled.stop, *(s + 1 for s in self._eager.graphs)}
+        cuts = {self._compiled.start, self._compiled.stop, *(s + 1 for s in self._signatures)}
         inner = sorted(cut for cut in cuts if start < cut < stop)
         ranges, pieces = list(itertools.pairwise([start, *inner, stop])), []
         sizes = [last - first for first, last in ranges]
@@ -89,17 +93,27 @@ class CompiledBlock(Block):
             part = [x[number] for x in windows]
             if first in self._compiled:
                 carry, ys = self._run_kernels(flatten(carry), part, first, last, record)
-            elif self.static or first in self._eager.graphs:
+            elif self.static or first in self._signatures:
                 step = functools.partial(eagerly, carry, part, first, last)
-                carry, ys = self._eager.run(first, carry, step)
+                carry, ys = self._verified(first, carry, step)
             else:
                 carry, ys = eagerly(carry, part, first, last)
             pieces.append(ys)
         return carry, self.stacker.unite(pieces)
 
+    def _verified(self, step: int, carry: Any, call: Callable[[], BlockResult]) -> BlockResult:
+        """`call` runs that one eager step from `carry`."""
+        had_views, ownership = any(map(is_view, tensors_in(carry))), Ownership.from_now()
+        carry, ys = call()
+        if self._verify:
+            results = [t if t.requires_grad else None for t in (*tensors_in(carry), *ys)]
+            now = Signature.of(results, ownership, inputs_are_views=had_views, with_constants=True)
+            self._signatures.setdefault(step, now).check(now, step)
+        return carry, ys
+
     def _run_kernels(
         self, state: Nest, xs: Sequence[Tensor], start: int, stop: int, record: bool
-    ) -> Result:
+    ) -> BlockResult:
         assert self._runner is not None
         if self._examiner is not None and self._length is None:
             self._examiner.check_condition()
@@ -120,18 +134,17 @@ class CompiledBlock(Block):
     def _single_steps(self, window: Tensor, count: int) -> Sequence[Tensor]:
         return self.axis.divide(window, [1] * count)
 
-    def _warm_up(self, carry: Any, xs: Sequence[Tensor], start: int, stop: int) -> Result:
+    def _warm_up(self, carry: Any, xs: Sequence[Tensor], start: int, stop: int) -> BlockResult:
         """Runs eager steps, which compiled steps may follow in the same graph.
 
         Compiled steps are one node with an edge to every tensor of the state. Autograd would then
         run a custom Function of these steps on zeros, even if the loss does not depend on it.
         """
-        first = next_node_number()
-        with self.surveyed_by(None):  # The tracer would see the walk's own operators.
+        ownership = Ownership.from_now()
+        with self.walked_by(None):  # The tracer would see the walk's own operators.
             carry, ys = self.run_eagerly(carry, xs, start, stop)
         if not self._compiled or start < self._compiled.start:
-            roots = [edge_of(tensor) for tensor in flatten(carry).tensors if tensor.requires_grad]
-            for node in new_nodes(roots, first, {None})[0]:
+            for node in ownership.walk(edges_of(flatten(carry).tensors))[0]:
                 if function_of(node) is not None:
                     node.register_hook(_none_without_cotangents)
         return carry, ys

@@ -15,13 +15,12 @@ import torch
 from torch import Tensor
 
 from .._errors import CheckpointError, warn
-from .._loop.block import Block
+from .._loop.block import Block, BlockResult
 from .._loop.loop import Settings
 from .._tensors import is_plain, overlap, sharing_storage, strides_of
 from .._tree import Nest, flatten
 from .contents import Held, changes
 from .counters import changed_numbers, check_items, with_numbers
-from .eager_steps import Result
 from .graph_break import GraphBreak, Remedy, summary
 from .program import Scout
 from .purity import PythonWatch
@@ -54,12 +53,12 @@ class Examiner:
         self._is_ready = False  # Whether the next step is to run under the tracer.
 
     def examine(
-        self, carry: Any, xs: Sequence[Tensor], step: int, run: Callable[[], Result]
-    ) -> Result:
+        self, carry: Any, xs: Sequence[Tensor], step: int, run: Callable[[], BlockResult]
+    ) -> BlockResult:
         """Calls `run`, which runs that step, exactly once."""
-        state, results = flatten(carry), list[Result]()
+        state, results = flatten(carry), list[BlockResult]()
 
-        def run_step() -> Result:
+        def run_step() -> BlockResult:
             results.append(run())
             return results[0]
 
@@ -91,7 +90,7 @@ class Examiner:
             )
 
     def _watch_step(
-        self, watch: PythonWatch, state: Nest, step: int, run: Callable[[], Result]
+        self, watch: PythonWatch, state: Nest, step: int, run: Callable[[], BlockResult]
     ) -> None:
         known, metadata = watch.code_count, _metadata(state)
         before = watch.snapshot() if step else None
@@ -118,7 +117,7 @@ class Examiner:
         state: Nest,
         xs: Sequence[Tensor],
         step: int,
-        run: Callable[[], Result],
+        run: Callable[[], BlockResult],
     ) -> None:
         self.is_done, block = True, self._block
         if changed := changes(self._python):  # `cond_fn` has changed them.

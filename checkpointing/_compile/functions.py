@@ -1,7 +1,6 @@
 """Keeps a custom Function's backward, which may be any Python code, faithful in a kernel."""
 
 import collections
-import dis
 import functools
 import inspect
 from collections.abc import Collection, Sequence
@@ -13,10 +12,11 @@ from torch import Tensor, nn
 from .._errors import CheckpointError
 from .._torch.graph import Edge, Node, function_of, search
 from .._torch.objects import module_tables, version
+from .._tree.code import assigned_outside, opcodes_of
 from .._tree.objects import Found, is_library, parts, reachable
 from .contents import Held, changes, held_by
 from .graph_break import GraphBreak, Remedy
-from .purity import Codes, assigned_outside, globals_of
+from .purity import Codes, globals_of
 
 Gradients = Sequence[Tensor | None]
 
@@ -69,7 +69,7 @@ def refuse_side_effects(nodes: Collection[Node]) -> None:
         if not inspect.isfunction(function) or is_library(function.__module__):
             continue
         code = function.__code__
-        stores = {step.opname for step in dis.get_instructions(code)}
+        stores = opcodes_of(code)
         outer = [found.item for found in reachable([function], open_up=_variables)]
         fills = any(isinstance(item, (list, dict, set, collections.deque)) for item in outer) and (
             "STORE_SUBSCR" in stores or not _FILLING.isdisjoint(code.co_names)

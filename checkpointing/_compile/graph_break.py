@@ -1,8 +1,6 @@
 """The reasons why a body cannot be compiled, and what to do about each."""
 
-import dis
 import enum
-import functools
 import inspect
 import sys
 import traceback
@@ -13,8 +11,6 @@ from typing import Any
 from torch import nn
 
 from .._tree.objects import is_library
-
-_EXCEPT_CLAUSE = frozenset({"CHECK_EXC_MATCH", "JUMP_IF_NOT_EXC_MATCH"})
 
 
 class Remedy(enum.Enum):
@@ -58,11 +54,6 @@ def users_frames() -> Iterator[types.FrameType]:
     for frame, _ in traceback.walk_stack(sys._getframe()):
         if not is_library(frame.f_globals.get("__name__")):
             yield frame
-
-
-@functools.lru_cache(1024)
-def has_an_except_clause(code: types.CodeType) -> bool:
-    return any(step.opname in _EXCEPT_CLAUSE for step in dis.get_instructions(code))
 
 
 def summary(breaks: Iterable[GraphBreak], body: Any) -> str:

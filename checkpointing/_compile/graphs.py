@@ -8,7 +8,9 @@ from typing import Any, cast
 import torch
 from torch import Tensor, fx
 
+from .._operators import describe, flat_results
 from .._torch.compiler import batch_norm_that_declares_its_updates, functional_graph
+from .._torch.objects import schema_of
 from . import opaque
 from .halves import Halves
 from .program import Input, Program
@@ -17,7 +19,6 @@ from .specs import Ref, aten, conform, map_nested
 
 Env = dict[fx.Node, Any]
 
-_BATCH_NORMS = (aten.native_batch_norm, aten.cudnn_batch_norm, aten.miopen_batch_norm)
 _UNSIGNED = (aten.index_select, aten.index_add, aten.index_add_, aten.index_copy, aten.index_copy_)
 
 
@@ -85,7 +86,7 @@ class Step:
 
         for op, args, kwargs, refs in self.program.calls:
             result = _call(op, map_nested(look_up, args), map_nested(look_up, kwargs))
-            env.update(zip(refs, opaque.as_list(result)))
+            env.update(zip(refs, flat_results(result)))
         return [env[ref] for ref in (*self._values, *(entry.grad for entry in self._sources))]
 
     def forward(self, given: dict[Ref, Tensor]) -> tuple[Env, list[Tensor]]:
@@ -109,7 +110,7 @@ class Step:
 def _call(op: Any, args: Any, kwargs: Any) -> Any:
     family = getattr(op, "overloadpacket", None)
     # Batch norm's usual operators do not declare that they update the running statistics.
-    if family in _BATCH_NORMS and args[3] is not None and args[5]:
+    if family is not None and describe(op).statistics and _updates_silently(op, args, kwargs):
         results = batch_norm_that_declares_its_updates(*args)
         # The last result stands for cuDNN's reserve buffer, which this operator does not use.
         return (*results, args[0].new_empty(0, dtype=torch.uint8))
@@ -120,6 +121,10 @@ def _call(op: Any, args: Any, kwargs: Any) -> Any:
         tensor, dim, index, *rest = args
         args = (tensor, dim, index.masked_fill(index < 0, tensor.shape[dim]), *rest)
     return op(*args, **kwargs)
+
+
+def _updates_silently(op: Any, args: Any, kwargs: Any) -> bool:
+    return not schema_of(op).is_mutable and bool(list(describe(op).written_tensors(args, kwargs)))
 
 
 class Unrolled:

@@ -14,7 +14,7 @@ from .._torch.objects import is_under_torch_func
 from .graph_break import GraphBreak
 
 
-class InnerGradients:
+class TracedGradients:
     """Is shown the gradients that one traced step takes from `state`, and then the next state."""
 
     def __init__(self, state: Sequence[Tensor]) -> None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
+from .._loop.gradients import Sum
 from .._tensors import resolved
 from .._torch.graph import is_wanted, take_saved
 from .._torch.objects import is_batched, without_autocast
@@ -74,7 +75,8 @@ class KernelNode(Function):
         wanted = (True,) * first + tuple(is_wanted(node) for node, _ in ctx.next_functions[first:])
         carried, stop = list(grads[:first]), sum(sizes)
         ys = [None if y is None else y.split_with_sizes(sizes) for y in grads[first:]]
-        totals: dict[int, Tensor] = {}  # Keyed by the index of the input.
+        x_grads: dict[int, Tensor] = {}  # This is keyed by the index of the input.
+        sums = [Sum() for _ in wanted[last:]]
         with without_autocast(), opaque.calling(binding.opaques):
             for number, (chunk, size) in reversed(list(enumerate(zip(chunks, sizes)))):
                 cotangents = carried + [None if y is None else y[number] for y in ys]
@@ -90,13 +92,11 @@ class KernelNode(Function):
                     if index < first:
                         carried[index] = grad
                     elif index < last:
-                        if index not in totals:
-                            totals[index] = grad.new_zeros((sum(sizes), *grad.shape[1:]))
-                        totals[index][stop - size : stop] = grad
-                    elif index in totals:
-                        totals[index].add_(grad)
-                    else:  # Make a copy to add to, in single precision at least.
-                        wide = torch.promote_types(grad.dtype, torch.float32)
-                        totals[index] = grad.to(wide, copy=True)
+                        if index not in x_grads:
+                            x_grads[index] = grad.new_zeros((sum(sizes), *grad.shape[1:]))
+                        x_grads[index][stop - size : stop] = grad
+                    else:
+                        sums[index - last].add(grad)
                 stop -= size
-        return None, *carried, *map(totals.get, range(first, len(wanted)))
+        totals = [total.result() for total in sums]
+        return None, *carried, *map(x_grads.get, range(first, last)), *totals

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from .._errors import CheckpointError
+from .._operators import flat_results
 from .._storage import duplicate
 from .._storage.layout import Layout
 from .specs import Ref, TensorSpec, conform, map_nested
@@ -36,7 +37,7 @@ class Opaque(NamedTuple):
             lambda a: inputs[a.number] if type(a) is Ref else a, self.arguments
         )
         with torch.set_grad_enabled(self.grad_mode):
-            results = as_list(self.op(*args, **kwargs))
+            results = flat_results(self.op(*args, **kwargs))
         return [results[place] for place in self.results] + [inputs[i] for i in self.written]
 
     def run(self, inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -55,13 +56,6 @@ class Opaque(NamedTuple):
                     "that was compiled. Pad its result to one shape, or use compile=False."
                 )
         return list(map(conform, results, self.specs))
-
-
-def as_list(result: Any) -> list[Any]:
-    """An operator's results in one flat list."""
-    if isinstance(result, (tuple, list)):
-        return [item for part in result for item in as_list(part)]
-    return [result]
 
 
 class _Thread(threading.local):

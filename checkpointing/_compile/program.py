@@ -12,17 +12,17 @@ from torch import Tensor
 from .._loop.add_loss import AddLoss
 from .._loop.block import Block
 from .._loop.proxies import ProxyMode, detached_proxy
+from .._operators import has_statistics
 from .._restore.generators import GeneratorSaver
 from .._tensors import SMALL, is_plain, resolved
 from .._torch.graph import (
     Edge,
     Node,
+    Ownership,
     backpropagate,
     edge_of,
     function_of,
     gradient_shapes,
-    new_nodes,
-    next_node_number,
     saved_tensors,
 )
 from .._torch.objects import alias, tensor_hooks
@@ -39,7 +39,7 @@ from .functions import (
     refuse_side_effects,
 )
 from .graph_break import GraphBreak, Remedy, describe
-from .inner_gradients import InnerGradients
+from .inner_gradients import TracedGradients
 from .opaque import Opaque
 from .purity import PythonWatch, replaced_tensors
 from .specs import Call, Ref, TensorSpec
@@ -116,7 +116,7 @@ class Scout:
         self._exits: set[Edge] = set()
 
     def run(self, step: Callable[[], tuple[Any, list[Tensor]]]) -> tuple[Any, list[Tensor]]:
-        first_node, targets = next_node_number(), set[int]()
+        ownership, targets = Ownership.from_now(), set[int]()
 
         def note_targets(roots: Any, cotangents: Any, inputs: Sequence[Any], _: bool) -> None:
             targets.update(map(id, inputs))
@@ -128,7 +128,7 @@ class Scout:
             if may_be_reached and (tensor_hooks(tensor) or tensor.retains_grad):
                 reason = "takes a gradient that may reach a hook on a captured tensor"
                 self.breaks.append(GraphBreak(reason))
-        self._exits = _exits([*flatten(carry).tensors, *ys], first_node)
+        self._exits = _exits([*flatten(carry).tensors, *ys], ownership)
         return carry, ys
 
     def trace(self, watch: PythonWatch, counters: list[int]) -> tuple[Program, Binding]:
@@ -206,9 +206,9 @@ def _tracing_math(counters: Counters) -> contextlib.AbstractContextManager[None]
     return redirecting_math(traced_math) if counters else contextlib.nullcontext()
 
 
-def _exits(results: Sequence[Tensor], first_node: int) -> set[Edge]:
+def _exits(results: Sequence[Tensor], ownership: Ownership) -> set[Edge]:
     roots = [edge_of(tensor) for tensor in results if tensor.grad_fn is not None]
-    return set(new_nodes(roots, first_node, {None})[1])
+    return set(ownership.walk(roots)[1])
 
 
 class _ForkedStep:
@@ -246,8 +246,8 @@ class _ForkedStep:
 
     def forward(self, step: int) -> tuple[set[Edge], Structure]:
         """Returns the edges that leave the step's graph, and the structure of the next state."""
-        block, counters, first_node = self._block, self._counters, next_node_number()
-        gradients = InnerGradients(self._inputs[: self._count])
+        block, counters, ownership = self._block, self._counters, Ownership.from_now()
+        gradients = TracedGradients(self._inputs[: self._count])
         with self._proxies.active(), watching_gradients(gradients.note):
             carry = counters.structure.build(self._inputs[: self._count])
             x = block.x_structure.build(self._inputs[self._count :])
@@ -260,7 +260,7 @@ class _ForkedStep:
             gradients.check(self._results[: len(state.tensors)])
         if self.tracer.gathered.misses_a_write:
             self.tracer.breaks.append(GraphBreak(MISSES_A_WRITE, Remedy.CLONE))
-        return _exits(self._results, first_node), state.structure
+        return _exits(self._results, ownership), state.structure
 
     def backward(self, watch: PythonWatch) -> None:
         tracer = self.tracer
@@ -274,7 +274,7 @@ class _ForkedStep:
         with tracer.paused():
             roots = [self._results[index].view_as(self._results[index]) for index in indices]
             cotangents = [TensorSpec.dense(root).empty().zero_() for root in roots]
-            graphs = [new_nodes([edge_of(root)], 0, {None})[0] for root in roots]
+            graphs = [Ownership().walk([edge_of(root)])[0] for root in roots]
             masks = self._add_masks(roots, graphs)
             self._check_saved({node for nodes in graphs for node in nodes})
         inputs = list(map(self._input, cotangents))
@@ -314,7 +314,7 @@ class _ForkedStep:
             t.untyped_storage() for r, t in self.captured().items() if r in self.tracer.written
         }
         for node in nodes if written else ():
-            saved = () if "BatchNorm" in node.name() else saved_tensors(node)
+            saved = () if has_statistics(node.name()) else saved_tensors(node)
             if any(tensor.untyped_storage() in written for tensor in saved):
                 raise GraphBreak(
                     "updates in place a captured tensor that its backward reads",

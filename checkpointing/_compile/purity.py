@@ -2,8 +2,6 @@
 
 import contextlib
 import cProfile
-import dis
-import functools
 import gc
 import inspect
 import re
@@ -21,11 +19,12 @@ from torch import Tensor
 from .._loop.scope import UNTRACEABLE
 from .._restore.generators import generator_saver, host_generators
 from .._torch.compiler import is_compiled_frame, is_operator_frame
+from .._torch.foreign_patches import intercepted_builtin
 from .._torch.objects import global_module_hooks
-from .._tree.code import mentions_of
+from .._tree.code import assigned_outside, has_an_except_clause, imports_of, line_with, mentions_of
 from .._tree.objects import Found, is_library, named_globals
 from .contents import Change, Held, changes, contents_under, tensors_of
-from .graph_break import GraphBreak, Remedy, has_an_except_clause
+from .graph_break import GraphBreak, Remedy
 
 _HARMLESS_MODULES = frozenset(
     {"builtins", "math", "cmath", "itertools", "collections", "operator", "re", "sys", "torch"}
@@ -124,6 +123,8 @@ class PythonWatch:
             return None
         if self.is_blinded or event not in ("call", "c_call"):
             return None
+        if event == "call" and (builtin := intercepted_builtin(frame)) and frame.f_back:
+            frame, event, argument = frame.f_back, "c_call", builtin
         module = frame.f_globals.get("__name__") or ""
         if event == "call" and frame.f_code.co_name == "_find_and_load" and "importlib" in module:
             self._import = frame  # An import happens only once, so it is not watched.
@@ -162,12 +163,12 @@ class PythonWatch:
         if (name := assigned_outside(code)) is None:
             return None
         reason = f"assigns to the outer variable {name!r}"
-        return GraphBreak(reason, Remedy.CARRY, _line_with(name, [code]))
+        return GraphBreak(reason, Remedy.CARRY, line_with(name, [code]))
 
     def _all_roots(self, codes: Codes) -> list[Any]:
         """The body, global hooks, and the globals and modules that the code which has run names."""
         hooks = [hook for hook in global_module_hooks() if not is_library(hook.__module__)]
-        imported = [sys.modules.get(name) for code in codes for name in _imports(code)]
+        imported = [sys.modules.get(name) for code in codes for name in imports_of(code)]
         return [*self._roots, *hooks, *globals_of(codes), *imported]
 
     def snapshot(self) -> list[Held]:
@@ -181,7 +182,7 @@ class PythonWatch:
                 raise GraphBreak("can reach too many Python objects to check that none changes")
             if advances and hasattr(kind := type(held.found.item), "__next__"):
                 reason = f"may advance an iterator ({kind.__name__})"
-                raise GraphBreak(reason, Remedy.CARRY, _line_with("next", codes))
+                raise GraphBreak(reason, Remedy.CARRY, line_with("next", codes))
             snapshot.append(held)
         return snapshot
 
@@ -218,11 +219,11 @@ class PythonWatch:
     def as_break(self, change: Change) -> GraphBreak:
         found = change.found
         if found.item is _DRAWS or generator_saver(found.item) is not None:
-            return GraphBreak(_DRAWS, Remedy.DRAW, _line_with("random", self._codes))
+            return GraphBreak(_DRAWS, Remedy.DRAW, line_with("random", self._codes))
         is_variable = found.item is None or type(found.item) is types.CellType
         kind, path = "variable" if is_variable else type(found.item).__name__, found.path or ""
         names = [*change.names()[:1], *re.findall(r"[A-Za-z_]\w*", path)[::-1]]
-        place = next(filter(None, (_line_with(name, self._codes) for name in names)), None)
+        place = next(filter(None, (line_with(name, self._codes) for name in names)), None)
         what = ", ".join(filter(None, [path, *change.names()[:3]]))
         reason = f"changes a Python {kind} outside itself{f' ({what})' if what else ''}"
         return GraphBreak(reason, Remedy.CARRY, place)
@@ -236,33 +237,6 @@ def replaced_tensors(results: Iterable[Change], side: int) -> list[Tensor]:
 def globals_of(codes: Codes) -> list[Any]:
     """The values of the globals that the code names."""
     return [value for pair in codes.items() for _, value in named_globals(*pair)]
-
-
-def _line_with(name: str, codes: Iterable[types.CodeType]) -> str | None:
-    """A line that assigns to that name, or else one that mentions it."""
-    found = []
-    for code in codes:
-        lines = {at: line for start, end, line in code.co_lines() for at in range(start, end)}
-        for step in dis.get_instructions(code):
-            if isinstance(step.argval, str) and step.argval == name and lines.get(step.offset):
-                is_read = not step.opname.startswith("STORE")
-                found.append((is_read, f"{code.co_filename}:{lines[step.offset]}"))
-    return min(found, key=lambda pair: pair[0])[1] if found else None
-
-
-@functools.lru_cache(1024)
-def _imports(code: types.CodeType) -> list[str]:
-    names = [step.argval for step in dis.get_instructions(code) if step.opname == "IMPORT_NAME"]
-    return [*names, *(name.partition(".")[0] for name in names)]
-
-
-@functools.lru_cache(1024)
-def assigned_outside(code: types.CodeType) -> str | None:
-    for step in dis.get_instructions(code):
-        outer = step.opname == "STORE_DEREF" and step.argval in code.co_freevars
-        if outer or step.opname == "STORE_GLOBAL":
-            return str(step.argval)
-    return None
 
 
 def _is_on_our_behalf(frame: types.FrameType) -> bool:

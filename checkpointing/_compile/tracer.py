@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .._loop import scope
-from .._operators import Operator, describe
+from .._operators import Operator, describe, flat_results
 from .._restore.generators import GeneratorSaver, default_generators, generator_saver
 from .._restore.savers import fork
 from .._restore.tensors import TensorSaver
@@ -23,16 +23,16 @@ from .._tensors import is_plain, may_repeat_elements, strides_of
 from .._torch.dispatch import DispatchMode
 from .._torch.modes import without_modes, without_saved_tensor_hooks
 from .._torch.objects import version
+from .._tree.code import has_an_except_clause
 from .blind_spots import BlindSpots
 from .draws import Draw, can_draw_ahead, drawn_ahead
-from .graph_break import GraphBreak, Remedy, has_an_except_clause, users_frames
+from .graph_break import GraphBreak, Remedy, users_frames
 from .indexing import Gathered
-from .opaque import Opaque, as_list, as_text, traced_call
+from .opaque import Opaque, as_text, traced_call
 from .specs import Call, Ref, TensorSpec, aten, map_nested
 
 _LARGEST_LITERAL = 4096  # This counts elements.
 _UNTRACEABLE_TENSOR = "uses a sparse, nested, quantised or subclassed tensor"
-_FUSED_RNNS = ("mkldnn_rnn_layer", "_cudnn_rnn", "miopen_rnn")
 MISSES_A_WRITE = (
     "updates in place a tensor that it has indexed by a counter, or the part that it took "
     "(a[t, i] = v compiles, and a[t][i] = v does not)"
@@ -107,7 +107,7 @@ class Tracer(DispatchMode):
         if held is not None and ref is not None and held() is tensor:
             return ref
         ref = self._name(tensor)
-        if not _is_traceable(tensor):
+        if not is_plain(tensor):
             self.note(GraphBreak(_UNTRACEABLE_TENSOR))
         elif tensor.untyped_storage() in self._made:
             self.note(GraphBreak("makes a tensor in a way that cannot be followed"))
@@ -148,7 +148,7 @@ class Tracer(DispatchMode):
         for tensor in written:
             self._note_write(tensor)
         draws = operator.draws(args, kwargs)
-        is_opaque = op.namespace not in ("aten", "prims") or operator.name.startswith(_FUSED_RNNS)
+        is_opaque = op.namespace not in ("aten", "prims") or operator.is_fused_rnn
         try:
             if draws or is_opaque:
                 indices = [i for i, t in enumerate(tensors) if any(t is w for w in written)]
@@ -158,7 +158,7 @@ class Tracer(DispatchMode):
         except Exception:
             self.note(GraphBreak(f"catches an error from {operator.name}", Remedy.WHERE))
             raise
-        results = as_list(result)
+        results = flat_results(result)
         # Flash and cuDNN attention also return their sequence lengths, which are only shapes.
         takes_values = any(item is not None and not isinstance(item, Tensor) for item in results)
         if takes_values and "attention" not in operator.name and graph_break is None:
@@ -246,7 +246,7 @@ class Tracer(DispatchMode):
     def _result(self, tensor: Tensor, args: Sequence[Any]) -> Ref:
         if any(tensor is argument for argument in args):
             return self.ref(tensor)
-        if not _is_traceable(tensor):
+        if not is_plain(tensor):
             self.note(GraphBreak(_UNTRACEABLE_TENSOR))
         elif (storage := tensor.untyped_storage()) not in self._outside_storages:
             self._made.add(storage)
@@ -271,7 +271,7 @@ class Tracer(DispatchMode):
         self.calls.append(Call(require_strides, (self.ref(tensor), strides_of(tensor)), {}, []))
 
     def _note_write(self, tensor: Tensor) -> None:
-        if not _is_traceable(tensor):
+        if not is_plain(tensor):
             return
         self.gathered.note_write(tensor)
         if tensor.untyped_storage() in self._made:
@@ -283,7 +283,7 @@ class Tracer(DispatchMode):
                     reason = "updates in place a tensor whose elements share memory"
                     self.note(GraphBreak(reason, Remedy.CLONE))
                 elif self.is_forked:
-                    self._on_exit.enter_context(fork([TensorSaver(other).keep_copy(silent=True)]))
+                    self._on_exit.enter_context(fork([TensorSaver(other).keep_copy()]))
                     self._on_exit.callback(self._note_version, ref, version(other))
 
     def _note_version(self, ref: Ref, before: int) -> None:
@@ -322,10 +322,6 @@ def _copy(item: Any) -> Any:
 @functools.cache
 def _tags(op: Any) -> frozenset[str]:
     return frozenset(tag.name for tag in op.tags)
-
-
-def _is_traceable(tensor: Tensor) -> bool:
-    return is_plain(tensor) and not tensor.is_quantized
 
 
 def _why_not_static(operator: Operator, args: Sequence[Any]) -> GraphBreak | None:

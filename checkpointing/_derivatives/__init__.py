@@ -1,7 +1,9 @@
-"""Runs a loop under `torch.func`, with one autograd node for each block of steps.
+"""Derivatives that the loop's own node cannot give: higher ones, and those of `torch.func`.
 
-A transform sees through no stored state and no hand-written backward, so a whole loop cannot be one
-node there. `forward` runs each block for real, while a `watch` finds the tensors that it captures.
-That makes the block a pure function of tensors (`pure`), to which `derivatives` gives a node that
-every transform can differentiate or batch, to any order.
+Both cut the loop into blocks, make each block a pure function of tensors (`steps`), and give it a
+node that saves only its inputs (`node`). That node's derivatives are again such nodes.
+
+`higher_order` builds that chain in a backward with `create_graph=True`. A transform sees through no
+stored state and no hand-written backward, so `transformed` builds it in the forward pass, while
+`captures` finds the tensors that each block takes from outside.
 """

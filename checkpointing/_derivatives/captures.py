@@ -13,15 +13,14 @@ from torch.overrides import TorchFunctionMode
 
 from .._errors import CheckpointError
 from .._loop import scope
+from .._operators import tensors_among, written_by_function
 from .._torch.functorch import has_graph, layers, level_of, transforms
-from .._torch.graph import Edge, Node, is_leaf_node, new_nodes, next_node_number, node_number
+from .._torch.graph import Edge, Node, Ownership, is_leaf_node
 from .._torch.modes import without_function_modes
 from .._torch.objects import version
 from .._torch.patches import rewriting_function_arguments
 
 _HOOKS = ("register_hook", "retain_grad")
-_WRITES = ("__setitem__", "__iand__", "__ior__", "__ixor__", "__ipow__", "__ifloordiv__")
-_STATISTICS = ("batch_norm", "instance_norm")  # These do not declare that they write.
 
 
 def refusal(what: str, remedy: str) -> CheckpointError:
@@ -39,7 +38,7 @@ class _Met:
     before: Tensor | None = None  # A copy from before the first update in place.
 
 
-class Watch(TorchFunctionMode):
+class CaptureMode(TorchFunctionMode):
     """Notes every tensor that a torch function is given.
 
     A tensor with an older graph is captured. One without a graph may be captured or made by a step.
@@ -50,13 +49,14 @@ class Watch(TorchFunctionMode):
         """`on_capture` is called for each tensor with an older graph that was not announced."""
         super().__init__()
         self._proxies, self._on_capture = scope.current().proxies, on_capture
-        self._depth, self._first = len(transforms()), next_node_number()
+        self._depth = len(transforms())
         self._met: dict[int, _Met] = {}
         self._kept: list[Tensor] = []
         # For each edge into an older graph, or id of a leaf, the ids of the tensors that have it.
         self._entries: dict[Edge | int, list[int]] = {}
         self._announced: set[int] = set()
-        self.foreign: set[Node] = set()  # Nodes from outside the steps, whatever their numbers.
+        self._foreign: set[Node] = set()
+        self.ownership = Ownership.from_now(self._foreign)
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -66,12 +66,7 @@ class Watch(TorchFunctionMode):
             raise refusal(f"calls {name}", "Use an autograd Function")
         given = [*args, *kwargs.values()] if kwargs else args
         self._meet_all(given)
-        if name in _STATISTICS:
-            self._back_up(t for t in _tensors(given) if not has_graph(t))
-        elif name in _WRITES or (name.endswith("_") and not name.endswith("__")):
-            self._back_up(_tensors(args[:1]))
-        elif kwargs and "out" in kwargs:
-            self._back_up(_tensors([kwargs["out"]]))
+        self._back_up(written_by_function(name, args, kwargs or {}))
         result = func(*args, **(kwargs or {}))
         self._meet_all([result], are_results=True)
         return result
@@ -110,7 +105,7 @@ class Watch(TorchFunctionMode):
     def walk(self, results: Sequence[Tensor]) -> tuple[list[Node], set[int]]:
         """The steps' nodes at all levels, and the ids of the tensors that get a gradient."""
         roots = [(t.grad_fn, t.output_nr) for result in results for t in layers(result)]
-        (nodes, exits), reached = new_nodes(roots, self._first, {None}, self.foreign), set[int]()
+        (nodes, exits), reached = self.ownership.walk(roots), set[int]()
         for edge in exits:
             key = id(edge[0].variable) if is_leaf_node(edge[0]) else edge
             if key not in self._entries:
@@ -124,11 +119,7 @@ class Watch(TorchFunctionMode):
 
     def has_made(self, tensor: Tensor) -> bool:
         """Whether these steps have given it a node, at any level."""
-        nodes = [layer.grad_fn for layer in layers(tensor)]
-        return any(
-            node is not None and node_number(node) >= self._first and node not in self.foreign
-            for node in nodes
-        )
+        return any(self.ownership.owns(layer.grad_fn) for layer in layers(tensor))
 
     def captured(self) -> list[tuple[Tensor, Tensor | None]]:
         """Each with a copy from before the steps, if they wrote to it. Drop their graph first."""
@@ -148,8 +139,8 @@ class Watch(TorchFunctionMode):
         refs = [met.tensor for met in list(self._met.values())]
         return [ref for ref in refs if (tensor := ref()) is not None and self.has_made(tensor)]
 
-    def _meet_all(self, items: Iterable[Any], *, are_results: bool = False) -> None:
-        for given in _tensors(items):
+    def _meet_all(self, items: Sequence[Any], *, are_results: bool = False) -> None:
+        for given in tensors_among(items):
             tensor = self._proxies.get(id(given), given)
             if id(tensor) in self._met:
                 continue
@@ -169,7 +160,7 @@ class Watch(TorchFunctionMode):
     def _keep(self, tensor: Tensor) -> None:
         for layer in layers(tensor):
             self._kept.append(layer)
-            self.foreign.add(layer.grad_fn)
+            self._foreign.add(layer.grad_fn)
             key = id(layer) if layer.is_leaf else (layer.grad_fn, layer.output_nr)
             self._entries.setdefault(key, []).append(id(tensor))
 
@@ -188,14 +179,6 @@ class Watch(TorchFunctionMode):
                     met.before = tensor.clone()
 
 
-def _forget(watch: weakref.ref[Watch], key: int, _: object) -> None:
-    if (alive := watch()) is not None:
+def _forget(mode: weakref.ref[CaptureMode], key: int, _: object) -> None:
+    if (alive := mode()) is not None:
         alive._met.pop(key, None)
-
-
-def _tensors(items: Iterable[Any]) -> Iterator[Tensor]:
-    for item in items:
-        if isinstance(item, Tensor):
-            yield item
-        elif isinstance(item, (tuple, list)):
-            yield from _tensors(item)

@@ -13,10 +13,12 @@ from .._errors import CheckpointError
 from .._torch.functorch import Results, forward_mode_enabled, in_grad_level, in_vmap_level
 from .._torch.graph import backpropagate
 
+PullBack = Callable[[list[Tensor], Results], Results]  # It takes inputs and cotangents.
+
 
 @dataclasses.dataclass(frozen=True)
 class Call:
-    """A pure function of `count` tensors.
+    """A pure function of `count` tensors, whose derivatives are taken by `torch.func`.
 
     The first is a dummy, the *marker*, which every `vmap` around the loop has batched. It forces
     PyTorch to call our batching rule. A `vmap` that has not batched it came later, as in `jacrev`.
@@ -27,30 +29,42 @@ class Call:
     has_surrogate: bool
     is_backward: bool = False
 
+    graph_varies = False  # See `shape_of`.
+
+    def attach(self, inputs: Sequence[Tensor]) -> Results:
+        """Its results on `inputs`, with a graph that keeps nothing else."""
+        return Recomputed.apply(self, *inputs)
+
+    def wanted(self, ctx: Any) -> Sequence[bool]:
+        """Which of its inputs the running backward needs a gradient for."""
+        return ctx.needs_input_grad[1 : 1 + self.count]
+
     def vjp(self, wanted: Sequence[bool], present: Sequence[bool]) -> "Call":
         """From the inputs and the cotangents that are `present` to a gradient for each input."""
+        pull_back = self._pull_back(wanted)
+
+        def fn(tensors: list[Tensor]) -> Results:
+            return pull_back(tensors[: self.count], spread(tensors[self.count :], present))
+
+        return dataclasses.replace(self, fn=fn, count=self.count + sum(present), is_backward=True)
+
+    def _pull_back(self, wanted: Sequence[bool]) -> PullBack:
+        """A transform differentiates only the tensors of its own level, so this opens one."""
         if self.is_backward and self.has_surrogate:
             raise CheckpointError(
                 "under torch.func, backward cannot differentiate a gradient that includes a "
                 "surrogate loss. Return that loss from the step, or carry its sum in the state."
             )
 
-        def fn(tensors: list[Tensor]) -> Results:
-            def gradients(inputs: list[Tensor]) -> Results:
-                pairs = zip(itertools.compress(self.fn(inputs), present), tensors[self.count :])
-                roots = [
-                    (t, cotangent) for t, cotangent in pairs if t is not None and t.requires_grad
-                ]
-                targets = list(itertools.compress(inputs, wanted))
+        def pull_back(inputs: list[Tensor], cotangents: Results) -> Results:
+            def in_level(tracked: list[Tensor]) -> Results:
                 # Like `torch.func.grad`, this builds a graph, as a level further out may need one.
-                grads = backpropagate(
-                    [t for t, _ in roots], [t for _, t in roots], targets, create_graph=True
-                )
-                return _spread(grads, wanted)
+                roots = roots_of(self.fn(tracked), cotangents)
+                return gradients(roots, tracked, wanted, create_graph=True)
 
-            return in_grad_level(gradients, tensors[: self.count], wanted)
+            return in_grad_level(in_level, inputs, wanted)
 
-        return Call(fn, self.count + sum(present), self.has_surrogate, is_backward=True)
+        return pull_back
 
     def jvp(self, present: Sequence[bool]) -> "Call":
         """From the inputs and the tangents that are `present` to a tangent for each result."""
@@ -59,7 +73,7 @@ class Call:
             inputs, defined = tensors[: self.count], list[bool]()
 
             def of_duals(*duals: Tensor) -> list[Tensor]:
-                pairs = zip(inputs, _spread(duals, present))
+                pairs = zip(inputs, spread(duals, present))
                 results = self.fn([t if dual is None else dual for t, dual in pairs])
                 defined.extend(result is not None for result in results)
                 return [result for result in results if result is not None]
@@ -67,7 +81,7 @@ class Call:
             # A dual tensor cannot be made of an expanded one.
             primals = tuple(t.clone() for t in itertools.compress(inputs, present))
             tangents = torch.func.jvp(of_duals, primals, tuple(tensors[self.count :]))[1]
-            return _spread(tangents, defined)
+            return spread(tangents, defined)
 
         return dataclasses.replace(self, fn=fn, count=self.count + sum(present))
 
@@ -100,7 +114,7 @@ class Recomputed(Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.call, ctx.inputs_vary = inputs[0], True
+        ctx.call, ctx.inputs_vary, ctx.graph_varies = inputs[0], True, inputs[0].graph_varies
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*inputs[1 : 1 + ctx.call.count])
         ctx.save_for_forward(*inputs[1 : 1 + ctx.call.count])
@@ -110,8 +124,8 @@ class Recomputed(Function):
         call, needed = ctx.call, ctx.needs_input_grad
         grads: Results = []
         if given := [cotangent for cotangent in cotangents if cotangent is not None]:
-            vjp = call.vjp(needed[1 : 1 + call.count], [t is not None for t in cotangents])
-            grads = Recomputed.apply(vjp, *ctx.saved_tensors, *given)
+            vjp = call.vjp(call.wanted(ctx), [t is not None for t in cotangents])
+            grads = vjp.attach([*ctx.saved_tensors, *given])
         return None, *grads, *[None] * (len(needed) - 1 - len(grads))
 
     @staticmethod
@@ -134,11 +148,32 @@ class Recomputed(Function):
         return results, tuple(out_dims)
 
 
+def roots_of(results: Results, cotangents: Results) -> list[tuple[Tensor, Tensor]]:
+    """The results that a backward starts from, each with its cotangent."""
+    pairs = zip(results, cotangents)
+    return [
+        (t, grad) for t, grad in pairs if t is not None and t.requires_grad and grad is not None
+    ]
+
+
+def gradients(
+    roots: list[tuple[Tensor, Tensor]],
+    inputs: Sequence[Tensor],
+    wanted: Sequence[bool],
+    *,
+    create_graph: bool,
+) -> Results:
+    """A gradient for each of `inputs`, or None if it is not wanted or not reached."""
+    results, cotangents = [t for t, _ in roots], [grad for _, grad in roots]
+    targets = list(itertools.compress(inputs, wanted))
+    return spread(backpropagate(results, cotangents, targets, create_graph=create_graph), wanted)
+
+
 def _with_batch(tensor: Tensor, dim: int | None, size: int) -> Tensor:
     return tensor.expand(size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
 
 
-def _spread(items: Results, flags: Sequence[bool]) -> list[Tensor | None]:
+def spread(items: Results, flags: Sequence[bool]) -> list[Tensor | None]:
     """The inverse of `itertools.compress`, with None in the gaps."""
     rest = iter(items)
     return [next(rest) if flag else None for flag in flags]

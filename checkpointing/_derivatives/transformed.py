@@ -1,34 +1,36 @@
 """Runs each block of steps for real, and replaces its graph with one `Recomputed` node."""
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import itertools
-import math
 import sys
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from .._loop import scope
+from .._loop.forward import take_apart
 from .._loop.loop import Loop
 from .._loop.replay import Replay, running_steps
-from .._tensors import read_only
+from .._restore.state import Snapshot
+from .._tensors import read_only, storage_of
 from .._torch.functorch import batched_by_every_vmap
-from .._torch.graph import next_node_number
 from .._torch.modes import without_function_modes
 from .._torch.objects import version
-from .._tree import Nest, flatten, keep_whole
-from .captures import Watch, refusal
+from .._tree import Nest, flatten
+from .captures import CaptureMode, refusal
 from .node import Call, Recomputed
-from .savings import Savings, memory_of
-from .steps import PureSteps, Summary, tracked, unobserved, versions_of
+from .savings import Savings, warn_of_ignored_options
+from .steps import blocks_of, unobserved
+from .transformed_steps import Summary, TransformedSteps, tracked, versions_of
 
 
-class _Outcome(NamedTuple):
-    """What a block has left once its graph is dropped. `results` are as in `PureSteps`."""
+class _FirstRun(NamedTuple):
+    """What a block has left once its graph is dropped. `results` are as in `TransformedSteps`."""
 
     steps: range
     state: Nest  # The next state, without its tensors.
@@ -39,7 +41,7 @@ class _Outcome(NamedTuple):
     sources: dict[int, int]
     written: list[int]  # The state tensors that were updated in place.
     aliased: set[Any]  # The memory that several of the results lie on.
-    reached: set[int]  # See `Watch.walk`.
+    reached: set[int]  # See `CaptureMode.walk`.
     summary: Summary | None
 
 
@@ -47,10 +49,9 @@ class TransformedPass:
     """The forward pass of one loop under `torch.func`. It can be used once."""
 
     def __init__(self, loop: Loop) -> None:
-        self._proxies = scope.current().proxies
-        self._loop = dataclasses.replace(loop, xs=self._swapped(loop.xs))
+        self._loop = dataclasses.replace(loop, xs=scope.with_proxies(loop.xs))
         self._replays: list[Replay] = []
-        self._attached: list[PureSteps] = []
+        self._attached: list[TransformedSteps] = []
         self._savings = Savings()
         # An update of this memory would, in the plain loop, also reach an earlier state or `y`.
         self._shared: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -79,7 +80,7 @@ class TransformedPass:
         if loop.block.items is not None:
             loop.block.items.finish()
         if self._attached:
-            self._savings.warn(loop)
+            warn_of_ignored_options(loop)
         return carry, loop.block.stacker.unite(pieces)
 
     def _blocks(self) -> Iterator[tuple[range, list[Tensor]]]:
@@ -96,9 +97,7 @@ class TransformedPass:
         assert length is not None
         if settings.checkpoints:
             size = -(-length // settings.checkpoints)
-        elif not size:
-            size = math.isqrt(length - 1) + 1
-        blocks = [range(start, min(start + size, length)) for start in range(0, length, size)]
+        blocks = blocks_of(length, size)
         windows = [loop.axis.divide(x, list(map(len, blocks))) for x in loop.xs]
         for number, steps in enumerate(blocks):
             yield steps, [x[number] for x in windows]
@@ -107,54 +106,58 @@ class TransformedPass:
         self, carry: Any, xs: list[Tensor], steps: range
     ) -> tuple[Any, list[Tensor], int]:
         """Returns the next carry, the `ys`, and the number of steps that have run."""
-        containers: list[Any] = []
-        state = flatten(carry, open_modules=False, containers=containers)
-        state = state._replace(tensors=self._swapped(state.tensors))
+        state, containers, _ = take_apart(carry)
         values = state.structure.values()
-        for module in (value for value in values if isinstance(value, nn.Module)):
-            keep_whole(module)
         with unobserved():
             self._replays.append(replay := Replay(self._loop, values))
             replay.state.adopt(values)
-        watch, log, versions = Watch(), scope.StepLog(), versions_of(xs)
-        watch.allow([*state.tensors, *xs])
+        captures, log, versions = CaptureMode(), scope.StepLog(), versions_of(xs)
+        captures.allow([*state.tensors, *xs])
         with running_steps(dataclasses.replace(scope.current(), log=log)):
-            outcome = self._run_steps(state, containers, xs, steps, watch)
+            first = self._run_steps(state, containers, xs, steps, captures)
         with unobserved():
             replay.state.finish()
         if (outer := scope.current().log) is not None:
             outer.has_surrogate |= log.has_surrogate
-        results, (first_y, first_copy) = list(outcome.results), outcome.bounds
-        if outcome.sources:
-            attached = self._attach(state, xs, versions, outcome, watch, log.has_surrogate)
-            aliases = [i for i in attached if memory_of(results[i]) in outcome.aliased]
+        results, (first_y, first_copy) = list(first.results), first.bounds
+        if first.sources:
+            attached = self._attach(state, xs, versions, first, captures, log.has_surrogate)
+            aliases = [i for i in attached if storage_of(results[i]) in first.aliased]
             attached.update({index: read_only(attached[index]) for index in aliases})
-            results = [attached.get(outcome.sources.get(i, -1), t) for i, t in enumerate(results)]
+            results = [attached.get(first.sources.get(i, -1), t) for i, t in enumerate(results)]
         # The caller's own tensor gets what was done in place to the copy that stood for it.
         own = dict(zip(map(id, results[first_copy:]), state.tensors))
-        for index in outcome.written:
+        for index in first.written:
             state.tensors[index].copy_(results[first_copy + index])
         results = [own.get(id(result), result) for result in results]
-        carry = outcome.state.into(outcome.refilled, results[:first_y])
-        return carry, results[first_y:first_copy], len(outcome.steps)
+        carry = first.state.into(first.refilled, results[:first_y])
+        return carry, results[first_y:first_copy], len(first.steps)
 
     def _run_steps(
-        self, state: Nest, containers: list[Any], xs: list[Tensor], steps: range, watch: Watch
-    ) -> _Outcome:
+        self,
+        state: Nest,
+        containers: list[Any],
+        xs: list[Tensor],
+        steps: range,
+        captures: CaptureMode,
+    ) -> _FirstRun:
         """The steps work on copies, since the node saves the state's own tensors."""
-        first_node, copies, kept = next_node_number(), list[Any](), list[Any]()
+        copies, kept = list[Any](), list[Any]()
         given, working = versions_of(state.tensors), [tensor.clone() for tensor in state.tensors]
         versions, carry = versions_of(working), state.with_tensors(working)
         flatten(carry, open_modules=False, containers=copies)
-        carry, ys, stop = self._call_block(carry, xs, steps, watch)
+        carry, ys, stop = self._call_block(carry, xs, steps, captures)
         after = flatten(carry, open_modules=False, containers=kept)
-        after, ys = after._replace(tensors=self._swapped(after.tensors)), self._swapped(ys)
+        after, ys = (
+            after._replace(tensors=scope.with_proxies(after.tensors)),
+            scope.with_proxies(ys),
+        )
         originals = dict(zip(map(id, copies), containers))
         written = [i for i, (copy, then) in enumerate(versions) if version(copy) != then]
         self._check_writes(state.tensors, working, written, after.tensors)
-        changed = {memory_of(state.tensors[index]) for index in written}
-        changed.update(memory_of(t) for t, then in given if version(t) != then)
-        if changed and any(memory_of(t) in changed for t in watch.outside()):
+        changed = {storage_of(state.tensors[index]) for index in written}
+        changed.update(storage_of(t) for t, then in given if version(t) != then)
+        if changed and any(storage_of(t) in changed for t in captures.outside()):
             raise refusal(
                 "updates in place a state tensor that it also captures", "Read it from the state"
             )
@@ -164,15 +167,15 @@ class TransformedPass:
         }
         with without_function_modes():
             for index, result in enumerate(results):
-                if id(result) not in untouched and watch.has_made(result):
+                if id(result) not in untouched and captures.has_made(result):
                     sources[index] = firsts.setdefault(id(result), index)
-            nodes, reached = watch.walk([results[index] for index in firsts.values()])
+            nodes, reached = captures.walk([results[index] for index in firsts.values()])
             self._savings.note_graph(nodes, stop - steps.start)
-        memories = map(memory_of, {id(t): t for t in results}.values())
+        memories = map(storage_of, {id(t): t for t in results}.values())
         summary = None
         if sources and self._loop.settings.verify:
-            summary = Summary.of(after, ys, first_node, watch.foreign)
-        return _Outcome(
+            summary = Summary.of(after, ys, captures.ownership)
+        return _FirstRun(
             steps=range(steps.start, stop),
             state=after._replace(tensors=[]),
             refilled={n: originals[id(c)] for n, c in enumerate(kept) if id(c) in originals},
@@ -189,38 +192,46 @@ class TransformedPass:
         )
 
     def _call_block(
-        self, carry: Any, xs: list[Tensor], steps: range, watch: Watch
+        self, carry: Any, xs: list[Tensor], steps: range, captures: CaptureMode
     ) -> tuple[Any, list[Tensor], int]:
         """Also returns the step at which it stopped."""
         block, condition, replay = self._loop.block, self._loop.condition, self._replays[-1]
         if condition is None:
-            with replay.state.watching_modules(), watch.active():
+            with self._learning(carry), captures.active():
                 return *block.run_eagerly(carry, xs, steps.start, steps.stop), steps.stop
         pieces, draws, items = [], replay.condition_draws, block.items
         for step in steps:
             known = 0 if items is None else len(items.tensors)
             if not draws.evaluate(functools.partial(condition, carry)):
                 break
-            watch.expect([] if items is None else self._swapped(items.latest_tensors(known)))
-            with replay.state.watching_modules(), watch.active():
+            captures.expect(
+                [] if items is None else scope.with_proxies(items.latest_tensors(known))
+            )
+            with self._learning(carry), captures.active():
                 carry, ys = block.run_eagerly(carry, xs, step, step + 1)
             draws.after_step(step)
             pieces.append(ys)
         return carry, block.stacker.unite(pieces), steps.start + len(pieces)
 
+    @contextlib.contextmanager
+    def _learning(self, carry: Any) -> Iterator[None]:
+        state = self._replays[-1].state
+        with state.learning(), state.writes.observing(carry, may_be_new=True):
+            yield
+
     def _check_writes(
         self, given: list[Tensor], working: list[Tensor], written: list[int], after: list[Tensor]
     ) -> None:
-        memory = [memory_of(tensor) for tensor in given]
+        memory = [storage_of(tensor) for tensor in given]
         if any(memory.count(memory[i]) > 1 or memory[i] in self._shared for i in written):
             raise refusal(
                 "updates in place a state tensor that shares memory with another, or with a y",
                 "Update it out of place",
             )
-        copies = {memory_of(copy): original for copy, original in zip(working, memory)}
+        copies = {storage_of(copy): original for copy, original in zip(working, memory)}
         views = [t for t in after if not any(t is copy for copy in working)]
-        self._shared.update(m for m in map(memory_of, views) if m in copies)
-        for of_y in map(memory_of, self._loop.block.stacker.latest):
+        self._shared.update(m for m in map(storage_of, views) if m in copies)
+        for of_y in map(storage_of, self._loop.block.stacker.latest):
             self._shared.add(copies.get(of_y, of_y))
 
     def _attach(
@@ -228,43 +239,39 @@ class TransformedPass:
         state: Nest,
         xs: list[Tensor],
         x_versions: list[tuple[Tensor, int]],
-        outcome: _Outcome,
-        watch: Watch,
+        first: _FirstRun,
+        captures: CaptureMode,
         has_surrogate: bool,
     ) -> dict[int, Tensor]:
         """The results that need a node, by their first index."""
-        replay, returned = self._replays[-1], sorted(set(outcome.sources.values()))
+        replay, returned = self._replays[-1], sorted(set(first.sources.values()))
         if any(version(x) != then for x, then in x_versions):
             raise refusal("updates its x in place", "Update a clone of it")
         with without_function_modes():
-            captured = [pair for pair in watch.captured() if not any(pair[0] is x for x in xs)]
-            self._savings.note_survivors(watch.survivors())
+            captured = [pair for pair in captures.captured() if not any(pair[0] is x for x in xs)]
+            self._savings.note_survivors(captures.survivors())
         inputs = [batched_by_every_vmap()]
         # The caller is free to update its own tensors after the loop.
-        copied = outcome.written if outcome.steps.start else range(len(state.tensors))
+        copied = first.written if first.steps.start else range(len(state.tensors))
         inputs += [t.clone() if i in copied else t for i, t in enumerate(state.tensors)]
         inputs += [*xs, *(tensor if before is None else before for tensor, before in captured)]
         only_read = [tensor for tensor, before in captured if before is None]
-        steps = PureSteps(
-            block=self._loop.block,
-            steps=outcome.steps,
+        steps = TransformedSteps(
+            loop=self._loop,
+            steps=first.steps,
             replay=replay,
             structure=state.structure,
-            counts=(len(state.tensors), len(xs)),
-            is_stepwise=self._loop.condition is not None,
+            snapshot=Snapshot(),
             captured=[tensor for tensor, _ in captured],
-            reached=outcome.reached,
+            reached=first.reached,
             written={id(tensor) for tensor, before in captured if before is not None},
             versions=x_versions + versions_of(only_read),
             tracked=tracked(inputs),
             returned=returned,
-            summary=outcome.summary,
+            summary=first.summary,
         )
         self._attached.append(steps)
-        self._savings.note_inputs(inputs)
-        values = [outcome.results[index] for index in returned]
+        self._savings.note_inputs(inputs, state, first.steps.stop)
+        values = [first.results[index] for index in returned]
         call = Call(steps, len(inputs), has_surrogate)
         return dict(zip(returned, Recomputed.apply(call, *inputs, *values)))
-
-    def _swapped(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        return [self._proxies.get(id(tensor), tensor) for tensor in tensors]

@@ -1,8 +1,10 @@
 """The backward pass: follows the schedule, replaying steps and backpropagating through them."""
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,11 +18,11 @@ from .._tree import Nest, relocated
 from .block import BlockCall
 from .boundary.hooks import HookMover
 from .gradients import Cotangents, Wanted
-from .guards import Guard, Steps
-from .guards.in_place import SharedMemory
+from .guards import Guard
+from .guards.lists import replay_guards
 from .result import ForwardResult
 from .scope import StepLog
-from .segment import Recording, Segment, Window
+from .segment import Recording, Segment, Steps, Window
 from .targets import Targets
 
 _LOOKAHEAD = 4  # This many actions are enough to see the load that follows a recording.
@@ -45,16 +47,14 @@ class BackwardPass:
         self._state: Nest | None = None
         self._position = 0
         self._segment: Segment | None = None
-        self._log = StepLog()
-        self._survey = result.survey(self._log)
+        self._walks = result.walks(StepLog())
         self._exits: list[Edge] = []  # The edges that leave the steps recorded so far.
-        self._advance_guards: list[Guard] = [SharedMemory(replaying=True)]
-        self._record_guards: list[Guard] = [
-            *self._advance_guards,
-            *filter(None, [result.verifier(has_tail=self._tail is not None)]),
-            *filter(None, [result.graph_verifier(self._targets.proxies)]),
-            HookMover(result.tail_hooks if self._tail else None),
-        ]
+        self._hooks = HookMover(result.tail_hooks if self._tail else None)
+        verifier = result.value_verifier(has_tail=self._tail is not None)
+        self._advance_guards = replay_guards()
+        self._record_guards = replay_guards(
+            [verifier, result.graph_verifier(self._targets.proxies)]
+        )
 
     def run(self) -> list[Tensor | None]:
         """Returns the gradients in the order of the node's inputs."""
@@ -108,7 +108,7 @@ class BackwardPass:
         """
         result = self._result
         # Surrogate losses are verified by their total over all the steps.
-        if self._state_grads or step == 0 or (result.has_surrogate and result.reference):
+        if self._state_grads or step == 0 or (result.has_surrogate and result.guards.values):
             return True
         return any(result.outputs.ys[leaf] < step for leaf in self._y_grads)
 
@@ -135,7 +135,7 @@ class BackwardPass:
         assert self._state is not None
         block, guards = self._result.loop.block, self._advance_guards
         size, room = nbytes(self._state.tensors), self._result.schedule.span
-        with self._result.replay.modes(self._targets.proxies, self._log, self._survey.foreign):
+        with self._modes():
             while self._position < stop:
                 segment = self._open(range(0), guards)
                 end = min(stop, self._position + block.steps_per_call(self._position, size, room))
@@ -147,21 +147,29 @@ class BackwardPass:
 
     def _record(self, stop: int) -> None:
         block, guards = self._result.loop.block, self._record_guards
-        segment = self._segment = self._segment or self._open(range(self._position, stop), guards)
+        if (segment := self._segment) is None:
+            segment = self._segment = self._open(range(self._position, stop), guards)
+            self._hooks.enter(segment)
         with (
-            self._result.replay.modes(self._targets.proxies, self._log, self._survey.foreign),
-            block.surveyed_by(segment.surveyor),
+            self._modes(),
+            block.walked_by(segment.walker),
         ):
             steps = self._extend(segment, block.record, stop)
-        graph = segment.survey(walk=False)
+        graph = segment.new_graph(walk=False)
         self._exits += [*graph.state_exits, *graph.y_exits]
         self._report(segment, steps._replace(graph=graph), guards)
+        self._hooks.after_steps(segment)
+
+    def _modes(self) -> contextlib.AbstractContextManager[Any]:
+        return self._result.replay.modes(
+            self._targets.proxies, self._walks.log, self._walks.foreign
+        )
 
     def _open(self, recorded: range, guards: list[Guard]) -> Segment:
         state, self._state = self._state, None
         assert state is not None
         with torch.enable_grad():
-            segment = Segment(state, self._position, recorded, survey=self._survey)
+            segment = Segment(state, self._position, recorded, self._walks)
         for guard in guards:
             guard.enter(segment)
         return segment
@@ -171,7 +179,7 @@ class BackwardPass:
         xs = self._result.loop.x_windows(start, stop)
         first_leaf = self._result.loop.block.stacker.first_leaf(start)
         ys = segment.extend(functools.partial(self._result.replay.run, call), xs, stop, first_leaf)
-        return Steps(start, self._log.take(), ys)
+        return Steps(start, self._walks.log.take(), ys)
 
     def _report(self, segment: Segment, steps: Steps, guards: list[Guard]) -> None:
         for guard in guards:
@@ -184,6 +192,7 @@ class BackwardPass:
         self._result.replay.state.restore()
         for guard in self._record_guards:
             guard.exit(segment)
+        self._hooks.exit(segment)
         with torch.enable_grad():
             return segment.seal(self._targets.proxies)
 
@@ -200,7 +209,7 @@ class BackwardPass:
         windows = [window for window in segment.x_windows if window.leaf in self._wanted.xs]
         if tail is None:
             exits, self._exits = self._exits, []
-            if not (segment.is_surveyed and self._targets.knows(exits)):
+            if not (segment.is_walked and self._targets.knows(exits)):
                 # An unknown tensor matters only if a cotangent can reach it.
                 exits = segment.walk([edge[:2] for edge, _ in roots])[1]
             captured = self._targets.among(exits)

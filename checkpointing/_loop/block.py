@@ -10,13 +10,13 @@ from torch import Tensor
 
 from .._tree import Structure
 from .axis import Axis
-from .graph_walk import Surveyor
+from .graph_walk import GraphWalker
 from .items import Items
 from .outputs.listing import Lister
 from .outputs.stacking import Stacker
 
-# The type of `Block.record` and `Block.advance`.
-BlockCall = Callable[[Any, Sequence[Tensor], int, int], tuple[Any, list[Tensor]]]
+BlockResult = tuple[Any, list[Tensor]]  # The carry, and a window for each leaf of `y`.
+BlockCall = Callable[[Any, Sequence[Tensor], int, int], BlockResult]  # `record` or `advance`.
 
 # One call should be long enough to outweigh its own overhead, and short enough that its
 # activations stay in the processor's cache.
@@ -27,8 +27,8 @@ class Block:
     """Maps `(carry, windows of xs)` to `(carry, windows of ys)` over any range of steps.
 
     This class calls the step function as the plain loop does, on slices of `xs` or on `items`.
-    `StaticBlock` and `CompiledBlock`
-    start in the same way, and switch to a faster one once the steps have become static.
+    `StaticBlock` and `CompiledBlock` start in the same way, and switch to a faster one once the
+    steps have become static.
     """
 
     def __init__(
@@ -42,7 +42,7 @@ class Block:
     ) -> None:
         self.step_fn, self.x_structure, self.axis, self.items = step_fn, x_structure, axis, items
         self.stacker = Stacker(axis) if stack else Lister(axis)
-        self.surveyor: Surveyor | None = None  # While one is set, it is shown each eager step.
+        self.walker: GraphWalker | None = None  # While one is set, it is shown each eager step.
 
     @property
     def static(self) -> bool:
@@ -65,28 +65,22 @@ class Block:
         fitting = _STATE_BYTES_PER_CALL // max(1, state_bytes)
         return max(1, min(room, fitting, _MOST_STEPS_PER_CALL))
 
-    def record(
-        self, carry: Any, xs: Sequence[Tensor], start: int, stop: int
-    ) -> tuple[Any, list[Tensor]]:
+    def record(self, carry: Any, xs: Sequence[Tensor], start: int, stop: int) -> BlockResult:
         """Runs the steps from `start` up to `stop`, and builds a graph to backpropagate through."""
         return self.run_eagerly(carry, xs, start, stop)
 
-    def advance(
-        self, carry: Any, xs: Sequence[Tensor], start: int, stop: int
-    ) -> tuple[Any, list[Tensor]]:
+    def advance(self, carry: Any, xs: Sequence[Tensor], start: int, stop: int) -> BlockResult:
         """Runs the same steps for their results only. The caller drops any graph."""
         return self.record(carry, xs, start, stop)
 
-    def run_eagerly(
-        self, carry: Any, xs: Sequence[Tensor], start: int, stop: int
-    ) -> tuple[Any, list[Tensor]]:
+    def run_eagerly(self, carry: Any, xs: Sequence[Tensor], start: int, stop: int) -> BlockResult:
         """Calls the step function once for each step. The result is differentiable to any order."""
         step_fn, stacker, slices = self.step_fn, self.stacker, self._slices(xs, start, stop)
-        surveyor = self.surveyor if torch.is_grad_enabled() else None
+        walker = self.walker if torch.is_grad_enabled() else None
         ys: list[Tensor] = []
         stacker.begin()
-        if surveyor is not None:
-            surveyor.begin(carry)
+        if walker is not None:
+            walker.begin(carry)
         for step, x in enumerate(slices, start):
             result = step_fn(carry, x)
             if not isinstance(result, (tuple, list)) or len(result) != 2:
@@ -97,17 +91,17 @@ class Block:
             carry, y = result
             leaves = stacker.collect(y, step)
             ys += leaves
-            if surveyor is not None:
-                surveyor.after_step(step, carry, leaves)
+            if walker is not None:
+                walker.after_step(step, carry, leaves)
         return carry, stacker.stack(ys, carry, start)
 
     @contextlib.contextmanager
-    def surveyed_by(self, surveyor: Surveyor | None) -> Iterator[None]:
-        outer, self.surveyor = self.surveyor, surveyor
+    def walked_by(self, walker: GraphWalker | None) -> Iterator[None]:
+        outer, self.walker = self.walker, walker
         try:
             yield
         finally:
-            self.surveyor = outer
+            self.walker = outer
 
     def finish(self) -> None:
         """Ends the forward pass. Every later call is a replay."""

@@ -11,7 +11,7 @@ from torch import Tensor
 from .._restore.state import Snapshot
 from .._storage import Held, Tier, duplicate, open_tier
 from .._tensors import SMALL, is_plain, nbytes
-from .._torch.objects import version
+from .._torch.objects import storage_address, version
 from .._tree import Nest, Part, Structure
 from .segment import Recording
 
@@ -207,4 +207,11 @@ def _subtract(total: list[int], size: int) -> None:
 
 
 def _window(tensor: Tensor) -> tuple[Any, ...]:
-    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj()
+    return (
+        storage_address(tensor),
+        tensor.storage_offset(),
+        tensor.shape,
+        tensor.stride(),
+        tensor.dtype,
+        tensor.is_conj(),
+    )

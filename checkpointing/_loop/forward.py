@@ -1,7 +1,7 @@
 """The forward pass: runs every step once, and keeps what the schedule asks for."""
 
-import contextlib
 import dataclasses
+import operator
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -15,55 +15,21 @@ from .._storage import open_tier
 from .._tensors import nbytes
 from .._torch.patches import watching_gradients
 from .._tree import Nest, flatten, keep_whole
-from .._verify.reference import Reference
 from . import scope
 from .block import BlockCall
-from .boundary.captures import Captures
-from .boundary.entry import History
-from .boundary.hooks import HookCollector
-from .boundary.initial import InitialCarry, InitialContainers
-from .boundary.lineage import LineageTracker
-from .boundary.reach import InitialReach
+from .boundary.tracker import Boundaries
 from .checkpoints import Checkpoints
-from .graph_walk import Graph, Survey
-from .guards import Guard, Steps
-from .guards.graphs import GraphTaker
-from .guards.in_place import SharedMemory, UnchangedXs
-from .guards.inner_gradients import AliasedGradients
-from .guards.savings import LiveGraphs, StateWeight
-from .guards.values import ReferenceTaker
+from .gradients import NodeOutputs
+from .graph_walk import Graph, Walks
+from .guards.lists import forward_guards
 from .loop import Loop
 from .outputs.buffers import Outputs
+from .planner import Planner
 from .replay import Replay, running_steps
-from .result import ForwardResult, NodeInputs, NodeOutputs
-from .segment import Segment
+from .result import ForwardResult
+from .segment import Segment, Steps
 
 _CACHED_STATES = 2
-
-
-class Planner:
-    """Gives the forward pass its schedule. This one keeps the schedule that it was made with.
-
-    A planner that `measures` is shown each step, and may replace `schedule` after any of them.
-    """
-
-    measures = False
-
-    def __init__(self, schedule: Schedule) -> None:
-        self.schedule = schedule
-
-    def watching(self, step: int) -> contextlib.AbstractContextManager[None]:
-        """The context in which the block is called, from that step on."""
-        return contextlib.nullcontext()
-
-    def measure(self, forward: "ForwardPass", segment: Segment, steps: Steps) -> None:
-        """Takes in steps that have built a graph."""
-
-    def check_room(self, steps: int, cause: str) -> None:
-        """The graphs of that many steps have outlived their segments, for that reason."""
-
-    def finish(self) -> None:
-        """The forward pass is over."""
 
 
 class ForwardPass:
@@ -73,69 +39,38 @@ class ForwardPass:
     """
 
     def __init__(self, loop: Loop, init: Any, planner: Planner) -> None:
-        # In an enclosing loop's replay, the state or `xs` may hold a tensor that has a proxy.
-        proxies, containers = scope.current().proxies, list[Any]()
-        state = flatten(init, open_modules=False, containers=containers)
-        values = state.structure.values()
-        for module in (value for value in values if isinstance(value, nn.Module)):
-            keep_whole(module)
-        tensors = [proxies.get(id(tensor), tensor) for tensor in state.tensors]
-        has_proxies = any(id(tensor) in proxies for tensor in state.tensors)
-        self.loop = loop = dataclasses.replace(loop, xs=[proxies.get(id(x), x) for x in loop.xs])
-        self.replay = Replay(loop, values)
+        state, containers, has_proxies = take_apart(init)
+        if (
+            has_proxies
+        ):  # A proxy must not end up in a container that outlives the enclosing replay.
+            containers = []
+        self.loop = loop = dataclasses.replace(loop, xs=scope.with_proxies(loop.xs))
+        self.replay = Replay(loop, state.structure.values())
         # With `checkpoints` a state is loaded many times. A budget has no room for more copies.
         cached = _CACHED_STATES if loop.settings.checkpoints else 0
         self.checkpoints = Checkpoints(
             open_tier(loop.settings.offload), cached, trusts_versions=loop.settings.verify
         )
         self.outputs = Outputs(loop.block.stacker, loop.known_length)
+        nearby = self.replay.state.registry.tensors
+        self.boundaries = Boundaries(loop, state, containers, nearby, self.checkpoints)
         self._planner = planner
-        self._state: Nest | None = state._replace(tensors=tensors)
+        self._guards, self._kept = forward_guards(
+            loop, self.boundaries, self.replay, self.checkpoints, planner
+        )
+        self._walks = Walks(self.boundaries.captures.foreign, scope.StepLog())
+        self._walks.keeps_nodes = planner.measures
+        self._state: Nest | None = state
         self._segment: Segment | None = None
         self._position, self._ended = 0, False
-        self._log = scope.StepLog()
-
-        nearby = self.replay.state.inventory.tensors
-        self._lineage = LineageTracker(loop)
-        self._history = History(_requiring_grad(tensors), _requiring_grad(loop.xs))
-        self.initial = InitialCarry(tensors, self.checkpoints)
-        # A proxy must not end up in a container that outlives the enclosing replay.
-        self.containers = InitialContainers([] if has_proxies else containers, state, loop.block)
-        self.captures = Captures(loop.body, nearby, self._history)
-        if (items := loop.block.items) is not None:
-            items.keep()
-            self.captures.expect(items.tensors.values())
-        self._aliases = AliasedGradients(tensors, loop.xs, self.captures, nearby, self._history)
-        self._hooks = HookCollector()
-        self._reach = InitialReach(tensors, loop.block)
-        self._survey = Survey(self.captures.foreign, self._log)
-        self._survey.keeps_nodes = planner.measures
-        self._reference, self._graphs = None, None
-        if loop.settings.verify:
-            static = loop.settings.static and not loop.settings.compile
-            self._reference, self._graphs = (
-                ReferenceTaker(),
-                GraphTaker(self.captures, static=static),
-            )
-        self._lasting_guards = (
-            self.captures,
-            SharedMemory(replaying=False),
-            UnchangedXs(loop.xs, items),
-        )
-        self._guards: list[Guard] = [self._lineage, self.containers, self._aliases, self.initial]
-        self._guards += [*self._lasting_guards, self._hooks, self._reach]
-        self._guards += filter(None, [self._reference, self._graphs])
-        self._guards.append(LiveGraphs(self.captures, planner.check_room))
-        if not planner.measures:  # A budget holds whatever the states weigh.
-            self._guards.append(StateWeight(self.checkpoints, self.captures))
 
     def run(self) -> tuple[ForwardResult, Nest]:
         """Also returns the final state. A failure leaves nothing changed and nothing stored."""
         try:
             with (
-                running_steps(dataclasses.replace(scope.current(), log=self._log)),
-                self.replay.state.watching_modules(),
-                watching_gradients(self._aliases.check),
+                running_steps(dataclasses.replace(scope.current(), log=self._walks.log)),
+                self.replay.state.learning(),
+                watching_gradients(self._before_gradient),
                 self.loop.progress_bar("forward", self.loop.known_length) as advance_bar,
             ):
                 self._store()
@@ -185,13 +120,12 @@ class ForwardPass:
             del segment
             segment = self._open(range(start, stop) if record else range(0))
         stop = min(stop, start + self._steps_per_call(segment), self.loop.axis.length or stop)
-        with self._planner.watching(start), block.surveyed_by(segment.surveyor):
+        with self._planner.watching(start), block.walked_by(segment.walker):
             self._extend(segment, block.record if record else block.advance, stop)
         self._position = segment.stop
+        self._ended = segment.stop < stop or stop == self.loop.axis.length
         if self._position > start:
-            graph = segment.survey() if builds_graph else Graph()
-            self._report(segment, Steps(start, self._log.take(), graph=graph), builds_graph)
-            del graph
+            self._report(segment, start, builds_graph)
         del segment  # The graph must be free to go when the segment is closed.
         if builds_graph and not record:
             self._close()
@@ -205,20 +139,25 @@ class ForwardPass:
         return block.steps_per_call(self._position, nbytes(segment.state.tensors), room)
 
     def _extend(self, segment: Segment, call: BlockCall, stop: int) -> None:
-        if self.loop.condition is None:
-            self._call(segment, call, stop)
-        else:
-            draws = self.replay.condition_draws
+        """Runs the steps up to `stop`, or for as long as the loop's condition holds."""
+        loop, start, draws = self.loop, segment.stop, self.replay.condition_draws
+        observing = self.replay.state.writes.observing(
+            segment.carry, may_be_new=loop.block.needs_graph(start)
+        )
+        if loop.condition is None:
+            with observing:
+                ys = self._call(segment, call, stop)
+            self.outputs.write(ys, start, stop)
+            return
+        with observing:
             while segment.stop < stop and draws.evaluate(lambda: self._goes_on(segment)):
-                self._call(segment, call, segment.stop + 1)
-                draws.after_step(segment.stop - 1)
-        self._ended = segment.stop < stop or stop == self.loop.axis.length
+                step = segment.stop
+                self.outputs.write(self._call(segment, call, step + 1), step, step + 1)
+                draws.after_step(step)
 
-    def _call(self, segment: Segment, call: BlockCall, stop: int) -> None:
-        start, loop = segment.stop, self.loop
-        first_leaf = loop.block.stacker.first_leaf(start)
-        ys = segment.extend(call, loop.x_windows(start, stop), stop, first_leaf)
-        self.outputs.write(ys, start, stop)
+    def _call(self, segment: Segment, call: BlockCall, stop: int) -> list[Tensor]:
+        first_leaf = self.loop.block.stacker.first_leaf(segment.stop)
+        return segment.extend(call, self.loop.x_windows(segment.stop, stop), stop, first_leaf)
 
     def _goes_on(self, segment: Segment) -> bool:
         assert self.loop.condition is not None
@@ -229,22 +168,26 @@ class ForwardPass:
         torch.clear_autocast_cache()
         has_item = self.loop.condition(segment.carry)
         torch.clear_autocast_cache()
-        self.captures.expect(items.latest_tensors(known))
+        self.boundaries.captures.expect(items.latest_tensors(known))
         return has_item
 
-    def _report(self, segment: Segment, steps: Steps, built_graph: bool) -> None:
+    def _report(self, segment: Segment, start: int, built_graph: bool) -> None:
+        graph = segment.new_graph() if built_graph else Graph()
+        steps = Steps(start, self._walks.log.take(), graph=graph)
+        self.boundaries.after_steps(segment, steps)
         for guard in self._guards:
             guard.after_steps(segment, steps)
         self.replay.state.settle()
         if built_graph:
             self._planner.measure(self, segment, steps)
 
+    def _before_gradient(self, *arguments: Any) -> None:
+        for guard in self._guards:
+            guard.before_gradient(*arguments)
+
     def _open(self, recorded: range) -> Segment:
         state, self._state = self._close(), None
-        segment = Segment(
-            state, self._position, recorded, self._history, self._lineage.latest, self._survey
-        )
-        self._segment = segment
+        segment = self._segment = self.boundaries.open(state, self._position, recorded, self._walks)
         for guard in self._guards:
             guard.enter(segment)
         return segment
@@ -254,76 +197,77 @@ class ForwardPass:
         if self._segment is not None:
             for guard in self._guards:
                 guard.exit(self._segment)
+            self.boundaries.close(self._segment)
             self._state = self._segment.detached_state()
             if as_tail:
                 self.checkpoints.tail = self._segment.seal(self.replay.outer_scope.proxies)
             self._segment = None
             torch.clear_autocast_cache()
+            self.boundaries.captures.after_release()
             for guard in self._guards:
                 guard.after_release()
         assert self._state is not None
         return self._state
 
     def _finish(self) -> tuple[ForwardResult, Nest]:
-        loop, segment = self.loop, self._segment
+        loop, segment, captures = self.loop, self._segment, self.boundaries.captures
         has_tail = segment is not None and bool(segment.recorded) and segment.stop > segment.start
         del segment
         state = self._close(as_tail=has_tail)
+        captures.finish()
         for guard in self._guards:
             guard.finish()
         self._planner.finish()
         loop.block.finish()
         self.outputs.finish()
-        self.replay.state.finish(self.captures.tensors.values())
+        self.replay.state.finish(captures.tensors.values())
         if self._position > 1:  # A replay of the later steps takes these from the cache.
-            self.captures.add_cached(self.replay.state.parametrizations.tensors.values())
+            captures.add_cached(self.replay.state.parametrizations.tensors.values())
         self.checkpoints.tier.flush()
-        reference = None
-        if self._reference is not None:
-            reference = self._reference.reference(
-                state, self.outputs.ys, loop.block.stacker.axis, self._planner.schedule.span
-            )
-        self._tell_enclosing_loop(reference)
-        xs = {index: x for index, x in enumerate(loop.xs) if x.requires_grad}
+        if self._kept.values is not None:
+            axis, span = loop.block.stacker.axis, self._planner.schedule.span
+            self._kept.values.take_results(state, self.outputs.ys, axis, span)
+        self._tell_enclosing_loop()
         # A tensor that has come through every step untouched is returned as it is.
-        untouched = self.initial.untouched()
+        untouched = self.boundaries.initial.untouched()
         tensors = [untouched.get(index, tensor) for index, tensor in enumerate(state.tensors)]
         computed = [i for i, t in enumerate(tensors) if t.requires_grad and i not in untouched]
-        handles = {i: t for i, t in self.initial.handles.items() if i not in self._reach.unreached}
+        ys = dict(sorted(self.outputs.differentiable.items()))
         result = ForwardResult(
-            loop,
-            self._planner.schedule,
-            self._position,
-            NodeInputs(
-                handles, xs, self.captures.tensors, [self.initial.origins[i] for i in handles]
-            ),
-            NodeOutputs(
-                computed,
-                dict(sorted(self.outputs.differentiable.items())),
-                state.structure.places(),
-            ),
-            self.checkpoints,
-            self.replay,
-            reference,
-            None if self._graphs is None else self._graphs.reference,
-            frozenset(self.captures.lasting),
-            self._lasting_guards,
-            self.captures.outside_nodes(),
-            self._survey.has_convolution or self.replay.state.calls_a_convolution,
-            self._hooks.taken,
-            self._log.has_surrogate,
+            loop=loop,
+            schedule=self._planner.schedule,
+            length=self._position,
+            inputs=self.boundaries.node_inputs(),
+            outputs=NodeOutputs(computed, ys, state.structure.places()),
+            checkpoints=self.checkpoints,
+            replay=self.replay,
+            guards=self._kept,
+            foreign_nodes=captures.outside_nodes(),
+            has_convolution=self._walks.has_convolution or self.replay.state.calls_a_convolution,
+            tail_hooks=self.boundaries.hooks.taken,
+            has_surrogate=self._walks.log.has_surrogate,
         )
         return result, state._replace(tensors=tensors)
 
-    def _tell_enclosing_loop(self, reference: Reference | None) -> None:
+    def _tell_enclosing_loop(self) -> None:
         """Our surrogate losses and graphs are also those of the step that this loop runs in."""
         if (outer := self.replay.outer_scope.log) is not None:
-            outer.has_surrogate |= self._log.has_surrogate
-            if reference is not None:
-                outer.losses += reference.surrogates.totals()
-            if self._graphs is not None:
-                outer.inner_shapes.append(self._graphs.reference.digest())
+            outer.has_surrogate |= self._walks.log.has_surrogate
+            if self._kept.values is not None and self._kept.graphs is not None:
+                outer.losses += self._kept.values.surrogates.totals()
+                outer.inner_shapes.append(self._kept.graphs.digest())
 
 
-def _requiring_grad(tensors: list[Tensor]) -> list[Tensor]:
-    return [tensor for tensor in tensors if tensor.requires_grad]
+def take_apart(carry: Any) -> tuple[Nest, list[Any], bool]:
+    """The state that a loop is given, its containers, and whether it has been given proxies.
+
+    In an enclosing loop's replay, the state may hold a tensor that has a proxy.
+    """
+    containers: list[Any] = []
+    state = flatten(carry, open_modules=False, containers=containers)
+    for value in state.structure.values():
+        if isinstance(value, nn.Module):
+            keep_whole(value)
+    tensors = scope.with_proxies(state.tensors)
+    has_proxies = any(map(operator.is_not, tensors, state.tensors))
+    return state._replace(tensors=tensors), containers, has_proxies

@@ -5,10 +5,17 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from .._torch.graph import Edge, Node, cast_node_type, edge_of, next_node_number, node_number
+from .._torch.graph import (
+    Edge,
+    Node,
+    Ownership,
+    cast_node_type,
+    edge_of,
+    next_node_number,
+)
 from .._torch.objects import is_view
 from .._tree import tensors_in
-from .._verify.signature import constants_of, shape_of
+from .._verify.signature import Signature, constants_of, shape_of
 from .scope import StepLog
 
 _MOST_SHAPES = 256  # A loop whose steps all differ forgets their shapes after this many.
@@ -20,10 +27,9 @@ class StepGraph(NamedTuple):
     """Describes the graph of the step `start`, and of those up to the next description."""
 
     start: int
-    shape: int | None  # See `shape_of`.
+    signature: Signature  # It has the constants for a few steps only.
     exits: list[Edge]  # The edges to tensors from outside the segment.
     carried: list[Edge]  # Those tensors from outside that the step was given in its state.
-    constants: list[float] | None  # See `constants_of`. It is taken for a few steps only.
 
 
 class Graph(NamedTuple):
@@ -35,12 +41,11 @@ class Graph(NamedTuple):
     steps: Sequence[StepGraph] = ()
 
 
-class Survey:
-    """What the surveyors of one pass share.
+class Walks:
+    """What the walkers of one pass share.
 
-    `foreign` are nodes from another thread. Threads number their nodes separately, so such a node
-    can have a number in a segment's range. The forward pass takes the constants of each step that
-    has a new shape or whose number is a power of two. A replay is given those steps as `probed`.
+    `foreign` is as in `Ownership`. The forward pass takes the constants of each step that has a new
+    shape or whose number is a power of two. A replay is given those steps as `probed`.
     """
 
     def __init__(
@@ -52,15 +57,15 @@ class Survey:
         self.shapes: dict[Any, int | None] = {}  # By the trace of the walk, which is cheap to take.
 
 
-class Surveyor:
+class GraphWalker:
     """Gathers the `Graph` of one segment's steps. A `Block` calls `begin` and `after_step`.
 
     Most steps are like the one before them. Those cost only the walk and one comparison.
     """
 
-    def __init__(self, survey: Survey, opened_at: int) -> None:
+    def __init__(self, walks: Walks, ownership: Ownership) -> None:
         self.count = 0  # The number of steps since the last `take`.
-        self._survey, self._opened_at, self._first = survey, opened_at, opened_at
+        self._walks, self._ownership, self._first = walks, ownership, ownership.first
         self._cast: Any = cast_node_type()
         self._previous: Any = None
         self._carried: list[Edge] = []
@@ -82,8 +87,8 @@ class Surveyor:
             (node, tensor.output_nr) if (node := tensor.grad_fn) is not None else _leaf_edge(tensor)
             for tensor in (*state, *ys)
         ]
-        first, last, opened_at = self._first, next_node_number(), self._opened_at
-        survey, foreign, cast = self._survey, self._survey.foreign, self._cast
+        first, last, (opened_at, foreign) = self._first, next_node_number(), self._ownership
+        walks, cast = self._walks, self._cast
         numbers: dict[Node, int] = {None: _NONE}  # The nodes of the step, in the order of the walk.
         trace: list[Any] = []
         state_exits: list[Edge] = []
@@ -102,13 +107,13 @@ class Surveyor:
                     note(_OLDER)
                     if not opened_at <= number < first or child in foreign:
                         exits.append(edge)
-                    elif type(child) is cast and (outside := self._outside(edge, last)):
+                    elif type(child) is cast and (outside := self._outside(edge)):
                         exits.append(outside)
-        inner = survey.log.take_inner_shapes() if survey.log.inner_shapes else ()
+        inner = walks.log.take_inner_shapes() if walks.log.inner_shapes else ()
         seen = trace, inner, self._had_views, state_exits, y_exits, self._carried
-        is_probed = step & (step - 1) == 0 if survey.probed is None else step in survey.probed
+        is_probed = step & (step - 1) == 0 if walks.probed is None else step in walks.probed
         is_described = seen != self._previous or is_probed
-        if is_described or survey.keeps_nodes:
+        if is_described or walks.keeps_nodes:
             nodes = list(numbers)[1:]
             self._nodes += nodes
         if is_described:
@@ -121,7 +126,7 @@ class Surveyor:
         for tensor, root in zip(state, roots):
             self._had_views |= is_view(tensor)
             may_be_outside = root[0] not in numbers or type(root[0]) is cast
-            if may_be_outside and (outside := self._outside(root, last)):
+            if may_be_outside and (outside := self._outside(root)):
                 self._carried.append(outside)
         self._first, self.count = last, self.count + 1
 
@@ -132,15 +137,15 @@ class Surveyor:
         self._previous, self.count = None, 0
         return graph
 
-    def _outside(self, edge: Edge, now: int) -> Edge | None:
+    def _outside(self, edge: Edge) -> Edge | None:
         """The tensor from outside the segment that `edge` leads to, at once or through a cast."""
         node = edge[0]
         if node is None:
             return None
-        if not self._opened_at <= node_number(node) < now or node in self._survey.foreign:
+        if not self._ownership.owns(node):
             return edge
         # Autocast casts a weight in the segment's first step, and later steps share that cast.
-        return self._outside(node.next_functions[0], now) if isinstance(node, self._cast) else None
+        return self._outside(node.next_functions[0]) if isinstance(node, self._cast) else None
 
     def _describe(
         self,
@@ -151,17 +156,17 @@ class Surveyor:
         exits: list[Edge],
         is_probed: bool,
     ) -> None:
-        shapes, (_, inner, had_views) = self._survey.shapes, key
+        shapes, (_, inner, had_views) = self._walks.shapes, key
         is_new = key not in shapes
         if is_new:
             if len(shapes) >= _MOST_SHAPES:
                 shapes.clear()
-            self._survey.has_convolution |= any("Convolution" in node.name() for node in nodes)
+            self._walks.has_convolution |= any("Convolution" in node.name() for node in nodes)
             own = shape_of(roots, nodes, inputs_are_views=had_views)
             shapes[key] = None if own is None or None in inner else hash((own, inner))
-        probes = is_probed or (is_new and self._survey.probed is None)
+        probes = is_probed or (is_new and self._walks.probed is None)
         constants = constants_of(nodes) if probes else None
-        self._steps.append(StepGraph(step, shapes[key], exits, self._carried, constants))
+        self._steps.append(StepGraph(step, Signature(shapes[key], constants), exits, self._carried))
 
 
 def _leaf_edge(tensor: Tensor) -> Edge:

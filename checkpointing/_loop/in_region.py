@@ -77,7 +77,7 @@ class LoopInRegion:
     def _weights(self, result: ForwardResult) -> list[tuple[Tensor, int]]:
         """The weights that the steps can reach, which hooks may release, and their sizes now."""
         assert self._region is not None
-        reached = *result.inputs.captured.values(), *result.replay.state.inventory.tensors.values()
+        reached = *result.inputs.captured.values(), *result.replay.state.registry.tensors.values()
         with unobserved_by(self._region.recorder):
             storages = {t: t.untyped_storage() for t in reached if is_plain(t) and is_weight(t)}
         self._region.usage.weights_of_loops.update({id(s): s for s in storages.values()})
@@ -107,8 +107,7 @@ def _run_again(
 ) -> list[Tensor]:
     if any(weight.untyped_storage().nbytes() < nbytes for weight, nbytes in weights):
         raise errors.not_gathered()
-    for guard in result.guards:
-        guard.before_backward()
+    result.check_inputs()
     found: list[Tensor] = []
     with as_at_the_top_level(), torch.no_grad(), result.replay.state.backward_pass():
         tensors = [duplicate(t).requires_grad_(flag) for t, flag in zip(initial, requires_grad)]

@@ -36,6 +36,7 @@ class Loop:
     xs: list[Tensor]
     settings: Settings
     condition: Callable[[Any], bool] | None = None
+    is_trial: bool = False  # Whether all that it changes will be rolled back, as by `profile`.
 
     @property
     def axis(self) -> Axis:

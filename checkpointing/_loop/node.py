@@ -14,7 +14,7 @@ from .._torch.graph import is_wanted, retains_graph
 from .backward import BackwardPass
 from .boundary.entry import anchor
 from .gradients import Cotangents, Wanted
-from .guards.overlaps import OverlappingResults
+from .guards.in_place import OverlappingResults
 from .result import ForwardResult
 from .unused_inputs import spare_hooks
 
@@ -39,11 +39,10 @@ class LoopNode(Function):
         ctx: Any, result: ForwardResult, values: list[Tensor], *_: Tensor
     ) -> tuple[Tensor, ...]:
         ctx.result = result
-        ctx.inputs_vary = (
-            True  # A tensor that is captured and carried too may be one input, or two.
-        )
+        # A tensor that is captured and carried too may be one input, or two.
+        ctx.inputs_vary = True
         ctx.set_materialize_grads(False)
-        # A second derivative can come back to this node through the token; see `higher_order`.
+        # A second derivative can come back to this node through the token; see `_derivatives`.
         token = torch.zeros((), device="cpu")
         ctx.save_for_backward(token)
         return token, *(value.detach() for value in values)

@@ -16,7 +16,7 @@ from .._tape.region import suspended
 from .._torch.graph import Node
 from .._verify.compare import REMEDIES
 from . import scope
-from .block import BlockCall
+from .block import BlockCall, BlockResult
 from .loop import Loop
 from .proxies import ProxyMode
 
@@ -35,12 +35,12 @@ class Replay:
 
     def __init__(self, loop: Loop, values: Sequence[Any]) -> None:
         """`values` are the leaves of the initial state that are not tensors."""
-        budget = loop.settings.memory_budget
         self._stacker = loop.block.stacker
         self.outer_scope = scope.current()  # That of an enclosing loop, if there is one.
         items = [] if loop.block.items is None else loop.block.items.modules
-        self.state = ReplayState([loop.body, *values, items], loop.settings.preserve, budget)
-        self.condition_draws = ConditionDraws(self.state.inventory.generators)
+        roots = [loop.body, *values, items]
+        self.state = ReplayState(roots, loop.settings.preserve, keeps_all=loop.is_trial)
+        self.condition_draws = ConditionDraws(self.state.registry.generators)
 
     @contextlib.contextmanager
     def modes(
@@ -72,10 +72,11 @@ class Replay:
 
     def run(
         self, call: BlockCall, carry: Any, xs: Sequence[Tensor], start: int, stop: int
-    ) -> tuple[Any, list[Tensor]]:
+    ) -> BlockResult:
         """Makes that call of a block, and repeats what `cond_fn` or an iterable drew in between."""
         try:
-            return self.state.in_context(self._run, call, carry, xs, start, stop)
+            with self.state.writes.observing(carry, may_be_new=False):
+                return self.state.in_context(self._run, call, carry, xs, start, stop)
         except Exception as error:
             if not isinstance(error, CheckpointError):
                 add_note(error, _ONLY_IN_A_REPLAY)
@@ -83,7 +84,7 @@ class Replay:
 
     def _run(
         self, call: BlockCall, carry: Any, xs: Sequence[Tensor], start: int, stop: int
-    ) -> tuple[Any, list[Tensor]]:
+    ) -> BlockResult:
         draws = self.condition_draws
         first, last = (bisect.bisect_left(draws.steps, step) for step in (start, stop))
         pieces = []

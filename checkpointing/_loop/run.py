@@ -11,10 +11,11 @@ from .._errors import CheckpointError, warn
 from .._torch.functorch import has_dual_level_of_its_own, has_graph, transforms
 from .._torch.objects import is_capturing_a_graph, is_under_torch_func
 from .._tree import tensors_in
-from .forward import ForwardPass, Planner
+from .forward import ForwardPass
 from .in_region import LoopInRegion
 from .loop import Loop
 from .node import LoopNode
+from .planner import Planner
 
 _STEPS_PER_PLAIN_CALL = 64  # The progress bar is updated between calls.
 
@@ -71,8 +72,7 @@ def _checkpointed(
             ys[index] = tensor
     else:
         result.checkpoints.close(keep_start=False)
-    forward.initial.write_back(tensors)
-    return state.into(forward.containers.by_place, tensors), ys
+    return forward.boundaries.hand_back(state, tensors), ys
 
 
 def _plain(loop: Loop, carry: Any) -> tuple[Any, list[Tensor]]:

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import types
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -52,6 +52,15 @@ class SurrogateSwitch:
     """While it is muted, the surrogate losses that were made under it add no gradient."""
 
     muted: bool = False
+    has_added: bool = False  # Whether the one backward that adds them is over.
+
+    @contextlib.contextmanager
+    def set_to(self, muted: bool) -> Iterator[None]:
+        before, self.muted = self.muted, muted
+        try:
+            yield
+        finally:
+            self.muted = before
 
 
 @dataclass(frozen=True)
@@ -75,6 +84,12 @@ _thread = _Thread()
 
 def current() -> Scope:
     return _thread.scope
+
+
+def with_proxies(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """Each tensor, or else the proxy that the running replay uses for it."""
+    proxies = _thread.scope.proxies
+    return [proxies.get(id(tensor), tensor) for tensor in tensors]
 
 
 @contextlib.contextmanager

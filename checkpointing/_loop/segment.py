@@ -10,18 +10,16 @@ from torch.autograd.graph import GradientEdge
 from .._torch.graph import (
     Edge,
     Node,
+    Ownership,
     backpropagate,
-    edge_of,
+    edges_of,
     gradient_edge,
     is_wanted,
-    new_nodes,
-    next_node_number,
-    node_number,
 )
 from .._tree import Nest, flatten
 from .block import BlockCall
 from .boundary.entry import Boundary, History, Phase
-from .graph_walk import Graph, Survey, Surveyor
+from .graph_walk import Graph, GraphWalker, Walks
 
 # Groups of state tensors that share an entry node, each with the tensors that it was computed from.
 Lineage = list[tuple[list[int], list[int]]]
@@ -36,6 +34,15 @@ class Window(NamedTuple):
     edge: GradientEdge
 
 
+class Steps(NamedTuple):
+    """What one call of the block has added to a segment. They end at `segment.stop`."""
+
+    start: int
+    surrogate_losses: list[Tensor]
+    ys: Sequence[Tensor] = ()  # Only a replay reports them.
+    graph: Graph = Graph()  # It is empty for steps that were not walked.
+
+
 class Segment:
     """Holds the working state, and the graph that leads to it from the step `start`.
 
@@ -48,10 +55,10 @@ class Segment:
         self,
         state: Nest,
         start: int,
-        recorded: range = range(0),
+        recorded: range,
+        walks: Walks,
         history: History | None = None,
         lineage: Lineage | None = None,
-        survey: Survey | None = None,
     ) -> None:
         # Otherwise autocast would give this segment a weight's cast from another segment's graph.
         torch.clear_autocast_cache()
@@ -60,18 +67,17 @@ class Segment:
         self.entries: dict[int, GradientEdge] = {}  # Keyed by the index of the state tensor.
         self.x_windows: list[Window] = []
         self.y_windows: list[Window] = []
-        self.opened_at = next_node_number()
+        self.ownership = Ownership.from_now(walks.foreign)  # Its entries and its steps.
         self.boundary, self._history = Boundary(), history
-        self.surveyor = None if survey is None else Surveyor(survey, self.opened_at)
-        self.is_surveyed = True  # Whether the surveyor has been shown every step.
-        self._foreign = () if survey is None else survey.foreign
+        self.walker: GraphWalker | None = GraphWalker(walks, self.ownership)
+        self.is_walked = True  # Whether the walker has been shown every step.
         self._seen: set[Node] = {None}
-        self._surveyed = start, 0  # The step, and the index into `y_windows`, that come next.
+        self._walked_to = start, 0  # The step, and the index into `y_windows`, that come next.
         self._earliest_nodes: Sequence[Node] = []
         tensors = self._enter_state(state.tensors, lineage)
         self._state: Nest | None = state._replace(tensors=tensors)
         self.carry = state.with_tensors(tensors)
-        self.first_node = next_node_number()
+        self._of_steps = Ownership.from_now(walks.foreign)
 
     @property
     def state(self) -> Nest:
@@ -107,31 +113,26 @@ class Segment:
         ]
         return self.state._replace(tensors=tensors)
 
-    def survey(self, *, walk: bool = True) -> Graph:
-        """The part of the graph that is new since the last survey.
+    def new_graph(self, *, walk: bool = True) -> Graph:
+        """The part of the graph that is new since the last call.
 
-        Compiled steps are not shown to the surveyor. With `walk`, their graph is walked as a whole.
+        Compiled steps are not shown to the walker. With `walk`, their graph is walked as a whole.
         """
-        (step, count), self._surveyed = self._surveyed, (self.stop, len(self.y_windows))
-        assert self.surveyor is not None
-        is_complete, graph = self.surveyor.count == self.stop - step, self.surveyor.take()
-        self.is_surveyed &= is_complete
+        (step, count), self._walked_to = self._walked_to, (self.stop, len(self.y_windows))
+        assert self.walker is not None
+        is_complete, graph = self.walker.count == self.stop - step, self.walker.take()
+        self.is_walked &= is_complete
         if walk and not is_complete:
-            roots = [edge_of(tensor) for tensor in self.state.tensors if tensor.requires_grad]
+            roots = edges_of(self.state.tensors)
             nodes, state_exits = self.walk(roots)
             y_nodes, y_exits = self.walk([window.edge[:2] for window in self.y_windows[count:]])
             graph = Graph(nodes + y_nodes, state_exits, y_exits)
         self._earliest_nodes = self._earliest_nodes or graph.nodes
         return graph
 
-    def has_made(self, node: Node) -> bool:
-        """Whether one of this segment's entries or steps has made `node`."""
-        is_recent = self.opened_at <= node_number(node) < next_node_number()
-        return is_recent and node not in self._foreign
-
     def walk(self, roots: Sequence[Edge]) -> tuple[list[Node], list[Edge]]:
         """This segment's unseen nodes under `roots`, and the edges that leave the segment."""
-        return new_nodes(roots, self.first_node, self._seen, self._foreign)
+        return self._of_steps.walk(roots, self._seen)
 
     def is_reached(self) -> bool:
         """Whether the running backward comes here by itself, from a tensor that has escaped."""
@@ -142,7 +143,7 @@ class Segment:
         """Releases the state, and keeps only the graph."""
         tensors, structure, _ = self.state
         tensors = [proxies.get(id(tensor), tensor) for tensor in tensors]
-        self.carry, self._state, self.surveyor = None, None, None
+        self.carry, self._state, self.walker = None, None, None
         self._seen = {None, *(edge.node for edge in self.entries.values())}
         self._seen.update(window.edge.node for window in self.x_windows)
         torch.clear_autocast_cache()

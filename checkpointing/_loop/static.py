@@ -8,13 +8,13 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from .._errors import CheckpointError, add_note
-from .._torch.graph import Edge, edge_of, new_nodes, next_node_number
+from .._torch.graph import Edge, Ownership, edges_of
 from .._torch.objects import alias
 from .._torch.patches import watching_gradients, watching_module_calls
 from .._tree import Structure, flatten
 from . import scope
 from .axis import Axis
-from .block import Block
+from .block import Block, BlockResult
 from .items import Items
 
 # The first steps differ from the rest, while `requires_grad` spreads through the state.
@@ -63,9 +63,7 @@ class StaticBlock(Block):
             return 1
         return super().steps_per_call(start, state_bytes, room)
 
-    def record(
-        self, carry: Any, xs: Sequence[Tensor], start: int, stop: int
-    ) -> tuple[Any, list[Tensor]]:
+    def record(self, carry: Any, xs: Sequence[Tensor], start: int, stop: int) -> BlockResult:
         if self._observing:
             return self._observe(carry, xs, start, stop)
         carry, ys = self.run_eagerly(carry, xs, start, stop)
@@ -78,9 +76,7 @@ class StaticBlock(Block):
             raise _broken(stop, "a y requires grad that did not in the first steps")
         return carry, ys
 
-    def advance(
-        self, carry: Any, xs: Sequence[Tensor], start: int, stop: int
-    ) -> tuple[Any, list[Tensor]]:
+    def advance(self, carry: Any, xs: Sequence[Tensor], start: int, stop: int) -> BlockResult:
         if self._static_from is None or start < self._static_from:
             return self.record(carry, xs, start, stop)
         if stop != self.axis.length or not self._checks_last_step:
@@ -100,7 +96,7 @@ class StaticBlock(Block):
 
     def _advance_without_grad(
         self, carry: Any, xs: Sequence[Tensor], start: int, stop: int
-    ) -> tuple[Any, list[Tensor]]:
+    ) -> BlockResult:
         entered = flatten(carry).tensors
         try:
             with torch.no_grad():
@@ -121,9 +117,7 @@ class StaticBlock(Block):
         ]
         return state.with_tensors(tensors), ys
 
-    def _observe(
-        self, carry: Any, xs: Sequence[Tensor], start: int, stop: int
-    ) -> tuple[Any, list[Tensor]]:
+    def _observe(self, carry: Any, xs: Sequence[Tensor], start: int, stop: int) -> BlockResult:
         """Runs one of the first steps, and decides whether the later ones can do without grad."""
 
         def on_module(module: nn.Module) -> None:
@@ -133,8 +127,8 @@ class StaticBlock(Block):
         def needs_grad_mode(*_: Any) -> None:
             self._observing = False
 
-        before, first = _state_flags(carry), next_node_number()
-        inputs = _edges([*flatten(carry).tensors, *xs])
+        before, ownership = _state_flags(carry), Ownership.from_now()
+        inputs = set(edges_of([*flatten(carry).tensors, *xs]))
         with (
             watching_module_calls(on_module),
             watching_gradients(needs_grad_mode),
@@ -143,7 +137,7 @@ class StaticBlock(Block):
             carry, ys = self.run_eagerly(carry, xs, start, stop)
         results = [*flatten(carry).tensors, *ys]
         self._checks_last_step = any(t.is_floating_point() and not t.requires_grad for t in results)
-        exits = new_nodes(_edges(results), first, {None})[1]
+        exits = ownership.walk(edges_of(results))[1]
         captured, self._captured = self._captured, set(exits) - inputs
         if (log := scope.current().log) is None or log.has_surrogate:
             needs_grad_mode()
@@ -179,10 +173,6 @@ def _without_leaves(carry: Any) -> Any:
     return state.with_tensors(
         [alias(t) if t.requires_grad and t.is_leaf else t for t in state.tensors]
     )
-
-
-def _edges(tensors: Sequence[Tensor]) -> set[Edge]:
-    return {edge_of(tensor) for tensor in tensors if tensor.requires_grad}
 
 
 def _state_flags(carry: Any) -> list[bool]:

@@ -10,11 +10,11 @@ from torch.autograd.graph import GradientEdge
 from .._errors import CheckpointError
 from .._torch.graph import Edge, Node, gradient_edge, gradient_shapes, is_leaf_node, search
 from .._torch.objects import tensor_hooks
+from .gradients import Sum
 from .proxies import detached_proxy
 from .result import ForwardResult
 from .segment import Recording
 from .static import BROKEN_PROMISE
-from .sums import Sum
 
 # The graph before the loop is searched for this many edges, and this many more for each step. If
 # that settles nothing, the replay takes the safe way, with proxies, which is slower.
@@ -49,13 +49,13 @@ class Targets:
         self._sums = {edge: Sum() for edge in wanted}
         self._nodes = {node for node, _ in self._sums}
         self._targets: dict[Edge, tuple[GradientEdge, Sum]] = {}  # Keyed by a replay's edge to it.
-        tangled = self._may_lead_to_wanted(self._nodes)
+        are_related = self._may_lead_to_wanted(self._nodes)
         for edge, tensor in result.inputs.captured.items():
             total = self._sums.get(edge)
             # A gradient that the body takes would fire a hook again, even an unwanted tensor's.
             has_hooks = tensor_hooks(tensor) or tensor.retains_grad
             if has_hooks or (
-                total and (_shares_its_node(edge) or (tangled and not tensor.is_leaf))
+                total and (_shares_its_node(edge) or (are_related and not tensor.is_leaf))
             ):
                 self.proxies[id(tensor)] = detached_proxy(tensor)
                 target = gradient_edge(self.proxies[id(tensor)])

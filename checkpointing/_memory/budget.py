@@ -3,9 +3,9 @@
 from contextlib import AbstractContextManager
 
 from .._errors import CheckpointError, warn
-from .._loop.forward import ForwardPass, Planner
-from .._loop.guards import Steps
-from .._loop.segment import Segment
+from .._loop.forward import ForwardPass
+from .._loop.planner import Planner
+from .._loop.segment import Segment, Steps
 from .._loop.static import FIRST_STEPS
 from .._schedules import Uniform
 from .._sizes import format_bytes

@@ -9,11 +9,10 @@ import torch
 from torch import Tensor
 
 from .._loop.forward import ForwardPass
-from .._loop.guards import Steps
-from .._loop.segment import Segment
+from .._loop.segment import Segment, Steps
 from .._loop.static import FIRST_STEPS
 from .._schedules import Mixed, OnlineMixed, Schedule
-from .._tensors import SMALL, dense_part, nbytes
+from .._tensors import SMALL, dense_part, nbytes, storage_of
 from .._torch.graph import Node
 from .._torch.objects import version
 from .._tree import Nest
@@ -26,7 +25,6 @@ from .sizing import (
     saved_casts,
     saved_storages,
     storage_bytes,
-    storage_of,
 )
 
 # Host memory, measured as resident size: a node with its saved variables and its entries in the
@@ -112,7 +110,10 @@ class Meter:
         self._static = forward.loop.block.static
         if start == 0:
             self._initial.update(
-                {storage_of(tensor): version(tensor) for tensor in forward.initial.tensors}
+                {
+                    storage_of(tensor): version(tensor)
+                    for tensor in forward.boundaries.initial.tensors
+                }
             )
             self._outside.update(self._initial)
         elif start == 1:
@@ -134,8 +135,8 @@ class Meter:
 
         known = [
             *forward.loop.xs,
-            *forward.replay.state.inventory.tensors.values(),
-            *forward.captures.known(),
+            *forward.replay.state.registry.tensors.values(),
+            *forward.boundaries.captures.known(),
         ]
         self._outside.update(map(storage_of, known))
         kinds = {t.device.type for t in state} | {storage.device.type for storage in saved}
@@ -179,10 +180,10 @@ class Meter:
         self, watched: Allocations, forward: ForwardPass, nodes: Sequence[Node]
     ) -> None:
         if (
-            forward.replay.state.conditions.autocast_dtype is not None
+            forward.replay.state.contexts.autocast_dtype is not None
             and torch.is_autocast_cache_enabled()
         ):
-            captured = set(map(id, forward.captures.known()))
+            captured = set(map(id, forward.boundaries.captures.known()))
             for leaf, storage in saved_casts(nodes).items():
                 # A cast that the function mode saw is the body's own, and is made in every step.
                 if leaf in captured and storage not in watched.made:
@@ -233,7 +234,7 @@ class Meter:
         cotangents = nbytes(t for t in state if t.requires_grad)
         sums = sum(
             dense_part(t.detach()).numel() * max(4, t.element_size())
-            for t in self._here(forward.captures.known())
+            for t in self._here(forward.boundaries.captures.known())
         )
         largest = max((nbytes([t]) for t in state), default=0)  # Verification may copy it.
         if self._device != "cpu" and forward.loop.settings.verify:

@@ -1,7 +1,6 @@
 """Profiles a step: repeats short trials of it, and takes the median of each figure."""
 
 import dataclasses
-import itertools
 import statistics
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +13,7 @@ from .._loop.loop import Loop, Settings
 from .._loop.static import FIRST_STEPS
 from .._tensors import nbytes
 from .._tree import Nest
-from .._tree.objects import reachable
+from .._tree.objects import nearest
 from .report import Leaf, Overheads, Profile
 from .sandbox import copy_of, sandbox
 from .trial import TimedBlock, Times, Trial, clock
@@ -22,7 +21,6 @@ from .trial import TimedBlock, Times, Trial, clock
 # Small steps are timed several in a row, as a loop runs them.
 _FEWEST_TIMED, _MOST_TIMED, _TIMED_BYTES = 2, 8, 1 << 23
 _SECONDS, _MOST_ROUNDS = 0.5, 15
-_MOST_OBJECTS, _WIDEST_CONTAINER = 20_000, 256  # These limit the search for the tensors' names.
 
 
 def measure_step(
@@ -38,7 +36,7 @@ def measure_step(
     def trial(timed: int) -> Trial:
         block = TimedBlock(step_fn, xs.structure, Axis(FIRST_STEPS + timed, dim))
         slices = [_first_slices(x, block.axis) for x in xs.tensors]
-        return Trial(Loop(body, block, slices, settings), block, copy_of(state))
+        return Trial(Loop(body, block, slices, settings, is_trial=True), block, copy_of(state))
 
     with sandbox(body, state, settings.preserve):
         try:
@@ -87,7 +85,7 @@ def _first_slices(x: Tensor, axis: Axis) -> Tensor:
 def _leaves(body: Callable[..., Any], captured: list[Tensor]) -> tuple[Leaf, ...]:
     """Names the captured tensors as the body knows them, nearest first."""
     unnamed, named = {id(tensor): tensor for tensor in captured}, []
-    for found in itertools.islice(reachable([body], _WIDEST_CONTAINER), _MOST_OBJECTS):
+    for found in nearest([body]):
         if id(found.item) in unnamed:
             named.append((found.path, unnamed.pop(id(found.item))))
     named += [(None, tensor) for tensor in unnamed.values()]

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -15,8 +14,7 @@ from .._restore.state import ReplayState
 from .._storage import duplicate
 from .._torch.objects import tensor_hooks, version
 from .._tree import Nest
-from .._tree.named import MOST_OBJECTS
-from .._tree.objects import reachable
+from .._tree.objects import nearest
 
 
 @contextlib.contextmanager
@@ -25,16 +23,16 @@ def sandbox(body: Callable[..., Any], state: Nest, preserve: Iterable[Any]) -> I
     roots = [body, *state.structure.values()]
     replay_state = ReplayState(roots, preserve)
     replay_state.adopt(roots[1:])
-    items = (found.item for found in itertools.islice(reachable(roots, 256), MOST_OBJECTS))
+    items = (found.item for found in nearest(roots))
     tensors = {id(t): t for t in items if isinstance(t, Tensor) and not nn.parameter.is_lazy(t)}
-    tensors.update(replay_state.inventory.tensors)
+    tensors.update(replay_state.registry.tensors)
     versions = [(tensor, version(tensor)) for tensor in tensors.values()]
     with contextlib.ExitStack() as stack:
         for tensor, _ in versions:
             if tensor.requires_grad:
                 stack.enter_context(_shielded(tensor))
         stack.callback(replay_state.roll_back)
-        stack.enter_context(replay_state.watching_modules())
+        stack.enter_context(replay_state.learning())
         stack.enter_context(scope.entered(dataclasses.replace(scope.current(), recomputing=True)))
         stack.enter_context(torch.enable_grad())
         yield

@@ -4,22 +4,20 @@ import functools
 import math
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from .._operators import tensors_among
 from .._storage import stored_bytes
-from .._tensors import dense_part, is_plain
+from .._tensors import dense_part, is_plain, storage_of
+from .._torch.functorch import is_wrapped
 from .._torch.graph import Node, gradient_shapes, is_leaf_node, node_number, saved_tensors
 
 Storage = torch.UntypedStorage
-
-
-def storage_of(tensor: Tensor) -> Storage:
-    return (tensor if is_plain(tensor) else dense_part(tensor.detach())).untyped_storage()
 
 
 def storage_bytes(storages: Iterable[Storage]) -> int:
@@ -115,9 +113,5 @@ class Allocations(TorchFunctionMode):
         weakref.finalize(storage, self._alive.subtract, {kind: size})
 
 
-def _storages(items: Iterable[Any]) -> Iterator[Storage]:
-    for item in items:
-        if isinstance(item, (tuple, list)):
-            yield from _storages(item)
-        elif is_plain(item) and torch.func.debug_unwrap(item, recurse=False) is item:
-            yield item.untyped_storage()
+def _storages(items: Any) -> list[Storage]:
+    return [t.untyped_storage() for t in tensors_among(items) if is_plain(t) and not is_wrapped(t)]

@@ -15,17 +15,17 @@ from torch.autograd.graph import GradientEdge
 
 from .._loop.axis import Axis
 from .._loop.backward import BackwardPass, Roots
-from .._loop.block import Block
-from .._loop.forward import ForwardPass, Planner
+from .._loop.block import Block, BlockResult
+from .._loop.forward import ForwardPass
 from .._loop.gradients import Cotangents, Wanted
-from .._loop.guards import Steps
 from .._loop.loop import Loop
+from .._loop.planner import Planner
 from .._loop.result import ForwardResult
-from .._loop.segment import Segment
+from .._loop.segment import Segment, Steps
 from .._loop.static import FIRST_STEPS
 from .._schedules import Action, Advance, Progress, Store
 from .._schedules.passes import backward_by_cuts
-from .._torch.graph import Node, gradient_shapes, new_nodes, next_node_number, node_number
+from .._torch.graph import Node, Ownership, gradient_shapes, next_node_number, node_number
 from .._tree import Structure
 from .meter import Meter
 from .report import BackwardNode
@@ -59,9 +59,7 @@ class TimedBlock(Block):
         super().__init__(numbered_step, x_structure, axis)
         self.seconds: list[float] = []
 
-    def record(
-        self, carry: Any, xs: Sequence[Tensor], start: int, stop: int
-    ) -> tuple[Any, list[Tensor]]:
+    def record(self, carry: Any, xs: Sequence[Tensor], start: int, stop: int) -> BlockResult:
         began = clock()
         result = super().record(carry, xs, start, stop)
         self.seconds.append(clock() - began)
@@ -174,7 +172,7 @@ class Trial:
 
         def inspect(roots: Roots) -> None:
             first, last = self._block.node_numbers
-            graph: list[Node] = new_nodes([edge[:2] for edge, _ in roots], 0, {None})[0]
+            graph: list[Node] = Ownership().walk([edge[:2] for edge, _ in roots])[0]
             for node in sorted(graph, key=node_number):
                 # What several nodes save is charged to the earliest, even to an earlier step's.
                 saved = storage_bytes(self.meter.claim(saved_storages([node])))

@@ -1,4 +1,7 @@
-"""The work that `rematerialize` does for each operator: observing, pack, unpack and replay.
+"""The work that is done for each operator.
+
+For `rematerialize` that is observing, pack, unpack and replay. For the loops it is only to observe
+which storages the steps read and write.
 
 `csrc/` does it in C++, and `twin/` does the same in Python, for a machine that cannot build that.
 `extension.pyi` declares what both provide. Neither decides anything: they call the `Policy` of
@@ -25,7 +28,7 @@ def implementation() -> Any:
             return build.load()
         except build.BuildError as error:
             warn(
-                f"rematerialize could not build its native recorder: {error}. It records in Python "
+                f"checkpointing could not build its native recorder: {error}. It works in Python "
                 "instead, with the same results but more slowly. Install a C++20 compiler and "
                 "Python's headers, and check with `python -m checkpointing build`. Or set "
                 "CHECKPOINTING_RECORDER=python to choose the Python recorder without this warning."

@@ -187,6 +187,27 @@ class Recorder:
     def plan_replay(self, packed: Any, span: _Span, first_mass: int, /) -> Replay:
         """Plans to restore `packed`, if given, and what was saved in that span after that mass."""
 
+class AccessObserver:
+    """Tells a listener of the first read and the first write of each storage, before they happen.
+
+    It leaves out the storages that operators have made while it observed.
+    """
+
+    is_neutral: bool  # Whether operators are dispatched just as they are without it.
+
+    def start(self, listener: Callable[[Tensor, bool, bool], None], /) -> None:
+        """The listener is given a tensor, whether the call reads it, and whether it writes."""
+
+    def stop(self) -> None:
+        """Raises what the listener has raised, if that could not be raised at once."""
+
+    def forget(self) -> None:
+        """Every storage counts as from outside again, and as neither read nor written."""
+
+    def ignore(self, tensor: Tensor, /) -> None: ...
+    def note(self, tensor: Tensor, reads: bool, writes: bool, /) -> None:
+        """Announces an access that is no operator."""
+
 def has_callbacks() -> bool:
     """Whether anything observes this thread's operators."""
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._torch.functorch import has_graph
 from .._torch.library import declares_effects, has_fake_kernel
 from .._torch.objects import native_call, schema_of
 from .contents import Contents, KernelBuffer, Uninitialised
@@ -21,15 +22,19 @@ _BUFFERS = frozenset({"zeros", "zeros_like", "new_zeros", "full", "full_like", "
 _OVERWRITES = frozenset(
     {"copy_", "fill_", "zero_", "bernoulli_", "normal_", "uniform_", "random_", "exponential_"}
 )
-_CHANGES_NO_VALUES = frozenset({"_unsafe_view", "_local_scalar_dense", "record_stream", "set_"})
+_CHANGES_NO_VALUES = frozenset({"_unsafe_view", "record_stream", "set_"})
+_CHANGES_NO_VALUES |= {"_has_compatible_shallow_copy_type"}  # Assigning to `.data` calls this.
 # Their dropout draws from a buffer of the library's own, which no generator's state restores.
 _HIDDEN_STATE = frozenset({"_cudnn_rnn", "miopen_rnn", "_cudnn_init_dropout_state"})
 # An operator with one of these in its name may choose its kernel by a global flag.
 _FLAGGED = ("conv", "mm", "rnn", "attention", "index", "scatter", "cudnn", "mkldnn")
 # After the first, the results of an operator with one of these in its name may be partly unwritten.
 _WORKSPACES = ("rnn", "lstm", "gru", "attention", "batch_norm", "embedding_bag", "_loss", "log_sig")
+_TRAINING_FLAGS = ("training", "use_input_stats")
 # These update running statistics although they have no `training` argument.
 _ALWAYS_TRAINING = ("with_update", "update_stats", "gather_stats")
+_ASSIGNMENTS = ("__setitem__", "__iand__", "__ior__", "__ixor__", "__ipow__", "__ifloordiv__")
+_FUSED_RNNS = ("mkldnn_rnn_layer", "_cudnn_rnn", "miopen_rnn")
 _COLLECTIVES = ("c10d", "fsdp", "symm_mem", "_dtensor")  # A namespace of theirs has one of these.
 _PLAIN_DATA = frozenset(
     {"Tensor", "int", "SymInt", "float", "bool", "str", "number", "complex", "Device"}
@@ -46,7 +51,9 @@ class Operator(NamedTuple):
     name: str
     names: tuple[str, ...] = ()  # The name of each argument.
     positional: int = 0  # The arguments after this many are keyword-only.
+    is_builtin: bool = False  # It is one of ATen's own.
     is_view: bool = False  # It changes no values and makes no storage.
+    reads_a_number: bool = False  # It counts as a view, but it does read the tensor, for `item`.
     written: tuple[int, ...] = ()  # With `is_view`, only their shapes and versions change.
     overwrites: bool = False  # It does not read what it writes to.
     statistics: tuple[int, ...] = ()  # It updates these, and no result depends on them,
@@ -69,16 +76,21 @@ class Operator(NamedTuple):
         """Whether a replay may take more than calling it again."""
         return self.is_random or self.leaves_gaps
 
+    @property
+    def is_fused_rnn(self) -> bool:
+        return self.name.startswith(_FUSED_RNNS)
+
     def argument(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """What it is given for the argument of that name, or None."""
         position = self.names.index(name) if name in self.names else len(args)
         return args[position] if position < len(args) else kwargs.get(name)
 
     def written_tensors(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[Tensor]:
-        is_training = self.argument("training", args, kwargs) is not False
-        for position in self.written + self.statistics * is_training:
-            items = flat_results(self.argument(self.names[position], args, kwargs))
-            yield from (item for item in items if isinstance(item, Tensor))
+        for position in self.written + self.statistics * self.is_training(args, kwargs):
+            yield from tensors_among(self.argument(self.names[position], args, kwargs))
+
+    def is_training(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+        return self.training < 0 or bool(self.argument(self.names[self.training], args, kwargs))
 
     def draws(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
         if not self.is_random:
@@ -102,6 +114,25 @@ def flat_results(returned: Any) -> list[Any]:
     if not isinstance(returned, (tuple, list)):
         return [returned]
     return [item for part in returned for item in flat_results(part)]
+
+
+def tensors_among(items: Any) -> list[Tensor]:
+    """The tensors among a call's arguments or results."""
+    return [item for item in flat_results(items) if isinstance(item, Tensor)]
+
+
+def has_statistics(name: str) -> bool:
+    """Whether the operator, torch function or autograd node of that name has running statistics."""
+    return re.search(r"(batch|instance)_?norm", name, re.IGNORECASE) is not None
+
+
+def written_by_function(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
+    """What a torch function may write to. It has no schema, so this follows PyTorch's naming."""
+    if name in _ASSIGNMENTS or (name.endswith("_") and not name.endswith("__")):
+        return tensors_among(args[:1])
+    if "_norm" in name and has_statistics(name):
+        return [t for t in tensors_among([*args, *kwargs.values()]) if not has_graph(t)]
+    return tensors_among(kwargs["out"]) if "out" in kwargs else []
 
 
 _known: dict[int, Operator] = {}  # This is keyed by the operator's id, since its own hash is slow.
@@ -150,15 +181,19 @@ def _describe_aten(common: Operator, schema: Any, written: tuple[int, ...]) -> O
     statistics, why_kept = _statistics(name, names), _why_kept(name)
     # `record_stream` declares a write that it does not make.
     written = tuple(i for i in written if i not in statistics and name != "record_stream")
+    reads_a_number = name == "_local_scalar_dense"
     is_view = op.is_view or torch.Tag.inplace_view in op.tags or name in _CHANGES_NO_VALUES
+    training = [names.index(flag) for flag in _TRAINING_FLAGS if statistics and flag in names]
     uninitialised = Uninitialised() if name in _UNINITIALISED else None
     return common._replace(
-        is_view=is_view and why_kept is None,
+        is_builtin=True,
+        is_view=(is_view or reads_a_number) and why_kept is None,
+        reads_a_number=reads_a_number,
         written=written,
         overwrites=name in _OVERWRITES
         or (len(written) == 1 and schema.arguments[written[0]].is_out),
         statistics=statistics,
-        training=names.index("training") if statistics and "training" in names else -1,
+        training=training[0] if training else -1,
         non_blocking=names.index("non_blocking") if "non_blocking" in names else -1,
         contents=uninitialised,
         contents_in_function=KernelBuffer() if name in _BUFFERS else uninitialised,
@@ -178,9 +213,11 @@ def _is_plain_data(argument: Any) -> bool:
 
 def _statistics(name: str, names: tuple[str, ...]) -> tuple[int, ...]:
     """Batch norm's running statistics, whose update most of its schemas do not declare."""
-    if "batch_norm" not in name or "backward" in name or "functional" in name:
+    if not has_statistics(name) or "backward" in name or "functional" in name:
         return ()
-    if "training" not in names and not any(word in name for word in _ALWAYS_TRAINING):
+    if set(names).isdisjoint(_TRAINING_FLAGS) and not any(
+        word in name for word in _ALWAYS_TRAINING
+    ):
         return ()
     return tuple(i for i, argument in enumerate(names) if argument.startswith("running_"))
 

@@ -1,17 +1,21 @@
 """The contexts that the caller has entered around a loop, and that a replay enters again."""
 
 import contextlib
+import contextvars
 from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from .._torch import modes
+from .._torch.modes import parametrization_cache, set_parametrization_cache
 from .._torch.patches import OWN_HOOK_KEY
 from .._tree.objects import is_library
+from .savers import Saver
 
 
-class Conditions:
+class Contexts:
     """Autocast, kernel flags, modes, saved-tensor hooks and global module hooks, as they are now.
 
     PyTorch's own modes and saved-tensor hooks, and ours, are left out. They observe or store and
@@ -93,3 +97,45 @@ def _set_global_hooks(contents: list[dict[int, Any]]) -> None:
         for key in table.keys() - {OWN_HOOK_KEY}:
             del table[key]
         table.update(hooks)
+
+
+class ContextSaver(Saver):
+    """Saves the context variables. A replay runs in `context`, which leaves the caller's alone."""
+
+    def __init__(self) -> None:
+        self.context: contextvars.Context | None = None
+        self.baseline = self.save()
+
+    def save(self, live: bool = False) -> contextvars.Context | None:
+        if live:
+            return self.context
+        return contextvars.copy_context() if self.context is None else self.context.copy()
+
+    def load(self, saved: contextvars.Context | None) -> None:
+        self.context = None if saved is None else saved.copy()
+
+
+class ParametrizationSaver(Saver):
+    """Saves which weights `parametrize.cached()` holds.
+
+    A replay may compute a weight again, but later steps must get the forward pass's tensor, since
+    that is an input of the loop's node. So a snapshot has only the keys, and `tensors` the values.
+    """
+
+    def __init__(self) -> None:
+        self.tensors: dict[Any, Tensor] = {}
+        self.baseline = self.save()
+
+    def finish(self) -> bool:
+        self.tensors = dict(parametrization_cache()[1])
+        return True
+
+    def save(self, live: bool = False) -> tuple[int, Any]:
+        depth, cache = parametrization_cache()
+        return depth, cache if live else tuple(cache)
+
+    def load(self, saved: tuple[int, Any]) -> None:
+        depth, cache = saved
+        if isinstance(cache, tuple):
+            cache = {key: self.tensors[key] for key in cache if key in self.tensors}
+        set_parametrization_cache(depth, cache)

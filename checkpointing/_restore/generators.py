@@ -12,10 +12,17 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._torch.graph import backward_id
-from .._torch.objects import global_numpy_generator, global_python_generator, raw_fields
+from .._torch.objects import (
+    after_initialisation,
+    global_numpy_generator,
+    global_python_generator,
+    is_uninitialised,
+    raw_fields,
+)
+from .savers import Saver
 
 _MT19937_BYTES = 624 * 4 + 4
 _NATIVE_RANDOM = random.Random.__mro__[1]
@@ -26,7 +33,7 @@ class _Saved(NamedTuple):
     state: Any
 
 
-class GeneratorSaver:
+class GeneratorSaver(Saver):
     """Saves one generator. Its `mark` is cheap to take, and changes with every draw."""
 
     def __init__(
@@ -37,14 +44,14 @@ class GeneratorSaver:
         nbytes: int,
     ) -> None:
         self.mark, self._get, self._put, self._nbytes = mark, get, put, nbytes
-        self.first = self._last = _Saved(mark(), get())
+        self.baseline = self._last = _Saved(mark(), get())
         self._moved = False
 
     def renewed(self) -> "GeneratorSaver":
         """A saver of the same generator for another loop. It shares an unchanged snapshot."""
         self.save()
         other = copy.copy(self)
-        other.first, other._moved = other._last, False
+        other.baseline, other._moved = other._last, False
         return other
 
     @property
@@ -126,41 +133,41 @@ def device_generators(*, rewound: bool = False) -> list[GeneratorSaver]:
             if rewound:
                 now, generator = savers[-1].save(), torch.Generator(device)
                 put(generator.manual_seed(generator.set_state(get()).initial_seed()).get_state())
-                savers[-1].first = savers[-1].save()
+                savers[-1].baseline = savers[-1].save()
                 savers[-1].load(now)
     return savers
 
 
 class _Thread(threading.local):
-    turn: Any = None
+    lock: Any = None
 
 
-_turns: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-_turns_lock, _thread = threading.Lock(), _Thread()
+_locks: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_locks_lock, _thread = threading.Lock(), _Thread()
 
 
-def turn_at_the_generators() -> Any:
+def generator_lock() -> Any:
     """A lock for the running backward. Its threads, one for each device, share the generators."""
-    if _thread.turn is not None or backward_id() < 0:
-        return _thread.turn or threading.RLock()
-    with _turns_lock:
-        return _turns.setdefault(backward_id(), threading.RLock())
+    if _thread.lock is not None or backward_id() < 0:
+        return _thread.lock or threading.RLock()
+    with _locks_lock:
+        return _locks.setdefault(backward_id(), threading.RLock())
 
 
 @contextlib.contextmanager
-def sharing_the_turn() -> Iterator[None]:
+def sharing_the_generator_lock() -> Iterator[None]:
     """A backward that this thread starts has an id of its own, but must take the same lock."""
-    outer, _thread.turn = _thread.turn, turn_at_the_generators()
+    outer, _thread.lock = _thread.lock, generator_lock()
     try:
         yield
     finally:
-        _thread.turn = outer
+        _thread.lock = outer
 
 
 def _torch_saver(get: Callable[[], Tensor], put: Callable[[Tensor], object]) -> GeneratorSaver:
     def mark() -> bytes:
         state = get()
-        return ctypes.string_at(state.data_ptr(), state.numel())
+        return ctypes.string_at(state.untyped_storage().data_ptr(), state.numel())
 
     return GeneratorSaver(mark, get, put, 2 * get().numel())
 
@@ -222,3 +229,34 @@ class ConditionDraws:
         """Puts the generators where `cond_fn` left them before that step."""
         for saver, saved in self._before[step]:
             saver.load(saved)
+
+
+class InitialisationDraws:
+    """The random numbers that lazy modules have drawn for their weights, which a replay skips."""
+
+    def __init__(self, generators: list[GeneratorSaver]) -> None:
+        # By the module's id: the generators' marks before it drew, and their snapshots after.
+        self._draws: dict[int, tuple[list[object], list[Any]]] = {}
+        self._generators = generators
+
+    def defer(self, module: nn.Module, meet: Callable[[nn.Module], None]) -> bool:
+        """If `module` is about to make its weights, returns True and calls `meet` once it has."""
+        if not is_uninitialised(module):
+            return False
+        marks = [generator.mark() for generator in self._generators]
+
+        def initialised() -> None:
+            self._draws[id(module)] = marks, [generator.save() for generator in self._generators]
+            meet(module)
+
+        after_initialisation(module, initialised)
+        return True
+
+    def repeat(self, module: nn.Module) -> None:
+        """Moves the generators on, if the replay is at the call that initialised `module`."""
+        if id(module) not in self._draws:
+            return
+        marks, after = self._draws[id(module)]
+        if all(generator.mark() == mark for generator, mark in zip(self._generators, marks)):
+            for generator, snapshot in zip(self._generators, after):
+                generator.load(snapshot)

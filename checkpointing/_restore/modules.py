@@ -1,81 +1,28 @@
-"""Saves which object a name is bound to: a module's attribute, a closure's variable or a global."""
+"""Saves a module's hooks, and what its attributes, parameters and buffers are bound to."""
 
-import contextlib
 import itertools
 import operator
+import sys
 import types
 import weakref
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from .._storage import duplicate
-from .._tensors import SMALL, is_plain, nbytes
+from .._errors import CheckpointError
+from .._tensors import is_plain, nbytes
 from .._torch.functorch import is_wrapped
 from .._torch.modes import BACKWARD_HOOKS, FORWARD_HOOKS, HOOK_TABLES
-from .._torch.objects import module_tables, version
+from .._torch.objects import module_tables, runs_on_cudnn
 from .._tree import SCALARS
-from .._tree.named import Variable
 from .._tree.objects import MODULE_PLUMBING
+from .bindings import UNBOUND, Assigned, WithoutGraph, hold, holds, value_held
+from .savers import Saver
 
-_UNBOUND = object()
-_ALL_UNBOUND = itertools.repeat(_UNBOUND)
+_ALL_UNBOUND = itertools.repeat(UNBOUND)
 _hook_tables = operator.attrgetter(*HOOK_TABLES)
-
-
-class _WithoutGraph(NamedTuple):
-    """Stands for a tensor that has a graph, without keeping that graph alive.
-
-    If the loop's gradient depends on the tensor, the loop's node keeps it alive. If not, a replay
-    needs at most its `values`.
-    """
-
-    tensor: weakref.ref[Tensor]
-    values: Tensor | None
-
-
-def _held(value: Any) -> Any:
-    if not issubclass(type(value), Tensor):
-        return value
-    if is_wrapped(value):  # Its values end with its transform.
-        return _WithoutGraph(weakref.ref(value), None)
-    return value if value.grad_fn is None else _WithoutGraph(weakref.ref(value), value.detach())
-
-
-class _Assigned:
-    """A copy of a tensor that a step has assigned, and that later steps may update in place."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self._copy = duplicate(tensor)
-        self._original, self._version = weakref.ref(tensor), version(tensor)
-
-    def is_copy_of(self, tensor: Tensor) -> bool:
-        if self._original() is not tensor or version(tensor) != self._version:
-            return False
-        return nbytes([tensor]) > SMALL or (tensor.is_cpu and torch.equal(tensor, self._copy))
-
-    def fresh(self) -> Tensor:
-        tensor = duplicate(self._copy)
-        self._original, self._version = weakref.ref(tensor), version(tensor)
-        return tensor
-
-
-def _bound(held: Any) -> Any:
-    if type(held) is _Assigned:
-        return held.fresh()
-    if type(held) is not _WithoutGraph:
-        return held
-    if (tensor := held.tensor()) is not None:
-        return tensor
-    return _UNBOUND if held.values is None else held.values.detach().requires_grad_()
-
-
-def _is(held: Any, value: Any) -> bool:
-    if type(held) is _WithoutGraph:
-        return value is not None and held.tensor() is value
-    return held is value
 
 
 class _Bindings(NamedTuple):
@@ -86,7 +33,7 @@ class _Bindings(NamedTuple):
     names: Collection[str]  # The names of all attributes, also of those that were left out.
 
 
-class ModuleSaver:
+class ModuleSaver(Saver):
     """Saves a module's hooks, and what each of its attributes, parameters and buffers is bound to.
 
     That keeps a replay right after `eval()`, or after a `functional_call` has ended. It holds the
@@ -96,7 +43,7 @@ class ModuleSaver:
     def __init__(self, module: nn.Module, first_hook_id: int) -> None:
         """Hooks from `first_hook_id` on are the body's own, and its replay adds them again."""
         self.module = weakref.ref(module)
-        self.nbytes = 0
+        self._nbytes = 0
         own, (parameters, buffers, _) = vars(module), module_tables(module)
         scalars = {name: value for name, value in own.items() if type(value) in SCALARS}
         scalars["training"] = module.training
@@ -112,8 +59,12 @@ class ModuleSaver:
         )
         self._added: set[str] = set()
         self._added_buffers: set[str] = set()
-        self._assigned: dict[str, _Assigned] = {}
+        self._assigned: dict[str, Assigned] = {}
         self.had_hooks = self.baseline.hooks
+
+    @property
+    def nbytes(self) -> int:
+        return self._nbytes
 
     def follow(self, names: set[str] | None) -> None:
         """From now on saves the attributes of those names too. None stands for all names."""
@@ -122,14 +73,14 @@ class ModuleSaver:
             # A method of its own would keep a module that a step has made alive.
             is_own = type(own[name]) is types.MethodType and own[name].__self__ is module
             if name not in known and name in self.baseline.names and not is_own:
-                known[name] = _held(own[name])
+                known[name] = hold(own[name])
 
-    def forget_borrowed_tensors(self) -> None:
-        """Call this after the step that met the module, perhaps inside a `functional_call`."""
+    def settle(self) -> None:
+        """Forgets the borrowed tensors, if the module was met inside a `functional_call`."""
         if (module := self.module()) is not None:
             parameters, buffers, _ = module_tables(module)
             if not all(
-                _is(held, parameters.get(n))
+                holds(held, parameters.get(n))
                 for n, held in self.baseline.parameters.items()
                 if held is not None
             ):
@@ -137,7 +88,7 @@ class ModuleSaver:
                     parameters=self.save().parameters, buffers=_all_held(buffers)
                 )
 
-    def finish(self) -> None:
+    def finish(self) -> bool:
         """Learns which attributes the forward pass has made, for a replay to make them again."""
         if (module := self.module()) is not None:
             # A weight that a step has made must get the gradient, so a replay makes no other.
@@ -156,6 +107,7 @@ class ModuleSaver:
             self._added = (
                 vars(module).keys() - self.baseline.names - self.baseline.attributes.keys()
             )
+        return True
 
     def forward_hooks(self) -> list[Any]:
         return _among(self.had_hooks, FORWARD_HOOKS)
@@ -175,17 +127,17 @@ class ModuleSaver:
             attributes = {**own, "training": module.training}
             return _Bindings(attributes, dict(parameters), dict(buffers), hooks, attributes)
         self.had_hooks = hooks or self.had_hooks
-        attributes = self._lasting(own, first.attributes, weights=False)
+        attributes = self._worth_keeping(own, first.attributes, weights=False)
         attributes["training"] = module.training
         return _Bindings(
             attributes,
-            self._lasting(parameters, first.parameters, weights=True),
-            self._lasting(buffers, first.buffers, weights=False),
+            self._worth_keeping(parameters, first.parameters, weights=True),
+            self._worth_keeping(buffers, first.buffers, weights=False),
             first.hooks if hooks == first.hooks else hooks,
             first.names if own.keys() == first.names else frozenset(own),
         )
 
-    def _lasting(
+    def _worth_keeping(
         self, table: dict[str, Any], first: dict[str, Any], weights: bool
     ) -> dict[str, Any]:
         """Leaves out the objects that a step has assigned, which may hold its whole graph."""
@@ -193,24 +145,24 @@ class ModuleSaver:
         for name, value in table.items():
             if type(value) in SCALARS:
                 kept[name] = value
-            elif _is(first.get(name), value):
+            elif holds(first.get(name), value):
                 kept[name] = first[name]
             elif not issubclass(type(value), Tensor):
                 continue
             elif is_wrapped(value):
-                kept[name] = _held(value)
+                kept[name] = hold(value)
             elif value.requires_grad:
                 kept[name] = (
-                    value if weights and value.is_leaf else _WithoutGraph(weakref.ref(value), None)
+                    value if weights and value.is_leaf else WithoutGraph(weakref.ref(value), None)
                 )
             elif name in first or name not in self.baseline.names:
                 kept[name] = value if weights or not is_plain(value) else self._copy(name, value)
         return kept
 
-    def _copy(self, name: str, tensor: Tensor) -> _Assigned:
+    def _copy(self, name: str, tensor: Tensor) -> Assigned:
         if not (name in self._assigned and self._assigned[name].is_copy_of(tensor)):
-            self.nbytes = max(self.nbytes, nbytes([tensor]) * (name in self._assigned))
-            self._assigned[name] = _Assigned(tensor)
+            self._nbytes = max(self._nbytes, nbytes([tensor]) * (name in self._assigned))
+            self._assigned[name] = Assigned(tensor)
         return self._assigned[name]
 
     def load(self, saved: _Bindings) -> None:
@@ -226,7 +178,7 @@ class ModuleSaver:
             if all(map(operator.is_, map(table.get, bindings, _ALL_UNBOUND), bindings.values())):
                 continue
             for name, held in bindings.items():
-                if (value := _bound(held)) is _UNBOUND or table.get(name, _UNBOUND) is value:
+                if (value := value_held(held)) is UNBOUND or table.get(name, UNBOUND) is value:
                     continue
                 if _is_scripted(module) and (table is not own or name == "training"):
                     setattr(module, name, value)
@@ -248,7 +200,7 @@ def _is_scripted(module: nn.Module) -> bool:
 
 
 def _all_held(table: dict[str, Any]) -> dict[str, Any]:
-    return {name: _held(value) for name, value in table.items()}
+    return {name: hold(value) for name, value in table.items()}
 
 
 def _hooks(module: nn.Module) -> list[dict[int, Any]] | None:
@@ -261,65 +213,19 @@ def _among(hooks: list[dict[int, Any]] | None, names: Collection[str]) -> list[A
     return [hook for name, table in tables if name in names for hook in table.values()]
 
 
-class Variables:
-    """The closure variables and globals that a body reads, and that the caller may rebind later.
-
-    One that the body itself assigns to is left alone: it is a side effect, such as a counter.
-    """
-
-    def __init__(self) -> None:
-        self._first: dict[tuple[int, str], tuple[Variable, Any]] = {}
-        self._assigned: set[str] = set()
-
-    def add(self, variables: Iterable[Variable], assigned: set[str]) -> None:
-        self._assigned |= assigned
-        for variable in variables:
-            key = id(variable.home), variable.name
-            if key not in self._first and (value := _get(variable)) is not _UNBOUND:
-                self._first[key] = variable, _held(value)
-
-    def finish(self) -> None:
-        self._first = {
-            key: (variable, held)
-            for key, (variable, held) in self._first.items()
-            if variable.name not in self._assigned and _is(held, _get(variable))
-        }
-
-    @contextlib.contextmanager
-    def as_before(self) -> Iterator[None]:
-        swapped = [
-            (variable, _bound(held), now)
-            for variable, held in self._first.values()
-            if not _is(held, now := _get(variable))
-        ]
-        try:
-            for variable, then, _ in swapped:
-                _set(variable, then)
-            yield
-        finally:
-            for variable, then, now in swapped:
-                if _get(variable) is then:  # Otherwise another thread has assigned to it meanwhile.
-                    _set(variable, now)
-
-
-def _get(variable: Variable) -> Any:
-    name, home = variable
-    if type(home) is not types.CellType:
-        return home.get(name, _UNBOUND)
-    try:
-        return home.cell_contents
-    except ValueError:
-        return _UNBOUND
-
-
-def _set(variable: Variable, value: Any) -> None:
-    name, home = variable
-    if type(home) is types.CellType:
-        if value is _UNBOUND:
-            del home.cell_contents
-        else:
-            home.cell_contents = value
-    elif value is _UNBOUND:
-        del home[name]
-    else:
-        home[name] = value
+def require_replayable(module: nn.Module) -> None:
+    """Refuses a module whose state no saver can restore."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    if fsdp is not None and isinstance(module, (fsdp.FSDPModule, fsdp.FullyShardedDataParallel)):
+        raise CheckpointError(
+            f"the body calls {type(module).__name__}, which is sharded on its own, so every replay "
+            "would gather and reduce its weights again. Apply fully_shard to a module around the "
+            "loop and not to those inside it."
+        )
+    has_dropout = isinstance(module, nn.RNNBase) and module.dropout and module.num_layers > 1
+    if has_dropout and module.training and runs_on_cudnn(module):
+        raise CheckpointError(
+            f"the body calls {type(module).__name__} with dropout between its layers, which cuDNN "
+            "draws from a buffer of its own that no replay can restore. Use single layers with "
+            "nn.Dropout between them, or enter torch.backends.cudnn.flags(enabled=False)."
+        )

@@ -9,57 +9,49 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from .._tensors import SMALL, is_plain
+from .._tensors import SMALL, covers_its_storage, is_plain
 from .._torch.functorch import is_wrapped
-from .._torch.objects import is_uninitialised, module_tables
+from .._torch.objects import is_uninitialised, module_tables, storage_address
 from .._tree import is_stateful
-from .._tree.named import Surroundings
+from .._tree.named import NamedObjects
 from .._tree.objects import is_library, parts
+from .bindings import Variables
 from .generators import GeneratorSaver, default_generators, generator_saver
-from .modules import ModuleSaver, Variables
+from .modules import ModuleSaver
 from .savers import ContentsSaver, Saver, StateDictSaver
 from .tensors import TensorSaver
 
-# A large tensor is copied in advance if the code that names it may write to tensors at all. These
-# copies take at most this many bytes, and those that prove needless end with the forward pass.
-_SPARE_BYTES = 1 << 25
 
-_STATISTICS = frozenset({"running_mean", "batch_norm", "instance_norm", "fake_quant_enabled"})
-
-
-class Inventory:
+class Registry:
     """The savers of one loop, each made when its object is first met.
 
     Modules and tensors are held weakly, since a step may have made them.
     """
 
-    def __init__(self, budget: int | None = None) -> None:
+    def __init__(self) -> None:
         self.generators: list[GeneratorSaver] = default_generators()
         self.tensors: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self.variables = Variables()
-        self.insisted: set[Saver] = set()  # The savers of what the caller has asked to preserve.
         # By the id of each object: a weak reference to it or the object itself, and its saver.
         self._met: dict[int, tuple[Any, Saver]] = {}
         self._dead: list[tuple[int, Saver]] = []
+        self._on_storages: dict[int | None, int] = {}  # A tensor's id, by its storage's address.
         self._first_hook_id = RemovableHandle.next_id
-        self._spare = _SPARE_BYTES if budget is None else min(_SPARE_BYTES, budget // 16)
-        # A buffer that a step updates is held twice, so a budget has no room for larger ones.
-        self._room_for_buffers = sys.maxsize if budget is None else budget // 2
 
-    def scan(self, roots: Iterable[Any], called: nn.Module | None, *, late: bool) -> list[Saver]:
+    def scan(
+        self, roots: Iterable[Any], called: nn.Module | None, *, is_later: bool
+    ) -> list[Saver]:
         """The savers of all that `roots`, or a call of `called`, can reach."""
-        found = Surroundings(roots, called)
-        # A function that is met late may have been made by a step, and its cells may hold a graph.
-        variables = [v for v in found.variables if not late or isinstance(v.home, dict)]
+        found = NamedObjects(roots, called)
+        # A function that a later step meets may be a step's own, whose cells may hold a graph.
+        variables = [v for v in found.variables if not is_later or isinstance(v.home, dict)]
         self.variables.add(variables, found.assigned)
         savers: list[Saver] = []
         for item in found.items:
             if isinstance(item, Tensor):
-                savers += self._named_tensor(item, found)
+                savers += self._tensor(item)
             elif isinstance(item, nn.Module):
-                savers += self._module(
-                    item, None if found.everything else found.names, may_write=found.may_write
-                )
+                savers += self._module(item, None if found.everything else found.names)
             elif is_stateful(item):
                 savers += self._other(item, insist=False)
         return savers
@@ -68,7 +60,7 @@ class Inventory:
         """The savers of all of `item`, whatever its size."""
         savers: list[Saver] = []
         if isinstance(item, Tensor):
-            savers += [saver.keep_copy(silent=True, lasting=True) for saver in self._tensor(item)]
+            savers += [saver.keep_copy() for saver in self._tensor(item)]
         elif isinstance(item, nn.Module):
             for module in item.modules():
                 savers += self._module(module, None)
@@ -78,11 +70,26 @@ class Inventory:
                 savers += self.preserve(tensor)
         else:
             savers += self._other(item, insist=True)
-        self.insisted.update(savers)
         return savers
 
     def knows(self, item: Any) -> bool:
         return self._known(item) is not None
+
+    def modules(self) -> list[ModuleSaver]:
+        return [saver for _, saver in self._met.values() if isinstance(saver, ModuleSaver)]
+
+    def copy_before_write(self, target: Tensor, matters: bool) -> bool:
+        """Whether the saver of a named tensor looks after the storage that is about to be written.
+
+        It takes over a small tensor whose values matter, since it can also undo a `resize_`.
+        """
+        address = storage_address(target)
+        tensor = self.tensors.get(self._on_storages.get(address, 0))
+        if tensor is None or storage_address(tensor) != address or not covers_its_storage(tensor):
+            return False
+        if (saver := self._known(tensor)) is None:
+            return False
+        return (saver.keep_copy() if matters and saver.size <= SMALL else saver).is_copied
 
     def take_dead(self) -> list[tuple[int, Saver]]:
         """Forgets and returns the savers whose objects are gone, each with that object's id."""
@@ -92,6 +99,8 @@ class Inventory:
             savers.append((key, saver))
             if key in self._met and self._met[key][1] is saver:
                 del self._met[key]
+        if savers and len(self._on_storages) > 2 * len(self._met):
+            self._on_storages = {a: k for a, k in self._on_storages.items() if k in self._met}
         return savers
 
     def _known(self, item: Any) -> Any:
@@ -102,54 +111,15 @@ class Inventory:
         entry, dead = (id(item), saver), self._dead
         self._met[id(item)] = weakref.ref(item, lambda _: dead.append(entry)), saver
 
-    def _module(
-        self, module: nn.Module, names: set[str] | None, *, may_write: bool = True
-    ) -> list[Saver]:
+    def _module(self, module: nn.Module, names: set[str] | None) -> list[Saver]:
         if is_uninitialised(module):  # It is met again when it has made its weights.
             return []
         if (saver := self._known(module)) is None:
             self._hold_weakly(module, saver := ModuleSaver(module, self._first_hook_id))
         saver.follow(names)
-        savers: list[Saver] = [saver]
         parameters, buffers, _ = module_tables(module)
-        for parameter in parameters.values():
-            savers += self._tensor(parameter)
-        # Batch norm updates its statistics without raising their version.
-        has_statistics = module.training and (
-            names is None or not _STATISTICS.isdisjoint({*names, *buffers})
-        )
-        for buffer in buffers.values():
-            for of_buffer in self._tensor(buffer):
-                statistics = has_statistics and (buffer.nbytes <= SMALL or buffer.dim() == 1)
-                # On an accelerator each copy is a kernel, so a constant gets none.
-                if buffer.is_cpu or statistics or may_write:
-                    self._copy_buffer(of_buffer, statistics=statistics)
-                savers.append(of_buffer)
-        return savers
-
-    def _copy_buffer(self, saver: TensorSaver, *, statistics: bool) -> None:
-        if saver.size <= SMALL or statistics or saver.copied:
-            saver.keep_copy(silent=statistics)
-        elif saver.size <= self._room_for_buffers:
-            self._room_for_buffers -= saver.size
-            saver.keep_copy(silent=False)
-        else:
-            saver.keep_checksum()
-
-    def _named_tensor(self, tensor: Tensor, found: Surroundings) -> list[TensorSaver]:
-        savers, silent = self._tensor(tensor), found.may_write_silently
-        is_weight = tensor.requires_grad or isinstance(tensor, nn.Parameter)
-        for saver in savers:
-            if saver.size <= SMALL and not is_weight and (tensor.is_cpu or found.may_write):
-                saver.keep_copy(silent=silent)
-            elif saver.lasting or not (silent if tensor.requires_grad else found.may_write):
-                continue
-            elif saver.size <= self._spare:
-                self._spare -= saver.size
-                saver.keep_copy(silent=silent, lasting=True)
-            elif silent:
-                saver.keep_checksum()
-        return savers
+        tensors = (*parameters.values(), *buffers.values())
+        return [saver, *(of_tensor for tensor in tensors for of_tensor in self._tensor(tensor))]
 
     def _tensor(self, tensor: Tensor | None) -> list[TensorSaver]:
         """The saver of `tensor`, if it is of a kind that can have one."""
@@ -164,7 +134,12 @@ class Inventory:
         if not is_plain(tensor) or not tensor.is_leaf or tensor.is_meta or tensor.is_inference():
             return []
         self._hold_weakly(tensor, saver := TensorSaver(tensor))
-        return [saver]
+        self._on_storages[storage_address(tensor)] = id(tensor)
+        # The caller may change a constant before backward, and a small one costs little to keep.
+        is_weight = tensor.requires_grad or isinstance(tensor, nn.Parameter)
+        return [
+            saver.keep_copy() if tensor.is_cpu and saver.size <= SMALL and not is_weight else saver
+        ]
 
     def _other(self, item: Any, *, insist: bool) -> list[Saver]:
         if (saver := self._known(item)) is None:
@@ -180,7 +155,7 @@ class Inventory:
 
 def contents_savers(hooks: list[Any], modules: list[nn.Module]) -> list[Saver]:
     """Savers for all that `hooks` can collect in, such as a list on their module."""
-    found = Surroundings([*hooks, *modules], limit=sys.maxsize)
+    found = NamedObjects([*hooks, *modules], limit=sys.maxsize)
     cells = [v.home for v in found.variables if v.name in found.assigned]
     containers = [cell for cell in cells if not isinstance(cell, dict) and parts(cell)]
     for item in found.items:

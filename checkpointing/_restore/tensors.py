@@ -1,96 +1,75 @@
-"""Saves a tensor that a body may update in place."""
+"""Saves a tensor that a body can name, against the changes that no operator shows."""
 
+import dataclasses
 import weakref
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._tensors import SMALL, checksum, is_freed, may_repeat_elements
-from .._torch.objects import set_version, version
+from .._tensors import SMALL, is_freed, may_repeat_elements
+from .._torch.objects import set_version, storage_address, version
+from .savers import Saver
 
 
-class _Value(NamedTuple):
+@dataclasses.dataclass
+class _Value:
     version: int
-    copy: Tensor | None
+    copy: Tensor | None = None
     grad: Tensor | None = None
 
 
-class TensorSaver:
-    """Holds a plain tensor weakly, and at first follows only its version and its `.grad`.
+class TensorSaver(Saver):
+    """Holds a plain tensor weakly, and at first follows only its `.grad` and its `.data`.
 
-    That is enough to keep a replay from leaving the tensor changed. After `keep_copy`, snapshots
-    hold its values, so a replay also finds what the forward pass found. Equal values share a copy.
+    After `keep_copy`, or once the body has assigned other values to its `.data`, snapshots hold its
+    values. Equal values share a copy.
     """
 
     def __init__(self, tensor: Tensor) -> None:
         self._tensor, self.size = weakref.ref(tensor), tensor.nbytes
-        self.baseline = self._last = _Value(version(tensor), None)
+        # Snapshots share this object until there is a copy, so that they all get the first one.
+        self.baseline = self._last = _Value(version(tensor))
+        self._memory: Tensor | None = tensor.data  # An assignment leaves the old values here.
         self._grad = _grad_mark(tensor)
-        self._checksum: Tensor | None = None
-        self._silent = self._written = self._accumulates = False
-        self.lasting = False  # Whether a large copy is kept although no step has written yet.
+        self._is_written = self._accumulates = False
 
     @property
-    def copied(self) -> bool:
+    def is_copied(self) -> bool:
         return self._last.copy is not None
 
     @property
     def nbytes(self) -> int:
-        return self.size * (self.copied and self._written)
+        return self.size * self._is_written
 
-    @property
-    def idle(self) -> bool:
-        return not (self.copied or self._written or self._accumulates)
-
-    def keep_copy(self, *, silent: bool, lasting: bool = False) -> "TensorSaver":
-        """`silent` says that a write may bypass the version counter, as batch norm's do."""
-        self._silent |= silent
-        self.lasting |= lasting
+    def keep_copy(self) -> "TensorSaver":
         tensor = self._readable()
-        if not (tensor is None or self.copied or self.notice() or may_repeat_elements(tensor)):
-            self.baseline = self._last = _Value(version(tensor), tensor.detach().clone())
+        if not (tensor is None or self.is_copied or may_repeat_elements(tensor)):
+            self.baseline.version, self.baseline.copy = version(tensor), tensor.detach().clone()
+            self._memory = None
         return self
 
-    def keep_checksum(self) -> None:
-        """For a tensor that is too large to copy: finds out whether it was written to silently."""
-        if self._checksum is None and not self.copied and (tensor := self._readable()) is not None:
-            self._checksum = checksum(tensor)
-
     def settle(self) -> None:
-        """Drops the copy of a large tensor that no step has written to, unless it is `lasting`."""
-        if self.copied and self.size > SMALL and not self.lasting:
-            self.save()
-            if not self._written:
-                self.baseline = self._last = _Value(self._last.version, None)
-
-    def finish(self, *, insist: bool) -> None:
-        """Ends the forward pass. With `insist`, even a large copy of a constant is kept."""
-        self.lasting = insist
-        self.settle()
-        if self._checksum is not None and (tensor := self._readable()) is not None:
-            self._written |= not torch.equal(self._checksum, checksum(tensor))
-        self.notice()
-
-    def notice(self) -> bool:
-        """Whether the forward pass is known to have written to the tensor."""
         if (tensor := self._tensor()) is not None:
-            self._written |= version(tensor) != self.baseline.version
+            self._notice_assignment(tensor)
+
+    def finish(self) -> bool:
+        self.settle()
+        self._memory = None
+        if (tensor := self._tensor()) is not None:
             self._accumulates |= _grad_mark(tensor) != self._grad
-        return self._written
+            self._is_written |= self.is_copied and version(tensor) != self.baseline.version
+        return self.is_copied or self._accumulates
 
     def save(self, live: bool = False) -> _Value:
+        self.settle()
         if (tensor := self._readable()) is None:
             return self._last
-        now = version(tensor)
-        if not self.copied:
-            value = _Value(now, tensor.detach().clone() if live and self._written else None)
-        elif self._holds(tensor, self._last):
-            value = self._last
-        else:
-            value = self._last = _Value(now, tensor.detach().clone())
-            self._written |= not live
-        return value._replace(grad=tensor.grad) if live and self._accumulates else value
+        if self.is_copied and not _holds(tensor, self._last):
+            self._last = _Value(version(tensor), tensor.detach().clone())
+            self._is_written |= not live
+        is_with_grad = live and self._accumulates
+        return dataclasses.replace(self._last, grad=tensor.grad) if is_with_grad else self._last
 
     def load(self, saved: _Value) -> None:
         if (tensor := self._readable()) is None:
@@ -98,30 +77,44 @@ class TensorSaver:
         if self._accumulates:  # The body calls `backward`, and that must count only once.
             tensor.grad = saved.grad
         # Versions are rewound, so an equal one proves nothing about a tensor that is written to.
-        if saved.copy is not None and (self._written or not self._holds(tensor, saved)):
-            if tensor.shape == saved.copy.shape:
+        if saved.copy is not None and (self._is_written or not _holds(tensor, saved)):
+            if _layout(tensor) == _layout(saved.copy):
                 tensor.data.copy_(saved.copy)
             else:
                 tensor.data = saved.copy.clone()
             # Restore the version too, so that autograd's check of saved tensors is unaffected.
             set_version(tensor, saved.version)
-            if self.copied:
-                self._last = _Value(saved.version, saved.copy)
+            self._last = _Value(saved.version, saved.copy)
 
-    def _holds(self, tensor: Tensor, value: _Value) -> bool:
-        if value.copy is None or version(tensor) != value.version:
-            return False
-        if tensor.is_cpu or (self._silent and self.size > SMALL):
-            return _same(tensor.detach(), value.copy)
-        return not self._silent  # A copy costs less than a comparison that stalls an accelerator.
+    def _notice_assignment(self, tensor: Tensor) -> None:
+        old = self._memory
+        if old is None or storage_address(old) == storage_address(tensor):
+            return
+        # A weight that is swapped or partitioned only moves, and the replay's hooks move it again.
+        is_away = any(not t.numel() or is_freed(t) for t in (old, tensor))
+        if is_away or old.device != tensor.device or _same(old, tensor.detach()):
+            self._memory = tensor.data
+        else:
+            self.baseline.copy, self._memory, self._is_written = old, None, True
 
     def _readable(self) -> Tensor | None:
         tensor = self._tensor()
         return None if tensor is None or is_freed(tensor) else tensor
 
 
+def _holds(tensor: Tensor, value: _Value) -> bool:
+    if value.copy is None or version(tensor) != value.version:
+        return False
+    # Batch norm raises no version, and a small copy costs less than a wait for an accelerator.
+    return (tensor.is_cpu or tensor.nbytes > SMALL) and _same(tensor.detach(), value.copy)
+
+
+def _layout(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.dtype, tensor.device
+
+
 def _same(one: Tensor, other: Tensor) -> bool:
-    if one.device != other.device or one.dtype != other.dtype or one.shape != other.shape:
+    if _layout(one) != _layout(other):
         return False
     # A constant that holds a NaN is equal to no copy, yet a large one must not be copied again.
     return torch.equal(one, other) or (

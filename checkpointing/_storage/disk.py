@@ -8,12 +8,13 @@ from typing import BinaryIO
 import torch
 from torch import Tensor
 
+from .._tensors import is_plain
 from . import files, streams
 from .device import put_by_device
 from .files import CPU, Failure, File, Folder, unwrap
 from .host import Staging
 from .interface import Held
-from .layout import Layout, is_raw
+from .layout import Layout
 from .prefetch import Prefetches, Slot
 
 # Owns a copy of some tensors, and returns their flat runs once the host may read them.
@@ -38,7 +39,7 @@ class DiskTier:
         return put_by_device(tensors, self.offloads, self._offload)
 
     def offloads(self, tensor: Tensor) -> bool:
-        return is_raw(tensor)
+        return is_plain(tensor) and not tensor.is_meta
 
     def flush(self) -> None:
         self._staging.finish()

@@ -7,10 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._tensors import is_plain
 from . import buffers, streams
 from .device import put_by_device
 from .interface import Held
-from .layout import Layout, is_raw
+from .layout import Layout
 from .prefetch import Prefetches, Slot
 
 # The widest element, complex128, and the widest vector load.
@@ -85,7 +86,7 @@ class HostTier:
         return put_by_device(tensors, self.offloads, self._offload)
 
     def offloads(self, tensor: Tensor) -> bool:
-        return streams.serves(tensor.device) and is_raw(tensor)
+        return streams.serves(tensor.device) and is_plain(tensor)
 
     def flush(self) -> None:
         self._staging.finish()

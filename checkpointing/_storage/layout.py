@@ -10,6 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._tensors import is_plain
+
 # A slice is stored with its gaps while that costs at most this many times its elements.
 MAX_SPREAD = 4
 
@@ -78,18 +80,9 @@ def _span(shape: torch.Size, strides: tuple[int, ...]) -> int:
     return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides))
 
 
-def is_raw(tensor: Tensor) -> bool:
-    """Whether shape, strides, dtype and a run of bytes say all there is to say about `tensor`."""
-    return (
-        type(tensor) is Tensor
-        and tensor.layout is torch.strided
-        and not (tensor.is_nested or tensor.is_quantized or tensor.is_meta)
-    )
-
-
 def duplicate(tensor: Tensor) -> Tensor:
     """Copy a detached tensor on its device. Lazy conjugation and negation are carried out."""
-    if not is_raw(tensor) or tensor.is_contiguous():
+    if not is_plain(tensor) or tensor.is_contiguous():
         return tensor.clone()
     return Layout.of(tensor).copy(tensor, tensor.device)
 
@@ -97,6 +90,6 @@ def duplicate(tensor: Tensor) -> Tensor:
 def stored_bytes(tensor: Tensor) -> int:
     """The size of a copy: below `nbytes` if expanded, above it for a slice that keeps its gaps.
 
-    For a tensor that is not raw this is the size of its dense form.
+    For a tensor that is not plain this is the size of its dense form.
     """
-    return Layout.of(tensor).nbytes if is_raw(tensor) else tensor.numel() * tensor.element_size()
+    return Layout.of(tensor).nbytes if is_plain(tensor) else tensor.numel() * tensor.element_size()

@@ -99,9 +99,11 @@ class Transfer:
 
 
 def copy_to_host(tensor: Tensor) -> tuple[Tensor, torch.Stream]:
-    """Starts a small copy on the compute stream. Synchronise that before reading the copy."""
+    """Starts to copy a small dense tensor on the compute stream. Synchronise that to read it."""
     if not serves(tensor.device):
         return tensor.cpu(), current_stream(tensor.device)
     # Into pageable memory, the copy would block the host.
-    copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+    copy = torch.empty_strided(
+        tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu", pin_memory=True
+    )
     return copy.copy_(tensor, non_blocking=True), current_stream(tensor.device)

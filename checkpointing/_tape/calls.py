@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
 
-from .._operators import flat_results
+from .._operators import tensors_among
 from .._tensors import covers_its_storage
 from .._torch import modes
 from .._torch.library import below_autograd, calling_operator
@@ -41,7 +41,7 @@ class _Again:
         for position, is_updated, window in self.slots:
             tensor = next(groups[is_updated])
             arguments[position] = tensor if window is None else tensor.as_strided(*window)
-        return _tensors_in(self.run(arguments))
+        return tensors_among(self.run(arguments))
 
 
 class _Thread(threading.local):
@@ -73,7 +73,7 @@ def record(
 
     def run_first() -> list[Tensor]:
         returned.append(first())
-        return _tensors_in(returned[0])
+        return tensors_among(returned[0])
 
     groups: tuple[list[Tensor], list[Tensor]] = [], []
     constants, slots = list(arguments), []
@@ -107,7 +107,3 @@ def pending() -> Run:
 
 def _kernel(*_: Any) -> list[Tensor]:
     return _thread.first()
-
-
-def _tensors_in(returned: Any) -> list[Tensor]:
-    return [item for item in flat_results(returned) if isinstance(item, Tensor)]

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._operators import Operator, describe, flat_results
-from .._restore.generators import turn_at_the_generators
+from .._restore.generators import generator_lock
 from .._torch.objects import schema_of
 from .usage import Usage
 
@@ -76,7 +76,7 @@ def those_that_have_moved(states: Mapping[torch.device, State]) -> dict[torch.de
 def generators_at(states: Mapping[torch.device, State]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if states:
-            stack.enter_context(turn_at_the_generators())
+            stack.enter_context(generator_lock())
         for device, state in states.items():
             stack.callback(_set_state, device, _get_state(device))
             _set_state(device, state)

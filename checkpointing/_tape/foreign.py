@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from .._tensors import SMALL, is_weight, storage_behind, whole
-from .._torch import region_patches
+from .._tensors import is_taken_for_constant, is_weight, storage_behind, whole
+from .._torch import foreign_patches
 from .._torch.dispatch import methods_hidden_from_dynamo
 from .._torch.patching import Listener
 from . import reasons
@@ -22,8 +22,6 @@ from .verification import sketch_on_host
 
 if TYPE_CHECKING:
     from .._native.extension import Recorder, Value
-
-_LARGE = 1 << 20  # A small part of a larger input is taken to be a batch of a constant data set.
 
 
 class _Unchanged:
@@ -66,8 +64,8 @@ class ForeignWrites:
 
     def listeners(self) -> list[Listener]:
         return [
-            (region_patches.numpy_calls, self._share_with_numpy),
-            (region_patches.pointer_calls, self._give_pointer),
+            (foreign_patches.numpy_calls, self._share_with_numpy),
+            (foreign_patches.pointer_calls, self._give_pointer),
         ]
 
     def call_function(self, run: Callable[..., Any], function: type, args: Sequence[Any]) -> Any:
@@ -153,6 +151,5 @@ def _is_trusted(tensor: Tensor, value: "Value") -> bool:
     storage = storage_behind(tensor)
     if storage is None or storage.nbytes() < tensor.element_size():
         return True
-    if is_weight(tensor):
-        return value.why_kept is not None and value.nbytes > SMALL
-    return value.why_kept == reasons.INPUT and value.nbytes > max(_LARGE, 2 * tensor.nbytes)
+    is_old = value.why_kept is not None if is_weight(tensor) else value.why_kept == reasons.INPUT
+    return is_old and is_taken_for_constant(tensor)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._operators import Uninitialised, written_arguments
 from .._tensors import covers_its_storage, nbytes, storage_behind, whole
-from .._torch import region_patches
+from .._torch import foreign_patches
 from .._torch.compiler import is_called_by_compiled_code, updated_inputs_of_a_forward_graph
 from .._torch.dispatch import methods_hidden_from_dynamo
 from .._torch.modes import (
@@ -38,11 +38,11 @@ class Kernels:
 
     def listeners(self) -> list[Listener]:
         return [
-            (region_patches.version_raises, self._raise_versions),
-            (region_patches.inductor_calls, self._call_graph),
-            (region_patches.triton_launches, self._launch),
-            (region_patches.interpreted_triton_launches, self._launch),
-            (region_patches.triton_tuning, self._tune),
+            (foreign_patches.version_raises, self._raise_versions),
+            (foreign_patches.inductor_calls, self._call_graph),
+            (foreign_patches.triton_launches, self._launch),
+            (foreign_patches.interpreted_triton_launches, self._launch),
+            (foreign_patches.triton_tuning, self._tune),
         ]
 
     def _raise_versions(self, run: Callable[..., None], tensors: Iterable[Tensor]) -> None:

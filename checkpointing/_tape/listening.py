@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from .._torch import patches, region_patches
+from .._torch import foreign_patches, patches
 from .._torch.dispatch import hidden_from_dynamo
 from .._torch.patching import Listener
 from .foreign import ForeignWrites
@@ -21,11 +21,11 @@ class Listening:
     def __init__(
         self, recorder: "Recorder", tape: "Tape", usage: Usage, allows_hooks: Callable[[], bool]
     ) -> None:
-        region_patches.returning_saved_originals(recorder, tape.before_function_backward)
+        foreign_patches.returning_saved_originals(recorder, tape.before_function_backward)
         self._writes, self._modules = ForeignWrites(recorder), 0
         self._active: list[Listener] = []
         self._pending: list[Listener] = [
-            (region_patches.hook_allowance, allows_hooks),
+            (foreign_patches.hook_allowance, allows_hooks),
             *self._writes.listeners(),
             *Kernels(recorder, usage).listeners(),
             *Releases(recorder, tape, usage).listeners(),

@@ -36,7 +36,7 @@ class Opaque(NamedTuple):
 
     def after(self, result: Tensor | None) -> "Opaque":
         """It keeps only the states of the generators that the call has drawn from."""
-        on_host = [saver for saver in self.on_host if saver.mark() != saver.first.mark]
+        on_host = [saver for saver in self.on_host if saver.mark() != saver.baseline.mark]
         return self._replace(states=draws.those_that_have_moved(self.states), on_host=on_host)
 
     def __call__(self, arguments: list[Any]) -> list[Any]:
@@ -45,7 +45,7 @@ class Opaque(NamedTuple):
             stack.enter_context(autocasting(self.autocast))
             for saver in self.on_host:
                 stack.callback(saver.load, saver.save())
-                saver.load(saver.first)
+                saver.load(saver.baseline)
             return flat_results(self.run(arguments))
 
 

@@ -6,6 +6,7 @@ from collections import Counter
 from typing import TYPE_CHECKING
 
 from .._errors import warn
+from .._memory.savings import saves_little, warn_of_little_saving
 from .._sizes import format_bytes, table
 from . import reasons
 from .usage import Usage
@@ -13,7 +14,6 @@ from .usage import Usage
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_NOTICEABLE = 1 << 22  # Keeping fewer bytes is not worth a warning.
 _SOURCES_SHOWN = 5
 
 
@@ -162,22 +162,24 @@ def warn_of_a_missed_budget(usage: Usage, limit: float, least: int) -> None:
 
 
 def warn_if_all_is_one_call(usage: Usage) -> None:
-    if usage.most_saved > _NOTICEABLE and 4 * usage.largest_call > 3 * usage.most_saved:
-        warn(
-            "rematerialize saves little memory: nearly all that autograd holds, "
-            f"{format_bytes(usage.most_saved)}, comes from one compiled graph, which can only be "
-            "replayed as a whole. Compile each layer in place of the whole model."
+    if 4 * usage.largest_call > 3 * usage.most_saved and saves_little(
+        usage.largest_call, usage.most_saved
+    ):
+        cause = (
+            f"nearly all that autograd holds, {format_bytes(usage.most_saved)}, comes from one "
+            "compiled graph, which can only be replayed as a whole. Compile each layer in place of "
+            "the whole model."
         )
+        warn_of_little_saving("rematerialize", cause)
 
 
 def warn_if_little_is_saved(usage: Usage) -> None:
     kept = usage.most_kept.copy()
     del kept[reasons.ASKED]
-    if kept.total() > _NOTICEABLE and 2 * kept.total() > usage.most_saved > 0:
+    if saves_little(kept.total(), usage.most_saved):
         why, size = kept.most_common(1)[0]
         remedy = reasons.REMEDIES.get(why, reasons.USUAL_REMEDY)
-        warn(
-            f"rematerialize saves little memory: it keeps {format_bytes(kept.total())} that it "
-            f"cannot replay, where autograd would hold {format_bytes(usage.most_saved)}. Of that, "
-            f"{format_bytes(size)} are {why}. {remedy}"
+        cause = f"It cannot replay what it keeps, of which {format_bytes(size)} are {why}. {remedy}"
+        warn_of_little_saving(
+            "rematerialize", cause, (min(kept.total(), usage.most_saved), usage.most_saved)
         )

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, UntypedStorage, nn
 
 from .._tensors import SMALL, storage_behind, whole
-from .._torch import region_patches
+from .._torch import foreign_patches
 from .._torch.dispatch import methods_hidden_from_dynamo
 from .._torch.patching import Listener
 from . import errors
@@ -55,8 +55,8 @@ class Releases:
 
     def listeners(self) -> list[Listener]:
         return [
-            (region_patches.storage_resizes, self._resize),
-            (region_patches.parameter_assignments, self._assign),
+            (foreign_patches.storage_resizes, self._resize),
+            (foreign_patches.parameter_assignments, self._assign),
         ]
 
     def _resize(self, run: Callable[..., Any], storage: UntypedStorage, nbytes: int) -> Any:

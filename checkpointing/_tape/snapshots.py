@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .._storage import duplicate
 from .._tensors import SMALL, is_weight
-from .._torch.objects import owners_of, version, version_witness_below_autograd
+from .._torch.objects import owners_of, version, version_alias_below_autograd
 from . import errors, reasons
 from .budget import Budget
 from .stored import StoredValue
@@ -54,7 +54,7 @@ class Snapshot:
     def __init__(self, source: Tensor, usage: Usage) -> None:
         self._usage = usage
         self._source: Tensor | None = source.detach()
-        self._witness, self._version = version_witness_below_autograd(source), version(source)
+        self._witness, self._version = version_alias_below_autograd(source), version(source)
         self._copy: Tensor | None = duplicate(self._source)
         self._counted: Counted | None = None
         self.nbytes = self._copy.untyped_storage().nbytes()

@@ -1,12 +1,12 @@
 """Names the tensors that the graph holds without saving them, which no hook can drop."""
 
 import weakref
-from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from torch import Tensor, UntypedStorage
 
 from .._torch.objects import tangent_of
+from .._tree.objects import parts, reachable
 from . import reasons
 from .usage import Counted, Usage
 
@@ -23,8 +23,10 @@ class Undroppable:
         self._counted = weakref.WeakKeyDictionary()
 
     def note_function(self, result: Tensor, recorder: "Recorder") -> None:
-        for tensor in _tensors_in(getattr(result.grad_fn, "__dict__", None)):
-            self._note(tensor, reasons.ON_CONTEXT, recorder)
+        attributes = getattr(result.grad_fn, "__dict__", None)
+        for item, _ in reachable([attributes], open_up=_elements) if attributes else ():
+            if isinstance(item, Tensor):
+                self._note(item, reasons.ON_CONTEXT, recorder)
 
     def note_tangent(self, saved: Tensor, recorder: "Recorder") -> None:
         if (tangent := tangent_of(saved)) is not None:
@@ -35,9 +37,5 @@ class Undroppable:
             self._counted[storage] = Counted(self._usage, storage.nbytes(), why)
 
 
-def _tensors_in(item: object, depth: int = 3) -> Iterator[Tensor]:
-    if isinstance(item, Tensor):
-        yield item
-    elif depth and isinstance(item, (dict, list, tuple)):
-        for part in item.values() if isinstance(item, dict) else item:
-            yield from _tensors_in(part, depth - 1)
+def _elements(item: object) -> list[object]:
+    return parts(item) if isinstance(item, (dict, list, tuple)) else []

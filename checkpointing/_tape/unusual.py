@@ -11,7 +11,7 @@ from .._torch.modes import without_dispatch_modes, without_function_modes
 from .._torch.objects import (
     is_under_torch_func,
     version,
-    version_witness_of_a_wrapper,
+    version_alias_of_a_wrapper,
     without_own_graph,
 )
 from .._torch.subclasses import Shell, inner_tensors
@@ -60,7 +60,7 @@ class InParts:
         self.parts, self._is_output = parts, is_output
         with without_function_modes():
             self._shell, self._wrapper = Shell(wrapper, parts), weakref.ref(wrapper)
-            self._witness, self._version = version_witness_of_a_wrapper(wrapper), version(wrapper)
+            self._witness, self._version = version_alias_of_a_wrapper(wrapper), version(wrapper)
 
     def identity(self) -> Tensor | dict[str, Any]:
         """The wrapper, or its attributes if it has died."""

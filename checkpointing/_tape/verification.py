@@ -11,7 +11,8 @@ from .._storage import streams
 from .._tensors import SMALL, whole
 from .._torch.modes import rounding_of
 from .._verify.compare import Comparison
-from .._verify.sketch import Readback, Sketch, projection_weights, read_back, value_of
+from .._verify.readback import Readback, Sketch, read_back, value_of
+from .._verify.sketch import WIDEST, sketch_rows
 from . import errors
 from .budget import Budget
 from .ordering import Ordering
@@ -22,18 +23,19 @@ _MOST_PARTS = 16  # Each part of a large tensor costs kernels of its own.
 
 
 def _sketches(bases: list[Tensor]) -> Tensor:
-    """For each of these equal flat tensors, a random projection of each of its stretches.
+    """A sketch of each of these equal flat tensors.
 
-    Two projections differ by about the norm of the difference, whatever the order and the sign of
-    the elements. Large elements are compressed first, or an attention mask would hide the others.
-    The extension has a quicker sketch of its own for the CPU.
+    Large elements are compressed first, or an attention mask would hide the others.
     """
     rows = torch.stack(bases)
     if rows.is_complex():
         rows = torch.view_as_real(rows).flatten(1)
     if rows.is_floating_point() and rows.element_size() > 1:
-        return _project(rows.asinh_().nan_to_num_(1000, 100, -100))
-    return _project(rows.view(torch.uint8).double() if rows.is_cpu else rows.float())
+        rows.asinh_().nan_to_num_(1000, 100, -100)
+    else:
+        rows = rows.view(torch.uint8).double() if rows.is_cpu else rows.float()
+    width = 1 << max(0, (rows.shape[1] // _FEWEST_STRETCHES).bit_length() - 1)
+    return sketch_rows(rows, min(width, WIDEST))
 
 
 def _sketches_by_parts(bases: list[Tensor], batch_bytes: int) -> Tensor:
@@ -42,22 +44,12 @@ def _sketches_by_parts(bases: list[Tensor], batch_bytes: int) -> Tensor:
     if len(bases[0]) <= length:
         return _sketches(bases)
     parts = zip(*(base.split(length) for base in bases))
-    return torch.cat([_sketches(list(part)) for part in parts], dim=1)
-
-
-def _project(rows: Tensor) -> Tensor:
-    weights, length = projection_weights(rows.device, rows.dtype), rows.shape[1]
-    width = min(len(weights), 1 << max(0, (length // _FEWEST_STRETCHES).bit_length() - 1))
-    if length % width:
-        rows = torch.nn.functional.pad(rows, (0, -length % width))
-    return torch.mv(rows.reshape(-1, width), weights[:width]).view(
-        len(rows), rows.shape[1] // width
-    )
+    return torch.cat([_sketches(list(part)) for part in parts], dim=2)
 
 
 def sketch_on_host(tensor: Tensor, dtype: torch.dtype) -> list[float]:
     """A sketch of all of a CPU tensor's storage, read as that type."""
-    return _sketches_by_parts([whole(tensor.untyped_storage(), dtype)], SMALL)[0].tolist()
+    return _sketches_by_parts([whole(tensor.untyped_storage(), dtype)], SMALL).flatten().tolist()
 
 
 class _Batch:
@@ -98,7 +90,7 @@ class Verifier:
     def sketch(self, base: Tensor) -> Sketch | list[float]:
         """On an accelerator, `base` is held and must stay as it is until `flush` is called."""
         if base.is_cpu:
-            return _sketches_by_parts([base], self._batch_bytes)[0].tolist()
+            return _sketches_by_parts([base], self._batch_bytes).flatten().tolist()
         key = base.device, base.dtype, len(base)
         if key not in self._batches:
             self._batches[key] = _Batch(base.device)

@@ -65,27 +65,50 @@ def is_reentrant_checkpoint(node_type: type) -> bool:
     return node_type.__name__ == "CheckpointFunctionBackward"
 
 
-def new_nodes(
-    roots: Iterable[Edge], first: int, seen: set[Node], foreign: Container[Node] = ()
-) -> tuple[list[Node], list[Edge]]:
-    """The nodes under `roots` that this thread made from number `first` on, and the edges out.
+class Ownership(NamedTuple):
+    """Tells the nodes that this thread has made since some moment from all others.
 
-    `foreign` are known to be from outside, whatever their numbers: threads count separately.
-    Nodes in `seen` are not entered, and the others are added to it. It walks whole segments, which
-    is why it is separate from `search` and calls no helper.
+    Threads number their nodes separately, so a node from another thread can have a number in that
+    range. Such nodes must be listed in `foreign`.
     """
-    last, nodes, exits, pending = next_node_number(), [], [], [roots]
-    for edges in pending:
-        for edge in edges:
-            child = edge[0]
-            if child not in seen:
-                if first <= child._sequence_nr() < last and child not in foreign:
-                    seen.add(child)
-                    nodes.append(child)
-                    pending.append(child.next_functions)
-                else:
-                    exits.append(edge)
-    return nodes, exits
+
+    first: int = 0
+    foreign: Container[Node] = ()
+
+    @classmethod
+    def from_now(cls, foreign: Container[Node] = ()) -> "Ownership":
+        return cls(next_node_number(), foreign)
+
+    def owns(self, node: Node) -> bool:
+        is_recent = node is not None and self.first <= node._sequence_nr() < next_node_number()
+        return is_recent and node not in self.foreign
+
+    def walk(
+        self, roots: Iterable[Edge], seen: set[Node] | None = None
+    ) -> tuple[list[Node], list[Edge]]:
+        """The owned nodes under `roots`, and the edges that lead from them to other nodes.
+
+        Nodes in `seen` are not entered, and the others are added to it. It walks whole segments,
+        which is why it is separate from `search` and does not call `owns`.
+        """
+        (first, foreign), last, seen = self, next_node_number(), seen or {None}
+        nodes, exits, pending = [], [], [roots]
+        for edges in pending:
+            for edge in edges:
+                child = edge[0]
+                if child not in seen:
+                    if first <= child._sequence_nr() < last and child not in foreign:
+                        seen.add(child)
+                        nodes.append(child)
+                        pending.append(child.next_functions)
+                    else:
+                        exits.append(edge)
+        return nodes, exits
+
+
+def edges_of(tensors: Iterable[Tensor]) -> list[Edge]:
+    """The edges to those of `tensors` that require grad."""
+    return [edge_of(tensor) for tensor in tensors if tensor.requires_grad]
 
 
 class Search(NamedTuple):

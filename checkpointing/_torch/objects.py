@@ -130,7 +130,7 @@ def is_tensor_container(kind: type) -> bool:
     return kind in torch.utils._pytree.SUPPORTED_NODES
 
 
-def version_witness(tensor: Tensor) -> Tensor:
+def version_alias(tensor: Tensor) -> Tensor:
     """A tensor that shares the version counter of `tensor`, but not its memory."""
     if tensor.is_inference():  # It has no counter.
         return _nothing(tensor.device).detach()  # The caller may assign to its `.data`.
@@ -142,13 +142,13 @@ def version_witness(tensor: Tensor) -> Tensor:
     return witness
 
 
-def version_witness_below_autograd(tensor: Tensor) -> Tensor:
-    """`version_witness` for a dispatch mode, where `detach` would otherwise start a new counter."""
+def version_alias_below_autograd(tensor: Tensor) -> Tensor:
+    """`version_alias` for a dispatch mode, where `detach` would otherwise start a new counter."""
     with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False):
-        return version_witness(tensor)
+        return version_alias(tensor)
 
 
-def version_witness_of_a_wrapper(wrapper: Tensor) -> Tensor:
+def version_alias_of_a_wrapper(wrapper: Tensor) -> Tensor:
     """The same for a subclass that has no memory of its own. It holds no inner tensor."""
     keys = torch._C.DispatchKey
     with (
@@ -184,6 +184,12 @@ def with_negative_bit(tensor: Tensor) -> Tensor:
 def has_no_memory(tensor: Tensor) -> bool:
     """Whether its storage is only a placeholder, as a meta tensor's and a lazy zero's are."""
     return tensor.is_meta or tensor._is_zerotensor()
+
+
+def storage_address(tensor: Tensor) -> int | None:
+    """Tells its storage from all others that are alive, without making a Python object of it."""
+    native: Any = torch._C
+    return native._storage_address(tensor) if native._has_storage(tensor) else None
 
 
 def owners_of(storage: torch.UntypedStorage) -> int:
@@ -290,7 +296,3 @@ def is_composite(op: Any) -> bool:
     """Whether the operator only calls other operators."""
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     return has_kernel(op.name(), "CompositeImplicitAutograd") and not has_kernel(op.name(), "CPU")
-
-
-def is_in_a_dual_level() -> bool:
-    return torch.autograd.forward_ad._current_level >= 0

@@ -1,19 +1,16 @@
-"""What can be read off a function's bytecode: which names it uses, and whether it may write."""
+"""What can be read off a function's bytecode: the names that it uses and assigns to."""
 
 import dis
 import functools
 import types
 import weakref
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from torch import nn
 
 from .objects import MODULE_PLUMBING, is_library
 
-# Through these, a write to a tensor does not raise its version.
-_SILENT = frozenset({"data", "numpy", "data_ptr"})
-_WRITING_OPCODES = ("STORE_SUBSCR", "STORE_SLICE", "INPLACE_")
-_WRITING_KEYWORDS = frozenset({"out", "inplace"})
 # Code that uses one of these can reach any attribute without naming it.
 _NAMES_EVERYTHING = frozenset(
     {"getattr", "setattr", "vars", "__dict__", "state_dict", "load_state_dict", "train", "eval"}
@@ -21,6 +18,7 @@ _NAMES_EVERYTHING = frozenset(
     | {"named_parameters", "named_buffers", "named_modules", "named_children"}
     | {"functional_call"}
 )
+_EXCEPT_CLAUSE = frozenset({"CHECK_EXC_MATCH", "JUMP_IF_NOT_EXC_MATCH"})
 _IMPLICIT = ("__call__", "__getitem__", "__getattr__", "__iter__", "__next__", "__enter__")
 
 
@@ -30,47 +28,79 @@ class Mentions(NamedTuple):
     attributes: frozenset[str]  # This includes its strings, which `getattr` may be given.
     globals: frozenset[str]
     assigned: frozenset[str]  # The outer variables and the globals that it assigns to.
-    may_write: bool  # Whether it has anything that could be an in-place update.
-    may_write_silently: bool
     names_everything: bool
 
 
 @functools.lru_cache(4096)
+def _instructions(code: types.CodeType) -> list[tuple[str, Any, int]]:
+    """The name, the argument and the offset of each instruction."""
+    return [(step.opname, step.argval, step.offset) for step in dis.get_instructions(code)]
+
+
+@functools.lru_cache(4096)
 def mentions_of(code: types.CodeType) -> Mentions:
-    attributes, named, assigned, writes = set(), set(), set(), False
-    for step in dis.get_instructions(code):
-        if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
-            named.add(step.argval)
-        elif step.opname in ("STORE_DEREF", "STORE_GLOBAL"):
-            assigned.add(step.argval)
-        elif step.opcode in dis.hasname:
-            attributes.add(step.argval)
-        augmented = step.opname == "BINARY_OP" and step.argrepr.endswith("=")
-        writes |= augmented or step.opname.startswith(_WRITING_OPCODES)
-    silently = not _SILENT.isdisjoint(attributes)
-    writes |= silently or any(
-        name.endswith("_") and not name.startswith("_") for name in attributes
-    )
-    everything = False
+    attributes, named, assigned, everything = set(), set(), set(), False
+    for opname, argument, _ in _instructions(code):
+        if opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+            named.add(argument)
+        elif opname in ("STORE_DEREF", "STORE_GLOBAL"):
+            assigned.add(argument)
+        elif dis.opmap[opname] in dis.hasname:
+            attributes.add(argument)
     for constant in code.co_consts:
         if isinstance(constant, str) and constant.isidentifier():
             attributes.add(constant)
         elif isinstance(constant, tuple):
-            strings = {item for item in constant if isinstance(item, str)}
-            attributes |= strings
-            writes |= not _WRITING_KEYWORDS.isdisjoint(strings)
+            attributes.update(item for item in constant if isinstance(item, str))
         elif isinstance(constant, types.CodeType):
             inner = mentions_of(constant)
             attributes |= inner.attributes
             named |= inner.globals
             assigned |= inner.assigned
             everything |= inner.names_everything
-            writes, silently = writes | inner.may_write, silently | inner.may_write_silently
-    everything |= not _NAMES_EVERYTHING.isdisjoint(attributes | named)
-    names = frozenset(attributes - MODULE_PLUMBING), frozenset(named)
     return Mentions(
-        *names, frozenset(assigned.difference(code.co_cellvars)), writes, silently, everything
+        attributes=frozenset(attributes - MODULE_PLUMBING),
+        globals=frozenset(named),
+        assigned=frozenset(assigned.difference(code.co_cellvars)),
+        names_everything=everything or not _NAMES_EVERYTHING.isdisjoint(attributes | named),
     )
+
+
+@functools.lru_cache(1024)
+def opcodes_of(code: types.CodeType) -> frozenset[str]:
+    return frozenset(opname for opname, _, _ in _instructions(code))
+
+
+def has_an_except_clause(code: types.CodeType) -> bool:
+    return not _EXCEPT_CLAUSE.isdisjoint(opcodes_of(code))
+
+
+@functools.lru_cache(1024)
+def imports_of(code: types.CodeType) -> list[str]:
+    """The modules that it imports, and their packages."""
+    names = [name for opname, name, _ in _instructions(code) if opname == "IMPORT_NAME"]
+    return [*names, *(name.partition(".")[0] for name in names)]
+
+
+@functools.lru_cache(1024)
+def assigned_outside(code: types.CodeType) -> str | None:
+    """An outer variable or a global that this very function assigns to."""
+    for opname, name, _ in _instructions(code):
+        if opname == "STORE_GLOBAL" or (opname == "STORE_DEREF" and name in code.co_freevars):
+            return str(name)
+    return None
+
+
+def line_with(name: str, codes: Iterable[types.CodeType]) -> str | None:
+    """A line that assigns to that name, or else one that mentions it."""
+    found = []
+    for code in codes:
+        lines = {at: line for start, end, line in code.co_lines() for at in range(start, end)}
+        for opname, argument, offset in _instructions(code):
+            if isinstance(argument, str) and argument == name and lines.get(offset):
+                is_read = not opname.startswith("STORE")
+                found.append((is_read, f"{code.co_filename}:{lines[offset]}"))
+    return min(found, key=lambda pair: pair[0])[1] if found else None
 
 
 # For each class, the bases by their index. A class that is made for one module must die with it.

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from .._torch.modes import BACKWARD_HOOKS, FORWARD_HOOKS
 from .._torch.objects import compiled_original, has_attribute, hides_its_calls, module_tables
 from .code import defining_classes, mentions_of
-from .objects import SKIPPED, is_library, is_wider, parts
+from .objects import WIDEST_CONTAINER, is_library, is_wider, parts, reachable
 
-# What lies beyond these limits is not restored. If a replay depends on it, verification refuses.
-MOST_OBJECTS, _WIDEST_CONTAINER = 1000, 256
+# What lies beyond this limit is not restored. If a replay depends on it, verification refuses.
+_MOST_OBJECTS = 1000
 
 # PyTorch calls these methods of a class without the code naming them.
 _OF_A_CLASS = ("__init__", "forward", "setup_context")
@@ -28,7 +28,7 @@ class Variable(NamedTuple):
     home: Any
 
 
-class Surroundings:
+class NamedObjects:
     """Walks from `roots`, and follows only the attributes whose names the code on the way mentions.
 
     `called` is a module that is about to run. Other modules contribute only the methods that are
@@ -36,27 +36,19 @@ class Surroundings:
     """
 
     def __init__(
-        self, roots: Iterable[Any], called: nn.Module | None = None, limit: int = MOST_OBJECTS
+        self, roots: Iterable[Any], called: nn.Module | None = None, limit: int = _MOST_OBJECTS
     ) -> None:
-        self.items: list[Any] = []
         self.names: set[str] = set()
         self.variables: list[Variable] = []
         self.assigned: set[str] = set()
-        self.everything = self.may_write = self.may_write_silently = False
+        self.everything = False  # Whether the code can reach attributes without naming them.
         self._owners: list[Any] = []  # The objects that are opened by name.
         self._skipped: list[nn.Module] = []  # Elements that have no attribute of a known name.
         self._read_names = 0  # How many names there were when the owners were last opened.
         self._opened = self._checked = 0  # How many owners and elements there were then.
-        seen: dict[int, Any] = {}
-        pending = [*roots, *([] if called is None else _code_of_call(called))]
-        while pending and len(self.items) < limit:
-            for item in pending:  # This list grows.
-                if type(item) in SKIPPED or id(item) in seen or len(self.items) == limit:
-                    continue
-                seen[id(item)] = item
-                self.items.append(item)
-                pending += self._open(item)
-            pending = self._newly_named()
+        roots = [*roots, *([] if called is None else _code_of_call(called))]
+        walk = reachable(roots, open_up=self._open, more=self._newly_named)
+        self.items = [found.item for found in itertools.islice(walk, limit)]
 
     def _newly_named(self) -> list[Any]:
         """Names accumulate, so objects are opened by name once all code in sight has been read."""
@@ -88,12 +80,12 @@ class Surroundings:
             self._owners.append(item)
             if not any(is_library(base.__module__) for base in kind.__mro__[:-1]):
                 return ()  # Only a library's base class, such as `list`, holds unnamed contents.
-        return () if is_wider(item, _WIDEST_CONTAINER) else self._elements(parts(item))
+        return () if is_wider(item, WIDEST_CONTAINER) else self._elements(parts(item))
 
     def _elements(self, items: Collection[Any]) -> list[Any]:
         """Sets aside the modules in a container, since a step mostly uses only a few of them."""
         others: list[Any] = []
-        for item in itertools.islice(items, 2 * _WIDEST_CONTAINER):  # A dict has keys too.
+        for item in itertools.islice(items, 2 * WIDEST_CONTAINER):  # A dict has keys too.
             (self._skipped if issubclass(type(item), nn.Module) else others).append(item)
         return others
 
@@ -109,8 +101,6 @@ class Surroundings:
         if is_users or code.co_varnames[:1] == ("self",):
             mentions = mentions_of(code)
             self.names |= mentions.attributes
-            self.may_write |= mentions.may_write
-            self.may_write_silently |= mentions.may_write_silently
             self.everything |= mentions.names_everything
         if is_users:
             names = [name for name in mentions.globals if name in namespace]

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import gc
 import inspect
+import itertools
 import logging
 import sys
 import sysconfig
@@ -21,6 +22,7 @@ from . import SCALARS
 _NOT_OPENED = (Tensor, type, types.ModuleType, types.CodeType, types.FrameType, logging.Logger)
 _PACKAGES = frozenset({"torch", "numpy", "tree", "_pytest", __name__.partition(".")[0]})
 _SIZED = (list, tuple, dict, set, frozenset, collections.deque)
+_MOST_OBJECTS, WIDEST_CONTAINER = 20_000, 256
 MODULE_PLUMBING = frozenset(vars(nn.Module())) - {"training"}
 # A weak proxy passes for its target in `isinstance`, or raises if the target is gone.
 SKIPPED = SCALARS.union(weakref.ProxyTypes)
@@ -104,24 +106,35 @@ def is_wider(item: Any, widest: int) -> bool:
 def reachable(
     roots: Iterable[Any],
     widest: int = sys.maxsize,
-    open_up: Callable[[Any], list[Any]] = parts,
+    open_up: Callable[[Any], Iterable[Any]] = parts,
+    more: Callable[[], Iterable[Any]] = tuple,
 ) -> Iterator[Found]:
     """Yields `roots` and all that they lead to, nearest first.
 
-    A container of more than `widest` elements is yielded but not opened.
+    A container of more than `widest` elements is yielded but not opened. Whenever the walk has run
+    out, it asks `more` for further roots, and it ends if none of those is new.
     """
     queue: collections.deque[tuple[Found | None, Iterable[Any]]] = collections.deque()
     queue.append((None, roots))
-    seen = {}  # This holds each object, so that its id is not reused.
+    seen: dict[int, Any] = {}  # This holds each object, so that its id is not reused.
     while queue:
-        parent, items = queue.popleft()
-        for item in items:
-            if type(item) in SKIPPED or id(item) in seen:
-                continue
-            seen[id(item)] = item
-            yield (found := Found(item, parent))
-            if not is_wider(item, widest):
-                queue.append((found, open_up(item)))
+        count = len(seen)
+        while queue:
+            parent, items = queue.popleft()
+            for item in items:
+                if type(item) in SKIPPED or id(item) in seen:
+                    continue
+                seen[id(item)] = item
+                yield (found := Found(item, parent))
+                if not is_wider(item, widest):
+                    queue.append((found, open_up(item)))
+        if len(seen) > count:
+            queue.append((None, more()))
+
+
+def nearest(roots: Iterable[Any]) -> Iterator[Found]:
+    """`reachable` within limits, for a search that is quick and may give up."""
+    return itertools.islice(reachable(roots, WIDEST_CONTAINER), _MOST_OBJECTS)
 
 
 def _named_parts(path: str, item: Any) -> Iterator[tuple[str, Any]]:

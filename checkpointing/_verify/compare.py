@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from .._errors import CheckpointError
+from .._tensors import dense_part
 from .._torch.graph import after_backward, backward_id
-from .._tree import SCALARS, Part, Structure
-from .fingerprint import Fingerprint
-from .sketch import Readback, Sketch, value_of
+from .._tree import SCALARS, Nest, Part, Structure
+from .readback import Readback, Sketch, value_of
+from .sketch import sketch_each
 
 Refusal = Callable[[float], CheckpointError]
 
@@ -43,6 +44,20 @@ def mismatch(start: int, stop: int, what: str, detail: str = "") -> CheckpointEr
     return CheckpointError(
         f"replaying {steps} gave a different {what} than the forward pass{detail}. {_CAUSES}"
     )
+
+
+class Fingerprint(NamedTuple):
+    """Enough of a nest to tell whether a replay has produced the same one."""
+
+    structure: Structure
+    metadata: list[tuple[torch.Size, torch.dtype, bool]]
+    sketches: list[Sketch]
+
+    @classmethod
+    def of(cls, nest: Nest) -> "Fingerprint":
+        metadata = [(t.shape, t.dtype, t.requires_grad) for t in nest.tensors]
+        sketches = sketch_each([dense_part(tensor.detach()) for tensor in nest.tensors])
+        return cls(nest.structure, metadata, sketches)
 
 
 class _Pending(NamedTuple):
@@ -86,12 +101,8 @@ class Comparison:
             if then != now:
                 detail = f" (shape, type and requires_grad were {then} and are {now})"
                 raise mismatch(start, stop, name(), detail)
-            if not (
-                expected.whole and _equal(expected.numbers[index], actual.numbers[other_index])
-            ):
-                self.sketches(
-                    expected.sketch(index), actual.sketch(other_index), now[1], start, stop, name
-                )
+            sketches = expected.sketches[index], actual.sketches[other_index]
+            self.sketches(*sketches, now[1], start, stop, name)
 
     def sketches(
         self,
@@ -151,6 +162,8 @@ def _check(entry: _Pending) -> None:
     actual = value_of(entry.actual).to(expected.dtype)
     if actual.is_meta or torch.equal(expected, actual):
         return
+    wide = torch.complex128 if expected.is_complex() else torch.float64
+    expected, actual = expected.to(wide), actual.to(wide)
     if not torch.equal(expected.isnan(), actual.isnan()):
         raise entry.refusal(math.inf)
     # An overflowed norm leaves the projections to be compared with each other.
@@ -158,15 +171,6 @@ def _check(entry: _Pending) -> None:
     difference = (expected - actual).abs().nan_to_num(0, math.inf).amax()
     if (error := float((difference / scale).nan_to_num(0, math.inf))) > entry.allowed:
         raise entry.refusal(error)
-
-
-def _equal(one: Sketch, other: Sketch) -> bool:
-    return (
-        isinstance(one, Tensor)
-        and isinstance(other, Tensor)
-        and one.is_cpu
-        and torch.equal(one, other)
-    )
 
 
 def first_difference(one: Structure, other: Structure, root: str = "state") -> str | None:

@@ -7,14 +7,16 @@ steps, so a description leaves out all that depends on where the step's inputs c
 
 import functools
 import math
-from collections.abc import Container, Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from .._torch.graph import Edge, Node, function_of, new_nodes, saved_scalar_names, saved_tensors
+from .._errors import CheckpointError
+from .._torch.graph import Edge, Node, Ownership, function_of, saved_scalar_names, saved_tensors
 from .._torch.modes import without_modes
 from .._torch.objects import is_python_number
+from .compare import REMEDIES
 
 # Whether PyTorch makes one of these depends on an input's memory layout, or on autocast's cache.
 _LAYOUT_NODES = frozenset(
@@ -29,16 +31,59 @@ _COMPILED_NODES = ("CompiledFunctionBackward", "DifferentiableGraphBackward")
 _NO_EDGE, _INPUT = 0, 1
 
 
+class Signature(NamedTuple):
+    """What a replay of some steps must reproduce of their graph. A part that is None may differ."""
+
+    shape: int | None  # See `shape_of`.
+    constants: list[float] | None = None  # See `constants_of`.
+
+    @classmethod
+    def of(
+        cls,
+        results: Sequence[Tensor | None],
+        ownership: Ownership,
+        *,
+        inputs_are_views: bool = False,
+        with_constants: bool = False,
+    ) -> "Signature":
+        """A result that needs no gradient is given as None."""
+        nodes = ownership.walk([(t.grad_fn, 0) for t in results if t is not None])[0]
+        # A leaf must look like any other input, as it may be a proxy for one.
+        roots = [(None if t is None else t.grad_fn or "a leaf", 0) for t in results]
+        shape = shape_of(roots, nodes, inputs_are_views=inputs_are_views)
+        return cls(shape, constants_of(nodes) if with_constants else None)
+
+    def check(self, replayed: "Signature", step: int, hint: str = "") -> None:
+        if self.shape is None or replayed.shape is None:
+            return
+        if self.shape != replayed.shape:
+            raise other_graph(step, "has other operations or other inputs", hint)
+        then, now = self.constants, replayed.constants or []
+        for one, other, verb in (
+            () if then is None else ((then, now, "had"), (now, then, "did not have"))
+        ):
+            if (value := _missing_constant(one, other)) is not None:
+                difference = f"differs in the constant {value}, which it {verb} at first"
+                raise other_graph(step, difference, hint)
+
+
+def other_graph(step: int, difference: str, hint: str = "") -> CheckpointError:
+    return CheckpointError(
+        f"replaying step {step} gave a different autograd graph than the forward pass: it "
+        f"{difference}. {hint}The body depends on something that has changed since, such as a "
+        f"counter outside the state. {REMEDIES}"
+    )
+
+
 def shape_of(roots: Sequence[Edge], nodes: Sequence[Node], *, inputs_are_views: bool) -> int | None:
     """A hash of the kinds of `nodes` and of how they are connected. None if it may rightly vary.
 
     It is that of the graph unfolded into a tree, so it does not depend on which nodes are shared.
-    To be compared less strictly, one of our Functions can set `graph_varies` on itself, or
-    `inputs_vary` on its node.
+    To be compared less strictly, one of our nodes can set `graph_varies` or `inputs_vary`.
     """
     names = {node: node.name().rpartition("::")[2] for node in nodes}
     if any(
-        name.endswith(_COMPILED_NODES) or getattr(function_of(node), "graph_varies", False)
+        name.endswith(_COMPILED_NODES) or getattr(node, "graph_varies", False)
         for node, name in names.items()
     ):
         return None
@@ -62,16 +107,6 @@ def shape_of(roots: Sequence[Edge], nodes: Sequence[Node], *, inputs_are_views: 
     return hash(tuple([hashes.get(node, _INPUT) for node, _ in roots]))
 
 
-def graph_under(
-    results: Sequence[Tensor | None], first_node: int, foreign: Container[Node] = ()
-) -> tuple[list[Edge], list[Node]]:
-    """The arguments of `shape_of`. A result that needs no gradient is given as None."""
-    made = [(t.grad_fn, 0) for t in results if t is not None]
-    # A leaf must look like any other input, as it may be a proxy for one.
-    roots = [(None if t is None else t.grad_fn or "a leaf", 0) for t in results]
-    return roots, new_nodes(made, first_node, {None}, foreign)[0]
-
-
 def constants_of(nodes: Iterable[Node]) -> list[float]:
     """The Python numbers that `nodes` keep for their backward, such as a temperature, sorted."""
     found: list[Any] = []
@@ -89,7 +124,7 @@ def constants_of(nodes: Iterable[Node]) -> list[float]:
     return sorted(value for value in found if isinstance(value, (int, float)) and value == value)
 
 
-def missing_constant(constants: Iterable[float], others: Sequence[float]) -> float | None:
+def _missing_constant(constants: Iterable[float], others: Sequence[float]) -> float | None:
     """One of `constants` that is not among `others`."""
     for value in set(constants).difference(others):
         # The number may be the `item()` of a float32 that was summed in another order.

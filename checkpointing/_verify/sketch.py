@@ -1,107 +1,113 @@
-"""Sketches of an accelerator's tensors: few kernels, and no wait until they are compared."""
+"""The sketch: a few numbers from which the relative difference of two tensors can be estimated.
+
+The elements are cut into stretches, and each stretch gives its norm and a fixed random projection.
+Two projections differ by about the norm of the difference, whatever the order and the signs of the
+elements. `csrc/sketch.cpp` has a quicker form of it for the recorder's CPU tensors.
+"""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+import itertools
+import math
+import operator
+import sys
+from collections.abc import Sequence
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from .._storage import streams
-from .._tensors import finite
+from .._tensors import dense_part, finite
 from .._torch.objects import without_autocast
+from .readback import Sketch, derived, is_on_accelerator, read_back
 
-_WIDEST = 1 << 13
-
-
-class Readback(NamedTuple):
-    """Numbers on their way to the host. Synchronise `streams` before calling `read`."""
-
-    read: Callable[[], Tensor]
-    streams: frozenset[torch.Stream]
+WIDEST = 1 << 13  # A stretch has at most this many elements.
+_TINY = 1 << 12  # A CPU tensor of up to this many bytes serves as its own sketch.
+_CHUNK = 1 << 16  # This many elements of a sequence are copied at a time.
 
 
-Sketch = Tensor | Readback
+def sketch_rows(rows: Tensor, width: int = WIDEST) -> Tensor:
+    """A sketch of each row of a real, finite matrix, in stretches of that width."""
+    count, length = rows.shape
+    width = max(1, min(width, length))
+    stretches = -(-length // width)
+    if length % width:
+        rows = nn.functional.pad(rows, (0, -length % width))
+    matrix = rows.reshape(count * stretches, width)
+    numbers = rows.new_empty(2, count * stretches)
+    with without_autocast():
+        torch.mv(matrix, projection_weights(rows.device, rows.dtype)[:width], out=numbers[0])
+        torch.linalg.vector_norm(matrix, dim=1, out=numbers[1])
+    return numbers.view(2, count, stretches).transpose(0, 1)
 
 
-def read_back(tensor: Tensor) -> Sketch:
-    """Starts to copy a small tensor from an accelerator. Any other tensor is returned as it is."""
-    if not is_on_accelerator(tensor):
-        return tensor
-    copy, stream = streams.copy_to_host(tensor)
-    return Readback(lambda: copy, frozenset([stream]))
+def sketch_each(tensors: Sequence[Tensor]) -> list[Sketch]:
+    """A sketch of each of those dense tensors. Those on one accelerator share four kernels."""
+    sketches: dict[int, Sketch] = {}
+    on_devices: dict[torch.device, list[int]] = {}
+    for index, tensor in enumerate(tensors):
+        if is_on_accelerator(tensor):
+            on_devices.setdefault(tensor.device, []).append(index)
+        else:
+            sketches[index] = _sketch_on_host(tensor)
+    for indices in on_devices.values():
+        sketches.update(zip(indices, _sketch_together([tensors[index] for index in indices])))
+    return [sketches[index] for index in range(len(tensors))]
 
 
-def derived(function: Callable[..., Tensor], *sketches: Sketch) -> Sketch:
-    """`function` of `sketches`, computed on the host when they have arrived, and then only once."""
-    waits = [sketch.streams for sketch in sketches if isinstance(sketch, Readback)]
-    if not waits:
-        return function(*sketches)
-    return Readback(
-        functools.cache(lambda: function(*map(value_of, sketches))), frozenset().union(*waits)
-    )
+def sketch_steps(sequence: Tensor, dim: int, most_steps: int = sys.maxsize) -> Sketch:
+    """A sketch of each slice along `dim`, with the steps first.
 
-
-def value_of(sketch: Sketch) -> Tensor:
-    return sketch.read() if isinstance(sketch, Readback) else sketch
-
-
-def is_on_accelerator(tensor: Tensor) -> bool:
-    return not (tensor.is_cpu or tensor.is_meta)
-
-
-def sketch_together(tensors: Sequence[Tensor]) -> Sketch:
-    """The projection and the norm of each of the dense `tensors`, from four kernels in all.
-
-    Each tensor fills whole rows of one matrix. The device sketches the rows, and the host adds up.
+    An accelerator copies `most_steps` of them at a time. A CPU takes what fits in its cache.
     """
+    sequence, length = sequence.detach(), sequence.shape[dim]
+    at_once = max(1, _CHUNK * length // max(1, sequence.numel()))
+    if is_on_accelerator(sequence):
+        at_once = max(at_once, min(most_steps, length))
+    parts: Sequence[Any] = sequence.split(at_once, dim) if at_once < length else [sequence]
+    sketches = []
+    for part in parts:
+        # Steps may shard their ys differently, so the local parts are not comparable.
+        steps = dense_part(part.full_tensor() if hasattr(part, "full_tensor") else part)
+        rows = _as_real(steps.movedim(dim, 0)).reshape(steps.shape[dim], -1)
+        sketches.append(read_back(_sketch_any_rows(rows)))
+    return sketches[0] if len(sketches) == 1 else derived(lambda *all: torch.cat(all), *sketches)
+
+
+def _sketch_on_host(tensor: Tensor) -> Tensor:
+    if tensor.nbytes <= _TINY:
+        return tensor.clone()
+    flat = _as_real(tensor).reshape(-1)
+    width = _width(len(flat))
+    whole = len(flat) - len(flat) % width  # Padding the last stretch would copy all the others.
+    parts = [flat[:whole].reshape(-1, width), flat[None, whole:]]
+    return torch.cat([_sketch_any_rows(part).flatten() for part in parts if part.numel()])
+
+
+def _sketch_any_rows(rows: Tensor) -> Tensor:
+    rows = rows.to(sketch_dtype([rows]))
+    if rows.shape[1] <= 2:
+        return finite(rows)
+    if rows.is_cpu and math.isfinite((sketch := sketch_rows(rows)).sum()):
+        return sketch
+    return sketch_rows(finite(rows))
+
+
+def _sketch_together(tensors: Sequence[Tensor]) -> list[Sketch]:
+    """Each tensor fills whole rows of one matrix."""
     flats = [_as_real(tensor).reshape(-1) for tensor in tensors]
-    device, width = flats[0].device, _width(max(flat.numel() for flat in flats))
-    dtype = sketch_dtype(flats)
-    counts = [-(-flat.numel() // width) for flat in flats]
+    device, dtype = flats[0].device, sketch_dtype(flats)
+    width = _width(max(map(len, flats)))
+    ends = list(itertools.accumulate((-(-len(flat) // width) for flat in flats), initial=0))
     padding = _zeros(device, dtype)
-    pieces = [
-        p for f, rows in zip(flats, counts) for p in (f, padding[: rows * width - len(f)]) if len(p)
-    ]
-    matrix = torch.empty(sum(counts) * width, dtype=dtype, device=device)
-    sketches = torch.empty(2, sum(counts), dtype=dtype, device=device)
+    pieces = [p for flat in flats for p in (flat, padding[: -len(flat) % width]) if len(p)]
+    matrix = torch.empty(ends[-1] * width, dtype=dtype, device=device)
     if pieces:
         with without_autocast():
-            matrix = finite(torch.cat(pieces, out=matrix), in_place=True).view(-1, width)
-            torch.mv(matrix, projection_weights(device, dtype)[:width], out=sketches[0])
-            torch.linalg.vector_norm(matrix, dim=1, out=sketches[1])
-    return derived(functools.partial(_add_up, counts), read_back(sketches))
-
-
-def _add_up(counts: list[int], rows: Tensor) -> Tensor:
-    sizes = torch.tensor(counts, device="cpu")
-    owners = torch.repeat_interleave(sizes)
-    # Counting from the end keeps a square matrix and its transpose from having the same projection.
-    places = sizes.cumsum(0)[owners] - 1 - torch.arange(len(owners), device="cpu")
-    weights = projection_weights(rows.device, rows.dtype)[places % _WIDEST]
-    terms = torch.stack([rows[0] * weights, rows[1].square()], 1).double()
-    projections, squares = terms.new_zeros(len(counts), 2).index_add_(0, owners, terms).T
-    return torch.stack([projections, squares.sqrt()], 1).to(rows.dtype)
-
-
-def sketch_dtype(tensors: Sequence[Tensor]) -> torch.dtype:
-    """Some accelerators have no double precision, so only a tensor that has it asks for it."""
-    is_double = any(tensor.dtype in (torch.float64, torch.complex128) for tensor in tensors)
-    return torch.float64 if is_double else torch.float32
-
-
-def temporary_bytes(tensors: Sequence[Tensor]) -> int:
-    """The most that `sketch_together` allocates for them, with its constants."""
-    sizes = [tensor.numel() * (1 + tensor.is_complex()) for tensor in tensors]
-    width = _width(max(sizes, default=0))
-    rows = sum(-(-size // width) for size in sizes)
-    copies = sum(tensor.nbytes for tensor in tensors if not tensor.is_contiguous())
-    return (rows * (width + 2) + 2 * _WIDEST) * sketch_dtype(tensors).itemsize + copies
-
-
-def _width(largest: int) -> int:
-    """About the root of the size, which keeps both the padding and the sketch small."""
-    return min(_WIDEST, max(1, largest if largest <= 64 else 1 << (largest.bit_length() + 1) // 2))
+            finite(torch.cat(pieces, out=matrix), in_place=True)
+    together = read_back(sketch_rows(matrix.view(-1, width)))
+    return [
+        derived(operator.itemgetter(slice(*rows)), together) for rows in itertools.pairwise(ends)
+    ]
 
 
 def _as_real(tensor: Tensor) -> Tensor:
@@ -110,10 +116,34 @@ def _as_real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
+def sketch_dtype(tensors: Sequence[Tensor]) -> torch.dtype:
+    """Some accelerators have no double precision, so there only a tensor that has it gets it."""
+    is_double = any(
+        tensor.dtype in (torch.float64, torch.complex128)
+        or (tensor.is_cpu and not tensor.is_floating_point())
+        for tensor in tensors
+    )
+    return torch.float64 if is_double else torch.float32
+
+
+def temporary_bytes(tensors: Sequence[Tensor]) -> int:
+    """The most that `sketch_each` allocates for them, with its constants."""
+    sizes = [tensor.numel() * (1 + tensor.is_complex()) for tensor in tensors]
+    width = _width(max(sizes, default=0))
+    rows = sum(-(-size // width) for size in sizes)
+    copies = sum(tensor.nbytes for tensor in tensors if not tensor.is_contiguous())
+    return (rows * (width + 2) + 2 * WIDEST) * sketch_dtype(tensors).itemsize + copies
+
+
+def _width(largest: int) -> int:
+    """About the root of the size, which keeps both the padding and the sketch small."""
+    return min(WIDEST, max(1, largest if largest <= 64 else 1 << (largest.bit_length() + 1) // 2))
+
+
 @functools.cache
 def _zeros(device: torch.device, dtype: torch.dtype) -> Tensor:
     # A blocking copy leaves it ready for every stream.
-    return torch.zeros(_WIDEST, dtype=dtype, device="cpu").to(device)
+    return torch.zeros(WIDEST, dtype=dtype, device="cpu").to(device)
 
 
 @functools.cache
@@ -121,7 +151,5 @@ def projection_weights(device: torch.device, dtype: torch.dtype) -> Tensor:
     """Fixed random numbers, none of them near zero."""
     generator = torch.Generator("cpu").manual_seed(0)
     with torch.inference_mode(False):
-        uniform = (
-            torch.rand(_WIDEST, generator=generator, dtype=torch.float32, device="cpu") * 2 - 1
-        )
+        uniform = torch.rand(WIDEST, generator=generator, dtype=torch.float32, device="cpu") * 2 - 1
         return (uniform + 0.5 * uniform.sign()).to(device, dtype)

@@ -360,7 +360,7 @@ def adds_a_surrogate():
     ("make_cell", "message"),
     [
         (changes_a_number, "different state"),
-        (changes_only_the_graph, "different graph"),
+        (changes_only_the_graph, "different autograd graph"),
         (registers_a_hook, "register_hook"),
         (hides_a_capture, "TorchScript or to an extension"),
         (writes_through_a_view, "through a view"),

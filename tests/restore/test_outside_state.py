@@ -2,8 +2,6 @@
 
 import contextvars
 import pickle
-import sys
-import types
 
 import pytest
 import torch
@@ -14,9 +12,6 @@ from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
 
 from checkpointing import checkpoint, gradient_checkpointing, is_recomputing
-from checkpointing._tree.code import mentions_of
-from checkpointing._tree.named import Surroundings
-from checkpointing._tree.objects import is_library
 from tests.oracle import assert_same, grads, leaf, matches, rotation
 
 GAIN = contextvars.ContextVar("gain", default=1.0)
@@ -154,18 +149,6 @@ def test_a_stateful_module_for_each_step(schedule):
     matches(scenario, **schedule)
 
 
-def test_what_the_body_does_not_name_is_not_visited():
-    model = nn.Module()
-    model.layers, model.log = nn.ModuleList(nn.Linear(1, 1) for _ in range(100)), [object()] * 99
-    found = Surroundings([lambda h, i: model.layers[i](h)]).items
-    assert found[1:] == [model, model.layers]
-
-
-def test_a_users_module_is_not_trusted_for_its_name(monkeypatch):
-    monkeypatch.setitem(sys.modules, "sched", types.SimpleNamespace(__file__="/project/sched.py"))
-    assert not is_library.__wrapped__("sched") and is_library("random")
-
-
 class Counter:
     def __init__(self):
         self.weight, self.calls, self.last = rotation(), 0, None
@@ -258,7 +241,3 @@ def test_borrowed_buffers_stay_apart_from_the_modules_own(schedule):
         return grads(loop(h, body, 7).square().sum(), h), borrowed, list(net.buffers())
 
     matches(scenario, **schedule)
-
-
-def test_a_function_with_a_relative_import_can_be_read():
-    assert not mentions_of(compile("from . import other", "module", "exec")).may_write

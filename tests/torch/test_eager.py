@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from checkpointing._torch.graph import (
+    Ownership,
     after_backward,
     backpropagate,
     edge_of,
@@ -15,7 +16,6 @@ from checkpointing._torch.graph import (
     is_leaf_node,
     is_node_of,
     is_wanted,
-    new_nodes,
     next_node_number,
     node_number,
     retains_graph,
@@ -56,10 +56,10 @@ def test_nodes_are_numbered_in_order():
 
 def test_walk_stops_at_older_nodes_and_at_leaves():
     w = leaf(2)
-    old, first = w.sin(), next_node_number()
+    old, ownership = w.sin(), Ownership.from_now()
     inner = old.cos()
     out = inner * w
-    nodes, exits = new_nodes([edge_of(out)], first, {None})
+    nodes, exits = ownership.walk([edge_of(out)])
     assert nodes == [out.grad_fn, inner.grad_fn]
     (accumulator, _), edge = exits
     assert is_leaf_node(accumulator) and accumulator.variable is w

@@ -1,7 +1,6 @@
 """Finds the tensors that a body captures and that require grad, from the edges of its graphs."""
 
 import gc
-import itertools
 import re
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -9,34 +8,27 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from ..._errors import CheckpointError, warn
+from ..._errors import warn
 from ..._torch.graph import (
     Edge,
     Node,
+    Ownership,
     edge_of,
     is_leaf_node,
     is_node_of,
-    is_reentrant_checkpoint,
-    new_nodes,
     next_node_number,
     node_number,
 )
 from ..._torch.objects import version
-from ..._tree.objects import Found, reachable
+from ..._tree.objects import Found, nearest
 from .. import scope
-from ..guards import Guard, Steps
-from ..segment import Segment
+from ..segment import Steps
 from .entry import Entry, History
 
 _HIDDEN_STATE = (
     "step {step} uses a tensor with a graph that an earlier step left outside the state, in "
     "{holders}, or one that is gone or has been updated in place since. Carry it in the state, "
     "detach it, or use checkpointing.rematerialize around the plain loop."
-)
-_MOST_OBJECTS, _WIDEST_CONTAINER = 20_000, 256  # These limit the quick searches for a tensor.
-_REENTRANT = (
-    "the body uses a reentrant checkpoint, which hides the weights inside it from the loop. Give "
-    "torch.utils.checkpoint use_reentrant=False, or use checkpointing.checkpoint."
 )
 
 
@@ -48,7 +40,7 @@ class _Candidate(NamedTuple):
     feeds_state: bool
 
 
-class Captures(Guard):
+class Captures:
     """Collects the captured tensors in `tensors`, to become inputs of the node (invariant 2).
 
     An edge that leaves a segment's graph leads to a captured tensor, with one exception. A leaf
@@ -61,33 +53,37 @@ class Captures(Guard):
         self, body: Callable[..., Any], nearby: Mapping[int, Tensor], history: History
     ) -> None:
         self.tensors: dict[Edge, Tensor] = {}
-        # The ids of those that a replay must use too. It may make again what a step has made.
-        self.lasting: set[int] = set()
+        # The ids of those that no step has made. A replay must use these, and may make the others.
+        self.preexisting: set[int] = set()
         self._body, self._nearby, self._history = body, nearby, history
-        self._versions: dict[Edge, int] = {}
-        self._refusal: str | None = None  # It is raised only if there is a backward.
-        self._first_node = next_node_number()
+        self.versions: dict[Edge, int] = {}  # What each had when a step first used it.
+        self.refusal: str | None = None  # Why the node cannot have all its inputs, if it cannot.
         self._not_in_history: list[Tensor] = []
         self._candidates: dict[int, _Candidate] = {}  # Keyed by the leaf's id.
         self._non_leaves: dict[int, list[weakref.ref[Tensor]]] = {}  # Keyed by node number.
         # Nodes that exist before the loop and have a later number were made by another thread.
-        self.foreign = {
+        self.foreign = set(scope.current().foreign)
+        self.ownership = Ownership.from_now(self.foreign)  # The nodes of all the steps.
+        self.foreign.update(
             node
             for tensor in nearby.values()
-            if (node := tensor.grad_fn) is not None and node_number(node) >= self._first_node
-        }
-        self.foreign.update(scope.current().foreign)
+            if (node := tensor.grad_fn) is not None and node_number(node) >= self.ownership.first
+        )
 
     def expect(self, tensors: Iterable[Tensor]) -> None:
         """Steps will be handed these. A generator may have computed them while the loop ran."""
         for tensor in tensors:
             if (node := tensor.grad_fn) is not None:
                 self._non_leaves.setdefault(node_number(node), []).append(weakref.ref(tensor))
-                if node_number(node) >= self._first_node:
+                if node_number(node) >= self.ownership.first:
                     self.foreign.add(node)
 
-    def after_steps(self, segment: Segment, steps: Steps) -> None:
-        nodes, state_exits, y_exits, _ = steps.graph
+    @property
+    def has_candidates(self) -> bool:
+        return bool(self._candidates)
+
+    def after_steps(self, steps: Steps) -> None:
+        _, state_exits, y_exits, _ = steps.graph
         feeding = dict.fromkeys(state_exits)
         for edge in {**feeding, **dict.fromkeys(y_exits)}:
             if edge not in self.tensors:
@@ -97,11 +93,6 @@ class Captures(Guard):
                     self._add_non_leaf(edge, steps.start)
             if edge in feeding and edge in self.tensors:
                 self._history.sources.add(edge[0])
-        # A reentrant checkpoint has no edges to its weights. In later steps autograd refuses it
-        # itself, unless its only input is a leaf that the step made, so that autograd skips it.
-        may_be_missed = steps.start == 0 or self._candidates
-        if may_be_missed and any(map(is_reentrant_checkpoint, set(map(type, nodes)))):
-            raise CheckpointError(_REENTRANT)
 
     def after_release(self) -> None:
         for ref, then, feeds_state in self._candidates.values():
@@ -115,23 +106,10 @@ class Captures(Guard):
         self._not_in_history.clear()
 
     def finish(self) -> None:
-        if self._refusal is not None:
+        if self.refusal is not None:
             # A backward that asks only for these would otherwise skip the node, and its refusal.
             for found in self._left_by_steps():
                 self._add(edge_of(found.item), found.item, version(found.item))
-
-    def before_backward(self) -> None:
-        if self._refusal is not None:
-            raise CheckpointError(self._refusal)
-        for edge, tensor in self.tensors.items():
-            if version(tensor) != self._versions[edge]:
-                raise CheckpointError(
-                    f"a tensor of shape {tuple(tensor.shape)} that the body captures was updated "
-                    "in place after the loop used it, so its steps cannot be replayed. Call "
-                    "backward before the update (an optimiser step, say), or carry it in the "
-                    "state. If the body updates it, as Embedding(max_norm=...) does, do that once "
-                    "before the loop instead."
-                )
 
     def known(self) -> list[Tensor]:
         """The captured tensors so far, and the candidates that were there before the loop."""
@@ -146,22 +124,18 @@ class Captures(Guard):
         return frozenset(self.foreign).union(n for n, _ in self.tensors if not is_leaf_node(n))
 
     def reachable_ids(self) -> set[int]:
-        """Those of `lasting` that are known to be held by more than a graph."""
+        """Those of `preexisting` that are known to be held by more than a graph."""
         ids = {
             id(t)
             for t in self.tensors.values()
             if isinstance(t, nn.Parameter) or id(t) in self._nearby
         }
-        return ids & self.lasting
+        return ids & self.preexisting
 
     def add_cached(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:
             if tensor.requires_grad and (edge := edge_of(tensor)) not in self.tensors:
                 self._add(edge, tensor, version(tensor))
-
-    @property
-    def found_hidden_state(self) -> bool:
-        return self._refusal is not None
 
     def holders(self) -> str:
         """Names the places within the body's reach that hold a tensor from one of the steps."""
@@ -177,19 +151,15 @@ class Captures(Guard):
         return ", ".join(names) or "an attribute or a list"
 
     def _left_by_steps(self) -> Iterator[Found]:
-        for found in itertools.islice(reachable([self._body], _WIDEST_CONTAINER), _MOST_OBJECTS):
-            if issubclass(type(found.item), Tensor) and self._is_from_a_step(found.item.grad_fn):
+        for found in nearest([self._body]):
+            if issubclass(type(found.item), Tensor) and self.ownership.owns(found.item.grad_fn):
                 yield found
 
-    def _is_from_a_step(self, node: Node) -> bool:
-        is_recent = node is not None and self._first_node <= node_number(node) < next_node_number()
-        return is_recent and node not in self.foreign
-
     def _add(self, edge: Edge, tensor: Tensor, first_version: int) -> None:
-        self.tensors[edge], self._versions[edge] = tensor, first_version
+        self.tensors[edge], self.versions[edge] = tensor, first_version
         self._not_in_history.append(tensor)
-        if not self._is_from_a_step(edge[0]):
-            self.lasting.add(id(tensor))
+        if not self.ownership.owns(edge[0]):
+            self.preexisting.add(id(tensor))
 
     def _add_candidate(self, leaf: Tensor, feeds_state: bool) -> None:
         known = self._candidates.get(id(leaf))
@@ -199,12 +169,12 @@ class Captures(Guard):
             self._candidates[id(leaf)] = known._replace(feeds_state=True)
 
     def _add_non_leaf(self, edge: Edge, step: int) -> None:
-        if self._refusal is not None:
+        if self.refusal is not None:
             return
         tensor = None if self._is_hidden_state(edge) else self._find(edge)
         if tensor is None:
-            self._refusal = _HIDDEN_STATE.format(step=step, holders=self.holders())
-            warn(f"backward through this loop will fail: {self._refusal}")
+            self.refusal = _HIDDEN_STATE.format(step=step, holders=self.holders())
+            warn(f"backward through this loop will fail: {self.refusal}")
             return
         self._add(edge, tensor, version(tensor))
         if node_number(edge[0]) >= next_node_number():
@@ -212,18 +182,16 @@ class Captures(Guard):
 
     def _is_hidden_state(self, edge: Edge) -> bool:
         """Whether an earlier segment of this loop computed it from the state or from the `xs`."""
-        nodes: list[Node] = new_nodes([edge], self._first_node, {None}, self.foreign)[0]
+        nodes: list[Node] = self.ownership.walk([edge])[0]
         histories = (self._history, self._history.of_xs or self._history)
         return any(is_node_of(node, Entry) and node.history in histories for node in nodes)
 
     def _find(self, edge: Edge) -> Tensor | None:
         """The tensor behind an edge. Autograd does not record it, so search in widening circles."""
-        narrow = reachable([self._body], _WIDEST_CONTAINER)
         circles: list[Callable[[], Iterable[Any]]] = [
             tuple,  # Add nothing at first, since an earlier search may have met it.
             self._nearby.values,
-            lambda: (found.item for found in itertools.islice(narrow, _MOST_OBJECTS)),
-            lambda: (found.item for found in reachable([self._body])),
+            lambda: (found.item for found in nearest([self._body])),
             gc.get_objects,
         ]
         for circle in circles:

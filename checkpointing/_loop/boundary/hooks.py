@@ -12,7 +12,6 @@ from torch import Tensor
 from ..._torch.graph import edge_of
 from ..._torch.objects import tensor_hooks
 from ..._tree import relocated
-from ..guards import Guard, Steps
 from ..segment import Segment
 
 Hook = Callable[[Tensor], Any]
@@ -23,7 +22,7 @@ class TakenHooks(NamedTuple):
     places: list[int]  # `Structure.places` of that state.
 
 
-class HookCollector(Guard):
+class HookCollector:
     """Removes the hooks from the entries of each recorded segment, and keeps them in `taken`."""
 
     def __init__(self, taken: TakenHooks | None = None) -> None:
@@ -35,7 +34,7 @@ class HookCollector(Guard):
         if segment.recorded and segment.start > 0:
             self._tensors = segment.state.tensors
 
-    def after_steps(self, segment: Segment, steps: Steps) -> None:
+    def after_steps(self, segment: Segment) -> None:
         if self._tensors:
             self._find_tables(segment)
             self._tensors = segment.state.tensors
@@ -65,7 +64,7 @@ class HookMover(HookCollector):
             hooks = relocated(*self.taken, segment.state.structure.places())
             for index, tensor in enumerate(segment.state.tensors):
                 # A captured tensor in the state still has the hooks from the forward pass.
-                if tensor.grad_fn is not None and segment.has_made(tensor.grad_fn):
+                if segment.ownership.owns(tensor.grad_fn):
                     for hook in hooks.get(index, ()):
                         tensor.register_hook(hook)
         super().exit(segment)

@@ -1,12 +1,11 @@
 """Leaves the caller's initial tensors and containers as the plain loop would leave them.
 
 The body never sees those objects: at each boundary it gets aliases of the tensors and copies of the
-containers. These guards follow them from one segment to the next.
+containers. These classes follow them from one segment to the next.
 """
 
-import collections
-import operator
 import weakref
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -14,23 +13,17 @@ from torch import Tensor
 from torch.autograd import Function
 
 from ..._errors import CheckpointError
-from ..._torch.graph import Node, edge_of
+from ..._torch.graph import Edge, Node, edge_of, edges_of, is_node_of
 from ..._torch.objects import set_version, version
 from ..._tree import Nest, flatten
 from ..block import Block
 from ..checkpoints import Checkpoints
-from ..guards import Guard
 from ..segment import Segment
-from .entry import anchor
+from .entry import Entry, anchor
 
 _OVERWRITTEN = (
     "backward reached a tensor that was given to a loop as its state and that the body then "
     "updated in place. Use the state that the loop returned, or give the loop a clone."
-)
-_CAPTURED_CONTAINER = (
-    "the body changed a {} of the initial state through another reference to it, while the state "
-    "held a copy. Change only the one that the body is passed, or use checkpointing.rematerialize "
-    "around the plain loop."
 )
 _LEAF_UPDATED = (
     "a leaf Variable that requires grad is being used in an in-place operation: the body updates "
@@ -38,7 +31,7 @@ _LEAF_UPDATED = (
 )
 
 
-class InitialCarry(Guard):
+class InitialCarry:
     """Follows the tensors of the initial state, which steps may pass on or update in place."""
 
     def __init__(self, tensors: list[Tensor], checkpoints: Checkpoints) -> None:
@@ -93,7 +86,7 @@ class InitialCarry(Guard):
             raise RuntimeError(_LEAF_UPDATED)
 
 
-class InitialContainers(Guard):
+class InitialContainers:
     """Follows the containers of the initial state, such as a cache that the body fills.
 
     `by_place` holds those that are still in the state, keyed by their number in its structure.
@@ -102,8 +95,7 @@ class InitialContainers(Guard):
     def __init__(self, containers: list[Any], init: Nest, block: Block) -> None:
         # A container without tensors is not copied, until a step puts a tensor into it.
         self.by_place = dict(enumerate(containers))
-        copied = (c for number, c in self.by_place.items() if number not in init.originals)
-        self._contents = [(container, _contents(container)) for container in copied]
+        self.copied = [c for number, c in self.by_place.items() if number not in init.originals]
         self._block = block
         self._copies: list[Any] = []
         self._moved: set[int] = set()
@@ -125,24 +117,11 @@ class InitialContainers(Guard):
         self._moved = {after for before, after in moves.items() if after != before}
         self._copies = []
 
-    def finish(self) -> None:
-        for container, then in self._contents:
-            now = _contents(container)
-            if len(then) != len(now) or not all(map(operator.is_, then, now)):
-                raise CheckpointError(_CAPTURED_CONTAINER.format(type(container).__name__))
-
 
 def _containers(nest: Any) -> list[Any]:
     containers: list[Any] = []
     flatten(nest, containers=containers)
     return containers
-
-
-def _contents(container: Any) -> list[Any]:
-    if isinstance(container, dict):
-        return list(container.values())
-    elements = container if isinstance(container, (list, collections.deque)) else ()
-    return [*elements, *getattr(container, "__dict__", {}).values()]
 
 
 class _Rewrite(Function):
@@ -176,17 +155,50 @@ class _Handle(Function):
         return grads[0]
 
 
-class _Graft(Function):
-    @staticmethod
-    def forward(ctx: Any, handle: Tensor, values: Tensor) -> Tensor:
-        ctx.set_materialize_grads(False)
-        return values.detach()
+class InitialReach:
+    """Finds the initial tensors that no result depends on, and puts their indices in `unreached`.
 
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, None]:
-        return grads[0], None
+    A body may detach its state, as truncated backpropagation does at the start of a window. The
+    graph behind that state may then be freed already, so the loop's node must have no edge to it.
+    """
+
+    def __init__(self, initial: Sequence[Tensor], block: Block) -> None:
+        self.unreached: set[int] = set()
+        self._block = block
+        # A leaf has no graph to free. These are the others, while only the state depends on them.
+        self._open = {i for i, tensor in enumerate(initial) if tensor.grad_fn is not None}
+
+    def exit(self, segment: Segment) -> None:
+        if not self._open or self._block.static:
+            return
+        entries = {index: edge[:2] for index, edge in segment.entries.items()}
+        ys = [window.edge[:2] for window in segment.y_windows]
+        state = edges_of(segment.state.tensors)
+        if segment.start == 0:
+            targets = {entries[index]: index for index in self._open}
+            self._open -= {targets[edge] for edge in _reached(ys, targets, segment)}
+            kept = {targets[edge] for edge in _reached(state, targets, segment)}
+            self.unreached, self._open = self._open - kept, self._open & kept
+        # From here on, any tensor of the state is taken to depend on all that are still open.
+        elif _reached(ys, entries.values(), segment, most=1):
+            self._open = set()
+        elif not _reached(state, entries.values(), segment, most=1):
+            self.unreached, self._open = self.unreached | self._open, set()
 
 
-def graft(handle: Tensor, values: Tensor) -> Tensor:
-    """Returns `values` with the history that `handle` holds."""
-    return _Graft.apply(handle, values.detach())
+def _reached(
+    roots: list[Edge], targets: Collection[Edge], segment: Segment, most: int | None = None
+) -> set[Edge]:
+    """Those of `targets` that lie under `roots`. The search is depth first, and stops at `most`."""
+    targets, pending, seen, found = set(targets), list(roots), {None}, set[Edge]()
+    while pending and len(found) < (most or len(targets)):
+        if (edge := pending.pop()) in targets:
+            found.add(edge)
+        elif (
+            edge[0] not in seen
+            and segment.ownership.owns(edge[0])
+            and not is_node_of(edge[0], Entry)
+        ):
+            seen.add(edge[0])
+            pending += edge[0].next_functions[::-1]
+    return found

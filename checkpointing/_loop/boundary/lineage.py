@@ -9,31 +9,12 @@ from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
-from ..._torch.graph import Node, edge_of, is_leaf_node, new_nodes, node_number
-from ..guards import Guard
-from ..loop import Loop
-from ..segment import Lineage, Segment
+from ..._torch.graph import Node, Ownership, edge_of, is_leaf_node, node_number
+from ..segment import Lineage
 
 
-class LineageTracker(Guard):
-    """`latest` is the lineage of the working state, with which the next segment is opened.
-
-    The initial state has none, since its history may be long. `AliasedGradients` searches that
-    history, and only if the body takes a gradient.
-    """
-
-    def __init__(self, loop: Loop) -> None:
-        self._loop = loop
-        self.latest: Lineage | None = None
-
-    def exit(self, segment: Segment) -> None:
-        # Static steps take no gradient that the first steps did not take.
-        needed = segment.stop != self._loop.axis.length and not self._loop.block.static
-        self.latest = lineage_of(segment.state.tensors, segment.opened_at) if needed else None
-
-
-def lineage_of(tensors: Sequence[Tensor], first_node: int = 0) -> Lineage | None:
-    """Lists parents before their children. None if the nodes from `first_node` on show no parent.
+def lineage_of(tensors: Sequence[Tensor], ownership: Ownership) -> Lineage | None:
+    """Lists parents before their children. None if the owned nodes show no parent.
 
     A set of tensors is written as an integer, with one bit for each index into `tensors`.
     """
@@ -41,8 +22,9 @@ def lineage_of(tensors: Sequence[Tensor], first_node: int = 0) -> Lineage | None
     if len(edges) < 2:
         return None
     if not any(is_leaf_node(node) for node, _ in edges.values()):
-        first_node = max(first_node, min(node_number(node) for node, _ in edges.values()))
-    nodes, _ = new_nodes(edges.values(), first_node, {None})
+        earliest = min(node_number(node) for node, _ in edges.values())
+        ownership = ownership._replace(first=max(ownership.first, earliest))
+    nodes, _ = ownership.walk(edges.values())
     bits = {edge: 1 << index for index, edge in edges.items()}
     ancestors: dict[Node, int] = {}  # The tensors that lie under each node.
     indirect: dict[Node, int] = {}  # Those of them that also lie under another of them.

@@ -1,21 +1,14 @@
-"""Guards watch a pass, to keep it faithful to the plain loop or to refuse with the reason."""
+"""Guards check a pass, and refuse or warn with the reason. They change nothing that it computes.
+
+A new check is a `Guard`, in the file for its subject. `lists.py` says which ones each pass runs.
+"""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any
 
 from torch import Tensor
 
-from ..graph_walk import Graph
-from ..segment import Segment
-
-
-class Steps(NamedTuple):
-    """What one call of the block has added to a segment. They end at `segment.stop`."""
-
-    start: int
-    surrogate_losses: list[Tensor]
-    ys: Sequence[Tensor] = ()  # Only a replay reports them.
-    graph: Graph = Graph()  # It is empty for steps that were not surveyed.
+from ..segment import Segment, Steps
 
 
 class Guard:
@@ -24,6 +17,15 @@ class Guard:
     def enter(self, segment: Segment) -> None:
         """The segment has been opened, and no step of it has run."""
 
+    def before_gradient(
+        self,
+        roots: Sequence[Any],
+        cotangents: Sequence[Tensor],
+        inputs: Sequence[Any],
+        create_graph: bool,
+    ) -> None:
+        """In the forward pass, the body is about to take a gradient with these arguments."""
+
     def after_steps(self, segment: Segment, steps: Steps) -> None:
         """The segment has been extended. This may happen several times."""
 
@@ -31,10 +33,10 @@ class Guard:
         """The segment is complete, and still has its state and its graph."""
 
     def after_release(self) -> None:
-        """The pass has let go of the segment, so only what the body itself keeps is still alive."""
+        """The forward pass has let go of the segment, so only what the body keeps is alive."""
 
     def finish(self) -> None:
         """The pass is over."""
 
     def before_backward(self) -> None:
-        """A backward is about to replay steps. This reaches the guards in `ForwardResult`."""
+        """A backward is about to replay steps. This reaches `Kept.checks`."""

@@ -18,8 +18,8 @@ from torch.autograd.graph import GradientEdge
 from ..._errors import CheckpointError
 from ..._torch.graph import Edge, backpropagate, edge_of, is_leaf_node, is_node_of, search
 from ..._torch.objects import tensor_hooks
-from ..boundary.captures import Captures
-from ..boundary.entry import REACHES_BACK, Boundary, Entry, History, Phase
+from ..boundary.entry import REACHES_BACK, Boundary, Entry, Phase
+from ..boundary.tracker import Boundaries
 from ..segment import Segment
 from . import Guard
 
@@ -36,18 +36,14 @@ _HOOKED = (
 )
 
 
-class AliasedGradients(Guard):
+class InnerGradients(Guard):
     """Follows the state tensors whose originals come from outside the loop, or have a hook."""
 
     def __init__(
-        self,
-        initial: Sequence[Tensor],
-        xs: Sequence[Tensor],
-        captures: Captures,
-        nearby: Mapping[int, Tensor],
-        history: History,
+        self, boundaries: Boundaries, xs: Sequence[Tensor], nearby: Mapping[int, Tensor]
     ) -> None:
-        self._captures, self._nearby, self._history = captures, nearby, history
+        self._captures, self._history = boundaries.captures, boundaries.history
+        self._nearby, initial = nearby, boundaries.initial.tensors
         # Between segments, these are keyed by the index in the state. The references are weak, or
         # a leaf that a step has made would stay alive and look captured.
         self._originals = {i: weakref.ref(t) for i, t in enumerate(initial) if t.requires_grad}
@@ -78,18 +74,17 @@ class AliasedGradients(Guard):
             if (ref := aliases.get((node, tensor.output_nr))) is not None:
                 self._originals[place] = ref
             elif tensor.requires_grad and (
-                node is None or is_node_of(node, Entry) or not segment.has_made(node)
+                node is None or is_node_of(node, Entry) or not segment.ownership.owns(node)
             ):
                 self._originals[place] = weakref.ref(tensor)
 
-    def check(
+    def before_gradient(
         self,
         roots: Sequence[Any],
         cotangents: Sequence[Tensor],
         inputs: Sequence[Any],
         create_graph: bool,
     ) -> None:
-        """Runs before each gradient that the body takes, with that call's arguments."""
         if not (self._aliases or self._hooked):
             return
         edges = [edge_of(t) for t in inputs if isinstance(t, Tensor) and t.grad_fn is not None]

@@ -6,47 +6,79 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ..._tensors import dense_part, finite
 from ..._tree import Nest
-from ..._verify.compare import Comparison, mismatch
-from ..._verify.fingerprint import Fingerprint, fingerprint, sketch_steps, view_of
-from ..._verify.reference import Reference, SurrogateTotals
-from ..._verify.sketch import derived, read_back
+from ..._verify.compare import Comparison, Fingerprint, mismatch
+from ..._verify.readback import Sketch, derived, read_back
+from ..._verify.sketch import sketch_dtype, sketch_steps
 from ..axis import Axis
 from ..loop import Loop
-from ..segment import Segment
-from . import Guard, Steps
-
-# Beside the activations of this many steps, two more copies of the state hardly count.
-_STEPS_THAT_DWARF_A_STATE = 16
+from ..segment import Segment, Steps
+from . import Guard
 
 
-class ReferenceTaker(Guard):
-    """Gathers the `Reference` during the forward pass."""
+class SurrogateTotals:
+    """The surrogate losses of a pass, summed so that the order of the steps does not matter."""
 
     def __init__(self) -> None:
-        self._surrogates = SurrogateTotals()
+        self.count = 0
+        self.sums: dict[tuple[torch.device, torch.dtype], Tensor] = {}
+
+    def add(self, losses: list[Tensor]) -> None:
+        self.count += len(losses)
+        for device, dtype in dict.fromkeys((loss.device, loss.dtype) for loss in losses):
+            alike = [
+                dense_part(loss) for loss in losses if (loss.device, loss.dtype) == (device, dtype)
+            ]
+            wide = torch.float64 if device.type == "cpu" else sketch_dtype(alike)
+            values = finite(torch.stack(alike).to(wide))
+            self._add((device, dtype), torch.stack([values, values.abs()]).sum(1))
+
+    def merge(self, other: "SurrogateTotals") -> None:
+        self.count += other.count
+        for key, pair in other.sums.items():
+            self._add(key, pair)
+
+    def totals(self) -> list[Tensor]:
+        """The losses as an enclosing loop sees them: one of each device and type."""
+        return [pair[0].to(dtype) for (_, dtype), pair in self.sums.items()]
+
+    def _add(self, key: tuple[torch.device, torch.dtype], pair: Tensor) -> None:
+        self.sums[key] = self.sums[key] + pair if key in self.sums else pair
+
+
+class ValueReference(Guard):
+    """Gathers what the replays of a loop must reproduce.
+
+    The tail is the last recording of the forward pass. Backward may reverse it without a replay,
+    and the replays must then end at `tail_start` and leave out `tail_surrogates`.
+    """
+
+    def __init__(self) -> None:
+        self.final: Fingerprint | None = None
+        self.ys: list[Sketch] = []  # For each leaf of `y`, a sketch of every step.
+        self.surrogates = SurrogateTotals()
         # Any recorded segment may turn out to be the tail, so these two describe the latest one.
-        self._latest_start: Fingerprint | None = None
-        self._latest_surrogates = SurrogateTotals()
+        self.tail_start: Fingerprint | None = None
+        self.tail_surrogates = SurrogateTotals()
 
     def enter(self, segment: Segment) -> None:
-        self._latest_start = fingerprint(segment.state) if segment.recorded else None
-        self._latest_surrogates = SurrogateTotals()
+        self.tail_start = Fingerprint.of(segment.state) if segment.recorded else None
+        self.tail_surrogates = SurrogateTotals()
 
     def after_steps(self, segment: Segment, steps: Steps) -> None:
-        self._latest_surrogates.add(steps.surrogate_losses)
+        self.tail_surrogates.add(steps.surrogate_losses)
 
     def exit(self, segment: Segment) -> None:
-        self._surrogates.merge(self._latest_surrogates)
+        self.surrogates.merge(self.tail_surrogates)
 
-    def reference(self, final: Nest, ys: Sequence[Tensor], axis: Axis, span: int) -> Reference:
+    def take_results(self, final: Nest, ys: Sequence[Tensor], axis: Axis, span: int) -> None:
         """There is room for the activations of `span` steps, and so for a copy of their `ys`."""
-        sketches = [sketch_steps(axis.with_steps(y), axis.dim, span) for y in ys]
-        tail = self._latest_start, self._latest_surrogates
-        return Reference(fingerprint(final), sketches, self._surrogates, *tail)
+        self.ys = [sketch_steps(axis.with_steps(y), axis.dim, span) for y in ys]
+        self.final = Fingerprint.of(final)
 
 
-class Verifier(Guard):
+class ValueVerifier(Guard):
     """Compares the recordings of one backward pass with the reference.
 
     Recordings are made from the last to the first. The last must end where the forward pass ended,
@@ -58,7 +90,7 @@ class Verifier(Guard):
         self,
         loop: Loop,
         length: int,
-        reference: Reference,
+        reference: ValueReference,
         rounding: torch.dtype | None,
         *,
         has_tail: bool = False,
@@ -72,18 +104,14 @@ class Verifier(Guard):
             self._surrogates.merge(reference.tail_surrogates)
 
     def enter(self, segment: Segment) -> None:
-        if segment.start == 0:  # No recording ends there.
-            return
-        settings = self._loop.settings
-        has_room = settings.memory_budget is None and settings.offload in ("cpu", None)
-        whole = has_room and len(segment.recorded) >= _STEPS_THAT_DWARF_A_STATE
-        self._start = fingerprint(segment.state, whole=whole)
+        if segment.start > 0:  # No recording ends at the start of the loop.
+            self._start = Fingerprint.of(segment.state)
 
     def after_steps(self, segment: Segment, steps: Steps) -> None:
         self.check_outputs(steps, segment.stop)
 
     def exit(self, segment: Segment) -> None:
-        self.check_end(view_of(segment.state), segment.start, segment.stop)
+        self.check_end(Fingerprint.of(segment.state), segment.start, segment.stop)
         self._expected_end, self._start = self._start, None
 
     def check_end(self, actual: Fingerprint, start: int, stop: int) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..._torch.objects import version, version_witness
+from ..._torch.objects import version, version_alias
 from ..._tree import Nest, flatten
 from ..._verify.compare import first_difference, mismatch
 from ..axis import Axis
@@ -49,8 +49,8 @@ class Lister(Stacker):
         if self.watching and self._has_storages:
             self.latest = [leaf.detach() for leaf in leaves]
             for number, (t, leaf) in enumerate(zip(nest.tensors, leaves), self._firsts[step]):
-                witness = t.detach() if leaf is t else version_witness(t)
-                self._watched.append((witness, version(t), number, None))
+                alias = t.detach() if leaf is t else version_alias(t)
+                self._watched.append((alias, version(t), number, None))
         return leaves
 
     def stack(self, ys: list[Tensor], carry: Any, start: int) -> list[Tensor]:

@@ -2,7 +2,7 @@
 
 import itertools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,11 +10,16 @@ from torch import Tensor
 
 from ..._errors import CheckpointError
 from ..._tensors import is_plain
-from ..._torch.objects import is_transformed, is_view, version, version_witness
-from ..._tree import Structure, flatten, tensors_in
+from ..._torch.objects import (
+    BATCH_SHAPE_ATTRIBUTES,
+    is_transformed,
+    is_view,
+    version,
+    version_alias,
+)
+from ..._tree import Part, Structure, flatten, tensors_in
 from ..._verify.compare import first_difference
 from ..axis import Axis
-from .batch_shapes import check_stackable, stacked
 
 # The two commonest structures of `y`. They are recognised by identity, without flattening.
 _TENSOR, _NOTHING = flatten(torch.empty(0, device="cpu")).structure, flatten(None).structure
@@ -77,12 +82,12 @@ class Stacker:
             leaves = self.leaves(y, step)
         number = step * len(leaves)
         for index, leaf in enumerate(leaves):
-            witness, storage = leaf, None
+            alias, storage = leaf, None
             if (self._may_be_slices or is_view(leaf)) and self._is_slice(leaf):
                 leaves[index], self._saw_slice = leaf.clone(), True
-                witness, storage = version_witness(leaf), weakref.ref(leaf.untyped_storage())
+                alias, storage = version_alias(leaf), weakref.ref(leaf.untyped_storage())
             if self.watching:
-                self._watched.append((witness, version(leaf), number + index, storage))
+                self._watched.append((alias, version(leaf), number + index, storage))
         self._may_be_slices = self._saw_slice
         return leaves
 
@@ -125,7 +130,7 @@ class Stacker:
         if self.structure is None:
             return None
         length = ys[0].shape[self.axis.dim] if ys else self.axis.length or 0
-        return stacked(self.structure, self.axis.dim, length).build(ys)
+        return _stacked(self.structure, self.axis.dim, length).build(ys)
 
     def finish(self) -> None:
         """Stops watching: a replay updates in place only what the forward pass did."""
@@ -147,7 +152,7 @@ class Stacker:
                     f"{structure.path('y', index)} of step {step} has shape {tuple(tensor.shape)}"
                 )
         self._slots = [(tensor.shape, tensor.device) for tensor in leaves]
-        check_stackable(structure, leaves, self.axis.dim)
+        _check_batch_shapes(structure, leaves, self.axis.dim)
         if len(structure.parts) == 1 and (leaves or structure.values()[0] is None):
             structure = _TENSOR if leaves else _NOTHING
         self.structure = structure
@@ -179,8 +184,8 @@ class Stacker:
                 )
 
     def _check_watched(self) -> None:
-        for witness, then, number, _ in self._watched:
-            if version(witness) != then:
+        for alias, then, number, _ in self._watched:
+            if version(alias) != then:
                 raise self._overwritten(number)
 
     def _overwritten(self, number: int) -> CheckpointError:
@@ -196,3 +201,37 @@ class Stacker:
 
 def _number_as_tensor(value: Any) -> Any:
     return torch.tensor(value) if isinstance(value, (bool, int, float, complex)) else value
+
+
+def _batch_shapes(structure: Structure) -> Iterator[tuple[int, str, torch.Size]]:
+    """The batch shapes that a distribution or a TensorDict stores beside its tensors.
+
+    Each comes with its index among the parts and the path of its owner.
+    """
+    if any(isinstance(value, torch.Size) for value in structure.values()):
+        for index, (path, part) in enumerate(structure.paths("y")):
+            owner, _, name = path.rpartition(".")
+            if name in BATCH_SHAPE_ATTRIBUTES and isinstance(part.detail, torch.Size):
+                yield index, owner, part.detail
+
+
+def _check_batch_shapes(structure: Structure, leaves: Sequence[Tensor], dim: int) -> None:
+    """Refuses an object whose tensors would no longer line up with each other once stacked."""
+    for _, owner, shape in _batch_shapes(structure):
+        for path, part in structure.leaves("y"):
+            if part.kind == "tensor" and path.startswith(f"{owner}."):
+                actual = leaves[part.detail].shape
+                if not 0 <= dim <= len(shape) or actual[: len(shape)] != shape:
+                    raise TypeError(
+                        f"the ys cannot be stacked along dim={dim}: {owner} has the batch shape "
+                        f"{tuple(shape)}, and {path} has shape {tuple(actual)}. Return its tensors "
+                        "as y, and build it from them after the loop."
+                    )
+
+
+def _stacked(structure: Structure, dim: int, length: int) -> Structure:
+    """The structure of `length` stacked `y`s."""
+    parts = list(structure.parts)
+    for index, _, shape in _batch_shapes(structure):
+        parts[index] = Part("value", torch.Size([*shape[:dim], length, *shape[dim:]]))
+    return Structure(tuple(parts))

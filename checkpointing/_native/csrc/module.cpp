@@ -2,6 +2,7 @@
 #include <pybind11/stl.h>
 #include <torch/csrc/Exceptions.h>
 
+#include "accesses.h"
 #include "observer.h"
 
 namespace checkpointing {
@@ -158,6 +159,17 @@ void bind_recorder(py::module_& module) {
           });
 }
 
+void bind_access_observer(py::module_& module) {
+  py::class_<AccessObserver> type(module, "AccessObserver", py::module_local());
+  type.def(py::init())
+      .def("start", &AccessObserver::start)
+      .def("stop", &AccessObserver::stop)
+      .def("forget", &AccessObserver::forget)
+      .def("ignore", &AccessObserver::ignore)
+      .def("note", &AccessObserver::note);
+  type.attr("is_neutral") = true;
+}
+
 // PyTorch's errors keep their own classes, such as `torch.OutOfMemoryError`.
 void translate_error(std::exception_ptr error) {
   try {
@@ -178,6 +190,7 @@ PYBIND11_MODULE(extension, module) {
   create_packed_type();
   bind_record(module);
   bind_recorder(module);
+  bind_access_observer(module);
   module.attr("NAME") = "native";
   module.def("has_callbacks", &has_callbacks);
   module.def("is_pool_installed", &is_pool_installed);

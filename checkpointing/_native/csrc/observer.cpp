@@ -39,18 +39,6 @@ struct Frame final : at::ObserverContext {
   std::optional<OpenCall> call;
 };
 
-c10::DispatchKeySet keys_of(c10::ArrayRef<c10::IValue> arguments) {
-  c10::DispatchKeySet keys;
-  for (const c10::IValue& argument : arguments) {
-    if (argument.isTensor()) {
-      keys = keys | argument.toTensor().key_set();
-    } else if (argument.isList() && !argument.isIntList()) {
-      keys = keys | keys_of(argument.toListRef());
-    }
-  }
-  return keys;
-}
-
 // PyTorch would log an exception from a callback and carry on.
 template <class Work>
 void with_gil_and_deferred_errors(Recorder& recorder, Work&& work) {
@@ -119,7 +107,7 @@ std::unique_ptr<at::ObserverContext> on_start(const at::RecordFunction& observed
   }
   // A boxed call, as TorchScript makes, shows the interpreter's whole stack.
   const auto arguments = observed.inputs().slice(observed.inputs().size() - op->arguments);
-  const auto keys = (keys_of(arguments) | local.included_) - local.excluded_;
+  const auto keys = dispatch_keys(arguments);
   if (op->dispatches_again(keys)) {
     return frame;
   }

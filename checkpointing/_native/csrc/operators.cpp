@@ -6,6 +6,26 @@
 #include <unordered_map>
 
 namespace checkpointing {
+namespace {
+
+c10::DispatchKeySet keys_of(c10::ArrayRef<c10::IValue> arguments) {
+  c10::DispatchKeySet keys;
+  for (const c10::IValue& argument : arguments) {
+    if (argument.isTensor()) {
+      keys = keys | argument.toTensor().key_set();
+    } else if (argument.isList() && !argument.isIntList()) {
+      keys = keys | keys_of(argument.toListRef());
+    }
+  }
+  return keys;
+}
+
+}  // namespace
+
+c10::DispatchKeySet dispatch_keys(c10::ArrayRef<c10::IValue> arguments) {
+  const auto local = c10::impl::tls_local_dispatch_key_set();
+  return (keys_of(arguments) | local.included_) - local.excluded_;
+}
 
 Operator::Operator(c10::OperatorHandle op, py::object python_facts)
     : handle(std::move(op)),
@@ -21,7 +41,9 @@ Operator::Operator(c10::OperatorHandle op, py::object python_facts)
       statistics(facts.attr("statistics").cast<std::vector<int>>()),
       training(facts.attr("training").cast<int>()),
       non_blocking(facts.attr("non_blocking").cast<int>()),
+      is_builtin(facts.attr("is_builtin").cast<bool>()),
       is_view(facts.attr("is_view").cast<bool>()),
+      reads_a_number(facts.attr("reads_a_number").cast<bool>()),
       overwrites(facts.attr("overwrites").cast<bool>()),
       gathers(facts.attr("gathers").cast<bool>()),
       scatters(facts.attr("scatters").cast<bool>()),
@@ -33,13 +55,18 @@ Operator::Operator(c10::OperatorHandle op, py::object python_facts)
       is_flagged(facts.attr("is_flagged").cast<bool>()),
       has_workspace(facts.attr("has_workspace").cast<bool>()) {}
 
-bool Operator::dispatches_again(c10::DispatchKeySet keys) const {
+bool Operator::unwraps(c10::DispatchKeySet keys) {
   using c10::DispatchKey;
   constexpr c10::DispatchKeySet kUnwrapping(
       {DispatchKey::Python, DispatchKey::FuncTorchDynamicLayerFrontMode,
        DispatchKey::FuncTorchDynamicLayerBackMode, DispatchKey::FuncTorchGradWrapper,
        DispatchKey::FuncTorchBatched, DispatchKey::Batched, DispatchKey::Functionalize});
-  if (keys.has_any(kUnwrapping)) {
+  return keys.has_any(kUnwrapping);
+}
+
+bool Operator::dispatches_again(c10::DispatchKeySet keys) const {
+  using c10::DispatchKey;
+  if (unwraps(keys)) {
     return true;
   }
   if (is_composite && !handle.hasKernelForDispatchKey(c10::highestPriorityBackendTypeId(keys))) {

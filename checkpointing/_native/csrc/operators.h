@@ -13,6 +13,8 @@ namespace checkpointing {
 struct Operator {
   Operator(c10::OperatorHandle handle, py::object facts);
 
+  // Whether a call with these dispatch keys goes to a mode, a subclass or a transform first.
+  static bool unwraps(c10::DispatchKeySet keys);
   // Whether a call with these dispatch keys only leads to other calls, which are observed in turn.
   bool dispatches_again(c10::DispatchKeySet keys) const;
 
@@ -29,7 +31,9 @@ struct Operator {
   std::vector<int> statistics;
   int training;
   int non_blocking;
+  bool is_builtin;
   bool is_view;
+  bool reads_a_number;
   bool overwrites;
   bool gathers;
   bool scatters;
@@ -41,6 +45,9 @@ struct Operator {
   bool is_flagged;
   bool has_workspace;
 };
+
+// The keys by which a call with those arguments is dispatched on this thread.
+c10::DispatchKeySet dispatch_keys(c10::ArrayRef<c10::IValue> arguments);
 
 // The operator that is being called, or null if this is a range or a custom Function. The result is
 // never freed. The caller need not hold the GIL.

@@ -6,10 +6,11 @@ no call is ever open while autograd saves a tensor.
 """
 
 from ..._torch.modes import dispatch_modes
+from .accesses import AccessObserver
 from .hooks import Recorder
 from .record import Counts
 
-__all__ = ["NAME", "Counts", "Recorder", "has_callbacks", "is_pool_installed"]
+__all__ = ["NAME", "AccessObserver", "Counts", "Recorder", "has_callbacks", "is_pool_installed"]
 
 NAME = "python"
 

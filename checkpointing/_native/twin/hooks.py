@@ -10,8 +10,9 @@ from torch import Tensor
 from ..._tensors import storage_behind
 from ..._torch import modes
 from ..._torch.dispatch import hidden_from_dynamo
+from ..._torch.functorch import has_dual_level
 from ..._torch.graph import is_saving_its_tensors, next_node_number, node_number
-from ..._torch.objects import is_in_a_dual_level, version
+from ..._torch.objects import version
 from .record import Counts
 from .recorder import Observer
 from .replay import Replay
@@ -88,7 +89,7 @@ class Recorder(Observer):
             return self._policy.pack_unusual(tensor, is_output, parts)
         with modes.without_function_modes(), modes.without_dispatch_modes():
             saved = self._saved_for(tensor) if self._is_open else None
-            if self._is_open and is_in_a_dual_level():
+            if self._is_open and has_dual_level():
                 self._policy.note_tangent(tensor)
             if is_output:  # A node must not hold its own output, which holds the node.
                 entry = SavedTensor(saved, tensor.detach(), None)

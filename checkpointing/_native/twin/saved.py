@@ -16,7 +16,7 @@ from torch import Tensor, UntypedStorage
 
 from ..._operators import Operator
 from ..._tensors import storage_behind, whole
-from ..._torch.objects import owners_of, version, version_witness_below_autograd
+from ..._torch.objects import owners_of, version, version_alias_below_autograd
 from .ledger import COPY_SITE
 from .record import Counts, Value, nothing
 from .views import View, view_of
@@ -265,7 +265,7 @@ class SavedStorages:
         else:
             entry.view = view_of(tensor)
             if entry.witness is None:
-                entry.witness = version_witness_below_autograd(tensor)
+                entry.witness = version_alias_below_autograd(tensor)
         return weakref.ref(tensor)
 
     def _take_sketch(self, saved: Saved, storage: UntypedStorage) -> bool:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..._tensors import whole
-from ..._torch.objects import version_witness_below_autograd, with_negative_bit
+from ..._torch.objects import version_alias_below_autograd, with_negative_bit
 
 
 class View(NamedTuple):
@@ -30,7 +30,7 @@ class View(NamedTuple):
 
 def versioned_base(tensor: Tensor) -> Tensor:
     """All of the tensor's storage as bytes, with the tensor's own version counter."""
-    base = version_witness_below_autograd(tensor)
+    base = version_alias_below_autograd(tensor)
     base.data = whole(tensor.untyped_storage())
     return base
 

@@ -7,7 +7,6 @@ import torch
 from torch import nn
 
 from checkpointing import CheckpointError, checkpoint, gradient_checkpointing, scan
-from checkpointing._loop.boundary.lineage import lineage_of
 from tests.fuzz.programs import Product
 from tests.oracle import (
     assert_same,
@@ -322,13 +321,6 @@ def test_inner_gradient_from_one_state_tensor_to_another_is_refused_at_a_cut(at)
     start = leaf(4)
     with pytest.raises(CheckpointError, match="reaches back"):
         gradient_checkpointing((0, start, start.cos()), body, 8, block_size=3)
-
-
-def test_a_chain_in_the_state_enters_with_one_edge_a_tensor():
-    chain = [leaf(4)]
-    for _ in range(50):
-        chain.append(chain[-1].sin() + chain[0])
-    assert lineage_of(chain[::-1]) == [([50], []), *(([i], [i + 1]) for i in range(49, -1, -1))]
 
 
 def test_inner_gradient_by_a_distant_ancestor_in_the_state_is_refused():

@@ -1,4 +1,4 @@
-"""The patches through which a `rematerialize` region sees what is no operator.
+"""The patches through which a region or a loop sees what is no operator.
 
 Each passes other threads' calls on unchanged.
 """
@@ -6,6 +6,7 @@ Each passes other threads' calls on unchanged.
 import contextlib
 import functools
 import sys
+import types
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -39,9 +40,20 @@ def _intercepted(patch: Patch, original: Callable[..., Any]) -> Callable[..., An
     def call(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling() or not (callbacks := patch.thread.callbacks):
             return original(*args, **kwargs)
-        return callbacks[-1](original, *args, **kwargs)
+        run = original
+        for callback in callbacks:
+            run = functools.partial(callback, run)
+        return run(*args, **kwargs)
 
     return functools.update_wrapper(call, original)
+
+
+def intercepted_builtin(frame: types.FrameType) -> Any:
+    """The native method that the program meant to call, if that frame is one of these patches."""
+    if frame.f_globals is not globals() or frame.f_code.co_name != "call":
+        return None
+    original, args = frame.f_locals["original"], frame.f_locals["args"]
+    return original.__get__(args[0]) if type(original) is types.MethodDescriptorType else None
 
 
 def _intercepting(module: str, kind: str, name: str) -> Patch:

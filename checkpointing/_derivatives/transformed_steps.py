@@ -1,0 +1,125 @@
+"""Replays a block of steps under `torch.func`, and checks it against its first run."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+from .._errors import CheckpointError
+from .._loop.scope import StepLog
+from .._torch.functorch import Results, in_grad_level, level_of, transforms, whole_batch
+from .._torch.graph import Ownership
+from .._torch.modes import without_modes
+from .._torch.objects import version
+from .._tree import Nest, flatten
+from .._verify.compare import Comparison, Fingerprint
+from .._verify.signature import Signature
+from .captures import CaptureMode
+from .steps import PureSteps, unobserved
+
+
+class Summary(NamedTuple):
+    """What a replay of the steps must reproduce."""
+
+    state: Fingerprint
+    ys: Fingerprint
+    signature: Signature  # That of the innermost level's graph, if that level is one of `grad`.
+
+    @classmethod
+    def of(cls, state: Nest, ys: list[Tensor], ownership: Ownership) -> "Summary":
+        tensors, signature = [*state.tensors, *ys], Signature(None)
+        if (flags := tracked(tensors)) is not None:
+            results = [t if flag else None for t, flag in zip(tensors, flags)]
+            signature = Signature.of(results, ownership)
+        with unobserved(), without_modes():
+            nests = state, flatten(ys, share=False)
+            plain = [nest._replace(tensors=list(map(whole_batch, nest.tensors))) for nest in nests]
+            return cls(Fingerprint.of(plain[0]), Fingerprint.of(plain[1]), signature)
+
+
+def tracked(tensors: Sequence[Tensor]) -> list[bool] | None:
+    """Which tensors the innermost transform differentiates. None unless it is reverse-mode."""
+    running = transforms()
+    if running[-1] != "Grad":
+        return None
+    return [level_of(tensor) == len(running) and tensor.requires_grad for tensor in tensors]
+
+
+@dataclass(kw_only=True)
+class TransformedSteps(PureSteps):
+    """Its first input is the marker (see `Call`).
+
+    The full list of results is the next state's tensors, the `ys`, and the given state's tensors
+    after any in-place updates. `returned` selects from it.
+    """
+
+    reached: set[int]  # The ids of the captured tensors that get a gradient.
+    written: set[int]  # The ids of the captured tensors that the steps update in place.
+    versions: list[tuple[Tensor, int]]
+    tracked: list[bool] | None
+    returned: list[int]
+    summary: Summary | None
+
+    def __call__(self, inputs: list[Tensor]) -> Results:
+        # The body may take a gradient itself, so it must find the same tensors differentiable.
+        if self.tracked is not None and tracked(inputs) != self.tracked:
+            return in_grad_level(self._replay, inputs, self.tracked)
+        return self._replay(inputs)
+
+    def _replay(self, inputs: list[Tensor]) -> Results:
+        if any(version(tensor) != then for tensor, then in self.versions):
+            raise CheckpointError(
+                "a tensor that the body reads has been updated in place since, so its steps cannot "
+                "be replayed. Update a clone of it, or carry it in the state."
+            )
+        ownership, (state, xs, proxies) = Ownership.from_now(), self.split(inputs[1:])
+        proxies |= {key: proxies[key].clone() for key in self.written}
+        with (
+            self._backward_pass(),
+            self.rewound(),
+            self.replay.modes(proxies, StepLog(), ()) as mode,
+        ):
+            captures = CaptureMode(self._refuse_other_tensors)
+            captures.allow([*inputs, *state, *proxies.values()])
+            with captures.active():
+                outcome = self.run(state, xs, mode)
+        if not all(captures.has_met(proxies[key]) for key in self.reached & proxies.keys()):
+            self._refuse_other_tensors()
+        if self.summary is not None:
+            self._compare(self.summary, Summary.of(outcome.state, outcome.ys, ownership))
+        results = [*outcome.state.tensors, *outcome.ys, *outcome.given]
+        return [results[index] for index in self.returned]
+
+    def _refuse_other_tensors(self) -> None:
+        raise CheckpointError(
+            f"the replay from step {self.steps.start} uses other tensors that require grad than "
+            "the forward pass did. The body fills a cache or keeps state of its own, or something "
+            "that it reads has been rebound since. Compute that tensor before the loop and bind it "
+            "to a variable, or carry it in the state."
+        )
+
+    @contextlib.contextmanager
+    def _backward_pass(self) -> Iterator[None]:
+        stack = contextlib.ExitStack()
+        try:
+            with unobserved():
+                stack.enter_context(self.replay.state.backward_pass())
+            yield
+        finally:
+            with unobserved():
+                stack.close()
+
+    def _compare(self, then: Summary, now: Summary) -> None:
+        start, stop = self.steps.start, self.steps.stop
+        comparison = Comparison(self.replay.state.contexts.rounding(has_convolution=True))
+        with unobserved(), without_modes():
+            comparison.states(then.state, now.state, start, stop)
+            comparison.states(then.ys, now.ys, start, stop, "ys")
+            comparison.finish()
+        then.signature.check(now.signature, start)
+
+
+def versions_of(tensors: Sequence[Tensor]) -> list[tuple[Tensor, int]]:
+    return [(tensor, version(tensor)) for tensor in tensors]

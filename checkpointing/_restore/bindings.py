@@ -1,0 +1,136 @@
+"""Remembers which object a name is bound to: a closure's variable, a global or an attribute."""
+
+import contextlib
+import types
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._storage import duplicate
+from .._tensors import SMALL, nbytes
+from .._torch.functorch import is_wrapped
+from .._torch.objects import version
+from .._tree.named import Variable
+
+UNBOUND = object()
+
+
+class WithoutGraph(NamedTuple):
+    """Stands for a tensor that has a graph, without keeping that graph alive.
+
+    If the loop's gradient depends on the tensor, the loop's node keeps it alive. If not, a replay
+    needs at most its `values`.
+    """
+
+    tensor: weakref.ref[Tensor]
+    values: Tensor | None
+
+
+def hold(value: Any) -> Any:
+    """What a snapshot keeps in place of `value`."""
+    if not issubclass(type(value), Tensor):
+        return value
+    if is_wrapped(value):  # Its values end with its transform.
+        return WithoutGraph(weakref.ref(value), None)
+    return value if value.grad_fn is None else WithoutGraph(weakref.ref(value), value.detach())
+
+
+class Assigned:
+    """A copy of a tensor that a step has assigned, and that later steps may update in place."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._copy = duplicate(tensor)
+        self._original, self._version = weakref.ref(tensor), version(tensor)
+
+    def is_copy_of(self, tensor: Tensor) -> bool:
+        if self._original() is not tensor or version(tensor) != self._version:
+            return False
+        return nbytes([tensor]) > SMALL or (tensor.is_cpu and torch.equal(tensor, self._copy))
+
+    def fresh(self) -> Tensor:
+        tensor = duplicate(self._copy)
+        self._original, self._version = weakref.ref(tensor), version(tensor)
+        return tensor
+
+
+def value_held(held: Any) -> Any:
+    if type(held) is Assigned:
+        return held.fresh()
+    if type(held) is not WithoutGraph:
+        return held
+    if (tensor := held.tensor()) is not None:
+        return tensor
+    return UNBOUND if held.values is None else held.values.detach().requires_grad_()
+
+
+def holds(held: Any, value: Any) -> bool:
+    if type(held) is WithoutGraph:
+        return value is not None and held.tensor() is value
+    return held is value
+
+
+class Variables:
+    """The closure variables and globals that a body reads, and that the caller may rebind later.
+
+    One that the body itself assigns to is left alone: it is a side effect, such as a counter.
+    """
+
+    def __init__(self) -> None:
+        self._first: dict[tuple[int, str], tuple[Variable, Any]] = {}
+        self._assigned: set[str] = set()
+
+    def add(self, variables: Iterable[Variable], assigned: set[str]) -> None:
+        self._assigned |= assigned
+        for variable in variables:
+            key = id(variable.home), variable.name
+            if key not in self._first and (value := _get(variable)) is not UNBOUND:
+                self._first[key] = variable, hold(value)
+
+    def finish(self) -> None:
+        self._first = {
+            key: (variable, held)
+            for key, (variable, held) in self._first.items()
+            if variable.name not in self._assigned and holds(held, _get(variable))
+        }
+
+    @contextlib.contextmanager
+    def as_before(self) -> Iterator[None]:
+        swapped = [
+            (variable, value_held(held), now)
+            for variable, held in self._first.values()
+            if not holds(held, now := _get(variable))
+        ]
+        try:
+            for variable, then, _ in swapped:
+                _set(variable, then)
+            yield
+        finally:
+            for variable, then, now in swapped:
+                if _get(variable) is then:  # Otherwise another thread has assigned to it meanwhile.
+                    _set(variable, now)
+
+
+def _get(variable: Variable) -> Any:
+    name, home = variable
+    if type(home) is not types.CellType:
+        return home.get(name, UNBOUND)
+    try:
+        return home.cell_contents
+    except ValueError:
+        return UNBOUND
+
+
+def _set(variable: Variable, value: Any) -> None:
+    name, home = variable
+    if type(home) is types.CellType:
+        if value is UNBOUND:
+            del home.cell_contents
+        else:
+            home.cell_contents = value
+    elif value is UNBOUND:
+        del home[name]
+    else:
+        home[name] = value
