@@ -1,6 +1,7 @@
 """Saves the storages from outside the loop that its steps write to, as the observer sees them."""
 
 import contextlib
+import functools
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -66,8 +67,7 @@ class Writes(Saver):
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
         """Shows the observer what is no operator: NumPy, raw pointers and compiled code."""
-        from .._torch import foreign_patches as patches
-
+        patches = _foreign_patches()
         with contextlib.ExitStack() as stack:
             for patch, callback in (
                 (patches.numpy_calls, self._give_pointer),
@@ -204,3 +204,12 @@ class Writes(Saver):
             return run(graph, inputs)
         finally:
             self._is_observing = True
+
+
+@functools.cache
+def _foreign_patches() -> Any:
+    """These use private names of PyTorch's as they are imported."""
+    from .._torch import dispatch, foreign_patches
+
+    dispatch.hidden_from_dynamo(Writes._before_access)  # A compiled module's operators call it.
+    return foreign_patches

@@ -1,6 +1,5 @@
 import functools
 import itertools
-import operator
 import random
 from unittest import mock
 
@@ -169,18 +168,22 @@ def test_nothing_of_the_callers_changes(inner, fails):
     assert len(fired) == 2
 
 
-def test_large_captured_tensor_is_preserved_or_reported():
+@pytest.mark.parametrize("write", ["add_", "fill_"])
+def test_large_captured_tensor_is_restored(write):
     w, total = weight(), zeros(100)
-    increment = operator.methodcaller("add_", 1)  # The body's own code shows no write.
 
     def body(h):
-        increment(total)
+        getattr(total, write)(1)
         return h @ w
 
-    profile(body, zeros(), preserve=[total])
+    profile(body, zeros())
     assert not total.any()
+
+
+def test_a_write_that_cannot_be_undone_is_reported():
+    w, total = weight(), torch.ones(4).to_sparse()
     with pytest.warns(UserWarning, match="not restored") as caught:
-        profile(body, zeros())
+        profile(lambda h: (total.mul_(2), h @ w)[1], zeros())
     assert caught[0].filename == __file__
 
 
