@@ -8,19 +8,27 @@ from torch import Tensor, nn
 
 from ._torch.functorch import layers
 from ._torch.modes import without_function_modes
-from ._torch.objects import base_of, dispatches_in_python, has_no_memory, is_lazy_zero, sparse_parts
+from ._torch.objects import (
+    base_of,
+    dispatches_in_python,
+    has_no_memory,
+    is_lazy_zero,
+    is_under_torch_func,
+    sparse_parts,
+)
 
 SMALL = 1 << 16  # Up to this many bytes, a copy costs less than finding out whether it is needed.
 _LARGE = 1 << 20
+_ORDINARY = (Tensor, nn.Parameter)
 
 
 def is_plain(tensor: Any) -> bool:
     """Whether it is an ordinary tensor: of no subclass, and a strided window on one storage."""
-    return type(tensor) in (Tensor, nn.Parameter) and _is_a_window(tensor)
-
-
-def _is_a_window(tensor: Tensor) -> bool:
-    return tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
+    return (
+        type(tensor) in _ORDINARY
+        and tensor.layout is torch.strided
+        and not (tensor.is_nested or tensor.is_quantized)
+    )
 
 
 def is_weight(tensor: Tensor) -> bool:
@@ -36,11 +44,13 @@ def storage_behind(tensor: Tensor) -> torch.UntypedStorage | None:
         storage = tensor.untyped_storage()
     except RuntimeError:
         return None
-    return storage if _is_a_window(tensor) and not has_no_memory(tensor) else None
+    return None if has_no_memory(tensor) or tensor.is_nested or tensor.is_quantized else storage
 
 
 def storage_of(tensor: Tensor) -> torch.UntypedStorage:
     """The storage that holds most of any tensor's bytes, also under `torch.func`."""
+    if not is_under_torch_func() and is_plain(tensor):
+        return tensor.untyped_storage()
     inner = layers(tensor)[-1]
     with without_function_modes():
         return (inner if is_plain(inner) else dense_part(inner.detach())).untyped_storage()

@@ -52,15 +52,16 @@ def run_region(
     settings: Settings,
     node: type[LoopNode] = LoopNode,
 ) -> Any:
-    pending = [(args, kwargs)]  # The forward pass takes this, so that the loop does not keep it.
+    # The forward pass takes this, so that the loop does not keep it.
+    pending = [(args, kwargs or None)]
     write_backs: list[Callable[[], object]] = []
 
     def step(arguments: Any, _: None) -> tuple[Any, None]:
         if not pending or arguments[0] is pending[0][0]:
-            return fn(*arguments[0], **arguments[1]), None
+            return fn(*arguments[0], **arguments[1] or {}), None
         copies: list[Any] = []
         before = flatten(arguments, open_modules=False, containers=copies)
-        result = fn(*arguments[0], **arguments[1])
+        result = fn(*arguments[0], **arguments[1] or {})
         write_backs.extend(_write_backs(pending.pop(), arguments, before, copies))
         return result, None
 
@@ -82,7 +83,7 @@ def _write_backs(
 
     `changed` is the copy of `given`. It was `before`, with the containers `copies`, at the start.
     """
-    if len(copies) == 1:  # There is only the dict of keyword arguments.
+    if len(copies) == bool(given[1]):  # There is at most the dict of keyword arguments.
         return
     now: list[Any] = []
     after = flatten(changed, open_modules=False, containers=now)

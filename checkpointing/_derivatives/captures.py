@@ -66,7 +66,8 @@ class CaptureMode(TorchFunctionMode):
             raise refusal(f"calls {name}", "Use an autograd Function")
         given = [*args, *kwargs.values()] if kwargs else args
         self._meet_all(given)
-        self._back_up(written_by_function(name, args, kwargs or {}))
+        if written := written_by_function(name, args, kwargs or {}):
+            self._back_up(written)
         result = func(*args, **(kwargs or {}))
         self._meet_all([result], are_results=True)
         return result
@@ -119,7 +120,7 @@ class CaptureMode(TorchFunctionMode):
 
     def has_made(self, tensor: Tensor) -> bool:
         """Whether these steps have given it a node, at any level."""
-        return any(self.ownership.owns(layer.grad_fn) for layer in layers(tensor))
+        return any(map(self.ownership.owns, [layer.grad_fn for layer in layers(tensor)]))
 
     def captured(self) -> list[tuple[Tensor, Tensor | None]]:
         """Each with a copy from before the steps, if they wrote to it. Drop their graph first."""

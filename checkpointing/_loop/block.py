@@ -80,7 +80,7 @@ class Block:
         ys: list[Tensor] = []
         stacker.begin()
         if walker is not None:
-            walker.begin(carry)
+            walker.begin(start, carry)
         for step, x in enumerate(slices, start):
             result = step_fn(carry, x)
             if not isinstance(result, (tuple, list)) or len(result) != 2:

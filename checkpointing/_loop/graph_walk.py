@@ -1,10 +1,12 @@
 """Walks the graph of each step as soon as the step has run."""
 
+import functools
 from collections.abc import Collection, Container, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from .. import _native
 from .._torch.graph import (
     Edge,
     Node,
@@ -12,6 +14,7 @@ from .._torch.graph import (
     cast_node_type,
     edge_of,
     next_node_number,
+    node_number,
 )
 from .._torch.objects import is_view
 from .._tree import tensors_in
@@ -55,18 +58,27 @@ class Walks:
         self.has_convolution = False
         self.keeps_nodes = False  # Whether a `Graph` has the nodes of every step.
         self.shapes: dict[Any, int | None] = {}  # By the trace of the walk, which is cheap to take.
+        self._newest_foreign = 0, -1  # How many `foreign` there were, and their highest number.
+
+    def has_only_older(self, number: int) -> bool:
+        """Whether all `foreign` nodes are numbered below that, so that numbers alone tell them."""
+        if self._newest_foreign[1] < number and self._newest_foreign[0] != len(self.foreign):
+            self._newest_foreign = len(self.foreign), max(map(node_number, self.foreign))
+        return self._newest_foreign[1] < number
 
 
 class GraphWalker:
     """Gathers the `Graph` of one segment's steps. A `Block` calls `begin` and `after_step`.
 
-    Most steps are like the one before them. Those cost only the walk and one comparison.
+    Most steps are like the one before them. The extension sees that, and those are not walked.
     """
 
     def __init__(self, walks: Walks, ownership: Ownership) -> None:
         self.count = 0  # The number of steps since the last `take`.
         self._walks, self._ownership, self._first = walks, ownership, ownership.first
         self._cast: Any = cast_node_type()
+        self._next_step = -1
+        self._is_settled = False  # Whether a step like the latest would add nothing to the `Graph`.
         self._previous: Any = None
         self._carried: list[Edge] = []
         self._had_views = False
@@ -75,14 +87,31 @@ class GraphWalker:
         self._y_exits: list[Edge] = []
         self._steps: list[StepGraph] = []
 
-    def begin(self, carry: Any) -> None:
-        """The steps of one call are about to run."""
-        self._had_views = any(map(is_view, tensors_in(carry)))
-        self._previous, self._first = None, next_node_number()
+    @functools.cached_property
+    def _finder(self) -> Any:
+        return _native.implementation().RepeatFinder(self._ownership.first, self._cast.__name__)
 
-    def after_step(self, step: int, carry: Any, ys: Sequence[Tensor]) -> None:
-        """This is the package's hottest loop, so it calls no helper for the step's own nodes."""
-        state = tensors_in(carry)
+    def begin(self, start: int, carry: Any) -> None:
+        """The steps of one call are about to run."""
+        if start != self._next_step:  # Otherwise it goes on from the step that it saw last.
+            self._had_views = any(map(is_view, tensors_in(carry)))
+            self._previous, self._is_settled = None, False
+        self._is_settled = self._is_settled and self._walks.has_only_older(self._ownership.first)
+        self._first = next_node_number()
+
+    def after_step(self, step: int, carry: Any, ys: list[Tensor]) -> None:
+        state, walks = tensors_in(carry), self._walks
+        is_probed = step & (step - 1) == 0 if walks.probed is None else step in walks.probed
+        is_repeat = self._is_settled and self._finder.repeats(state + ys, self._first)
+        if not is_repeat or is_probed or walks.log.inner_shapes:
+            was_settled = self._is_settled
+            self._walk(step, state, ys, is_probed)
+            if self._is_settled and not was_settled:  # The next step is compared with this one.
+                self._finder.repeats(state + ys, self._first)
+        self._first, self._next_step, self.count = next_node_number(), step + 1, self.count + 1
+
+    def _walk(self, step: int, state: list[Tensor], ys: list[Tensor], is_probed: bool) -> None:
+        """Without the extension this is the hottest loop, so it calls no helper for most nodes."""
         roots = [
             (node, tensor.output_nr) if (node := tensor.grad_fn) is not None else _leaf_edge(tensor)
             for tensor in (*state, *ys)
@@ -111,7 +140,6 @@ class GraphWalker:
                         exits.append(outside)
         inner = walks.log.take_inner_shapes() if walks.log.inner_shapes else ()
         seen = trace, inner, self._had_views, state_exits, y_exits, self._carried
-        is_probed = step & (step - 1) == 0 if walks.probed is None else step in walks.probed
         is_described = seen != self._previous or is_probed
         if is_described or walks.keeps_nodes:
             nodes = list(numbers)[1:]
@@ -122,19 +150,20 @@ class GraphWalker:
             self._y_exits += y_exits
             key = tuple(trace), tuple(inner), self._had_views
             self._describe(step, key, roots, nodes, state_exits + y_exits, is_probed)
-        self._carried, self._had_views = [], False
+        given, self._carried, self._had_views = (self._carried, self._had_views), [], False
         for tensor, root in zip(state, roots):
             self._had_views |= is_view(tensor)
             may_be_outside = root[0] not in numbers or type(root[0]) is cast
             if may_be_outside and (outside := self._outside(root)):
                 self._carried.append(outside)
-        self._first, self.count = last, self.count + 1
+        is_alike = not (inner or walks.keeps_nodes) and given == (self._carried, self._had_views)
+        self._is_settled = is_alike and not is_described and walks.has_only_older(opened_at)
 
     def take(self) -> Graph:
         """What is new since the last call."""
         graph = Graph(self._nodes, self._state_exits, self._y_exits, self._steps)
         self._nodes, self._state_exits, self._y_exits, self._steps = [], [], [], []
-        self._previous, self.count = None, 0
+        self._next_step, self.count = -1, 0
         return graph
 
     def _outside(self, edge: Edge) -> Edge | None:

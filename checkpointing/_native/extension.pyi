@@ -208,6 +208,15 @@ class AccessObserver:
     def note(self, tensor: Tensor, reads: bool, writes: bool, /) -> None:
         """Announces an access that is no operator."""
 
+class RepeatFinder:
+    """Tells quickly whether a step has built the graph of the step before it. It may miss that."""
+
+    def __init__(self, opened_at: int, cast: str, /) -> None:
+        """The segment's nodes are numbered from `opened_at` on. `cast` names the node of a cast."""
+
+    def repeats(self, results: list[Tensor], first: int, /) -> bool:
+        """`results` are the step's, and its own nodes are numbered from `first` on."""
+
 def has_callbacks() -> bool:
     """Whether anything observes this thread's operators."""
 

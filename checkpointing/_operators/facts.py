@@ -118,7 +118,13 @@ def flat_results(returned: Any) -> list[Any]:
 
 def tensors_among(items: Any) -> list[Tensor]:
     """The tensors among a call's arguments or results."""
-    return [item for item in flat_results(items) if isinstance(item, Tensor)]
+    tensors = []
+    for item in items if isinstance(items, (tuple, list)) else (items,):
+        if isinstance(item, Tensor):
+            tensors.append(item)
+        elif isinstance(item, (tuple, list)):
+            tensors += tensors_among(item)
+    return tensors
 
 
 def has_statistics(name: str) -> bool:
@@ -128,7 +134,7 @@ def has_statistics(name: str) -> bool:
 
 def written_by_function(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
     """What a torch function may write to. It has no schema, so this follows PyTorch's naming."""
-    if name in _ASSIGNMENTS or (name.endswith("_") and not name.endswith("__")):
+    if name in _ASSIGNMENTS or (name[-1:] == "_" and name[-2:] != "__"):
         return tensors_among(args[:1])
     if "_norm" in name and has_statistics(name):
         return [t for t in tensors_among([*args, *kwargs.values()]) if not has_graph(t)]

@@ -92,21 +92,19 @@ class ModuleSaver(Saver):
         """Learns which attributes the forward pass has made, for a replay to make them again."""
         if (module := self.module()) is not None:
             # A weight that a step has made must get the gradient, so a replay makes no other.
-            tables = vars(module), module_tables(module)[0]
-            for table, first in zip(tables, self.baseline[:2]):
-                first.update(
-                    {
-                        n: v
-                        for n, v in table.items()
-                        if _is_weight(v)
-                        and first.get(n) is None
-                        and (n in first or n not in self.baseline.names)
-                    }
-                )
-            self._added_buffers = module_tables(module)[1].keys() - self.baseline.buffers.keys()
-            self._added = (
-                vars(module).keys() - self.baseline.names - self.baseline.attributes.keys()
+            own, (parameters, buffers, _), first = (
+                vars(module),
+                module_tables(module),
+                self.baseline,
             )
+            added = own.keys() - first.names
+            for table, then in (own, first.attributes), (parameters, first.parameters):
+                unbound = [name for name, value in then.items() if value is None]
+                for name in (*unbound, *(added if table is own else table.keys() - then.keys())):
+                    if _is_weight(table.get(name)):
+                        then[name] = table[name]
+            self._added_buffers = buffers.keys() - first.buffers.keys()
+            self._added = added - first.attributes.keys()
         return True
 
     def forward_hooks(self) -> list[Any]:
@@ -145,6 +143,8 @@ class ModuleSaver(Saver):
         for name, value in table.items():
             if type(value) in SCALARS:
                 kept[name] = value
+            elif name in MODULE_PLUMBING:
+                continue
             elif holds(first.get(name), value):
                 kept[name] = first[name]
             elif not issubclass(type(value), Tensor):

@@ -134,7 +134,7 @@ class Registry:
         if not is_plain(tensor) or not tensor.is_leaf or tensor.is_meta or tensor.is_inference():
             return []
         self._hold_weakly(tensor, saver := TensorSaver(tensor))
-        self._on_storages[storage_address(tensor)] = id(tensor)
+        self._on_storages[saver.address] = id(tensor)
         # The caller may change a constant before backward, and a small one costs little to keep.
         is_weight = tensor.requires_grad or isinstance(tensor, nn.Parameter)
         return [

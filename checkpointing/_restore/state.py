@@ -64,7 +64,8 @@ class _OnDemand:
         return savers if known is not None and known() is module else None
 
     def value_at(self, time: int, saver: Saver) -> Any:
-        history = self.history.get(saver, ())
+        if not (history := self.history.get(saver)):
+            return saver.baseline
         count = bisect.bisect_right(history, time, key=lambda entry: entry[0])
         return history[count - 1][1] if count else saver.baseline
 

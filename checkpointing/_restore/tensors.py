@@ -31,6 +31,7 @@ class TensorSaver(Saver):
         # Snapshots share this object until there is a copy, so that they all get the first one.
         self.baseline = self._last = _Value(version(tensor))
         self._memory: Tensor | None = tensor.data  # An assignment leaves the old values here.
+        self.address = storage_address(tensor)  # That of `_memory`.
         self._grad = _grad_mark(tensor)
         self._is_written = self._accumulates = False
 
@@ -62,8 +63,9 @@ class TensorSaver(Saver):
         return self.is_copied or self._accumulates
 
     def save(self, live: bool = False) -> _Value:
-        self.settle()
-        if (tensor := self._readable()) is None:
+        if self._memory is not None:
+            self.settle()
+        if not (self.is_copied or self._accumulates) or (tensor := self._readable()) is None:
             return self._last
         if self.is_copied and not _holds(tensor, self._last):
             self._last = _Value(version(tensor), tensor.detach().clone())
@@ -72,7 +74,7 @@ class TensorSaver(Saver):
         return dataclasses.replace(self._last, grad=tensor.grad) if is_with_grad else self._last
 
     def load(self, saved: _Value) -> None:
-        if (tensor := self._readable()) is None:
+        if (saved.copy is None and not self._accumulates) or (tensor := self._readable()) is None:
             return
         if self._accumulates:  # The body calls `backward`, and that must count only once.
             tensor.grad = saved.grad
@@ -88,12 +90,12 @@ class TensorSaver(Saver):
 
     def _notice_assignment(self, tensor: Tensor) -> None:
         old = self._memory
-        if old is None or storage_address(old) == storage_address(tensor):
+        if old is None or self.address == storage_address(tensor):
             return
         # A weight that is swapped or partitioned only moves, and the replay's hooks move it again.
         is_away = any(not t.numel() or is_freed(t) for t in (old, tensor))
         if is_away or old.device != tensor.device or _same(old, tensor.detach()):
-            self._memory = tensor.data
+            self._memory, self.address = tensor.data, storage_address(tensor)
         else:
             self.baseline.copy, self._memory, self._is_written = old, None, True
 

@@ -14,6 +14,8 @@ from .._operators import tensors_among
 from .._tensors import is_taken_for_constant, storage_behind
 from .._torch.functorch import layers
 from .._torch.modes import without_dispatch_modes, without_function_modes, without_modes
+from .._torch.objects import storage_address
+from .._torch.patching import Listener
 from .._tree import tensors_in
 from .savers import Saver
 from .storages import StorageSaver
@@ -36,8 +38,10 @@ class Writes(Saver):
         self._observer = _native.implementation().AccessObserver()
         self._is_saved_otherwise, self._keeps_all = is_saved_otherwise, keeps_all
         self._is_observing = self._is_finished = False
-        self._savers = weakref.WeakKeyDictionary[UntypedStorage, StorageSaver]()
-        self._read = weakref.WeakSet[UntypedStorage]()
+        self._savers: weakref.WeakKeyDictionary[UntypedStorage, StorageSaver]
+        self._savers = weakref.WeakKeyDictionary()
+        # The addresses of the storages that steps have read. A stale one costs only a copy.
+        self._read: set[int | None] = set()
         self._of_first_step: list[StorageSaver] | None = None
         self._loaded: Mapping[StorageSaver, Any] = {}
         self._rewound: set[StorageSaver] = set()  # These have been rewound since the last `load`.
@@ -67,17 +71,22 @@ class Writes(Saver):
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
         """Shows the observer what is no operator: NumPy, raw pointers and compiled code."""
-        patches = _foreign_patches()
-        with contextlib.ExitStack() as stack:
-            for patch, callback in (
+        patches, listeners = _foreign_patches(), list[Listener]()
+        if self._savers or not self._is_finished:
+            listeners += [
                 (patches.numpy_calls, self._give_pointer),
                 (patches.pointer_calls, self._give_pointer),
                 (patches.version_raises, self._raise_versions),
-                (patches.inductor_calls, self._call_graph),
-            ):
-                if patch.module in sys.modules and (self._savers or not self._is_finished):
-                    stack.enter_context(patch.listening(callback))
+            ]
+            if patches.inductor_calls.module in sys.modules:
+                listeners.append((patches.inductor_calls, self._call_graph))
+        try:
+            for patch, callback in listeners:
+                patch.listen(callback)
             yield
+        finally:
+            for patch, callback in listeners:
+                patch.stop_listening(callback)
 
     def settle(self) -> None:
         if self._of_first_step is None:
@@ -95,6 +104,8 @@ class Writes(Saver):
         if live:
             return _LIVE
         self._observer.forget()
+        if not self._savers:
+            return self.baseline
         savers = self._rewound if self._is_finished else self._savers.values()
         saved = {saver: saver.save() for saver in savers}
         with without_modes():
@@ -106,6 +117,8 @@ class Writes(Saver):
     def load(self, saved: Any) -> None:
         self._observer.forget()
         self._loaded, self._rewound = {} if saved is _LIVE else saved, set()
+        if not (self._savers or self._displaced):
+            return
         with without_modes():
             if saved is _LIVE:
                 self._put_back([saver for saver in self._displaced if saver.is_read])
@@ -148,11 +161,15 @@ class Writes(Saver):
             saver.load(self._loaded.get(saver, saver.baseline))
 
     def _before_access(self, tensor: Tensor, reads: bool, writes: bool) -> None:
+        if not writes:
+            self._read.add(storage_address(tensor))
+            if not self._savers:
+                return
         with without_function_modes(), without_dispatch_modes():
             if (storage := storage_behind(tensor)) is None:
                 return
             if (saver := self._savers.get(storage)) is None:
-                if self._is_finished or (saver := self._meet(tensor, reads, writes)) is None:
+                if self._is_finished or not writes or (saver := self._meet(tensor, reads)) is None:
                     return
             elif self._is_finished:
                 self._rewind(saver)
@@ -161,12 +178,9 @@ class Writes(Saver):
             if writes:
                 saver.before_write(tensor)
 
-    def _meet(self, tensor: Tensor, reads: bool, writes: bool) -> StorageSaver | None:
+    def _meet(self, tensor: Tensor, reads: bool) -> StorageSaver | None:
         storage = tensor.untyped_storage()
-        if not writes:
-            self._read.add(storage)
-            return None
-        matters = reads or self._keeps_all or storage in self._read
+        matters = reads or self._keeps_all or storage_address(tensor) in self._read
         # A tensor with a graph is a step's own, or else the write to it is refused in backward.
         if tensor.grad_fn is not None or self._is_saved_otherwise(tensor, matters):
             return None

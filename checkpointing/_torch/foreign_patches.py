@@ -63,10 +63,12 @@ def _intercepting(module: str, kind: str, name: str) -> Patch:
         owner = getattr(sys.modules[module], kind)
         original = getattr(owner, name)
         if name in vars(owner):
-            replace(undo, owner, name, original, _intercepted(patch, original))
+            replace(undo, owner, name, original, intercepted(original))
         else:
-            override(undo, owner, name, _intercepted(patch, original))
+            override(undo, owner, name, intercepted(original))
 
+    # Each loop installs these anew.
+    intercepted = functools.lru_cache(1)(lambda original: _intercepted(patch, original))
     patch = Patch(install, module)
     return patch
 

@@ -41,8 +41,8 @@ def is_wrapped(tensor: Tensor) -> bool:
 def layers(tensor: Tensor) -> list[Tensor]:
     """`tensor` and all that it wraps, down to a plain tensor. Each may have a graph of its own."""
     found = [tensor]
-    while is_wrapped(found[-1]):
-        found.append(_native.get_unwrapped(found[-1]))
+    while _native.is_functorch_wrapped_tensor(tensor):
+        found.append(tensor := _native.get_unwrapped(tensor))
     return found
 
 

@@ -80,8 +80,9 @@ class Ownership(NamedTuple):
         return cls(next_node_number(), foreign)
 
     def owns(self, node: Node) -> bool:
-        is_recent = node is not None and self.first <= node._sequence_nr() < next_node_number()
-        return is_recent and node not in self.foreign
+        if node is None or (number := node._sequence_nr()) < self.first:
+            return False
+        return number < next_node_number() and node not in self.foreign
 
     def walk(
         self, roots: Iterable[Edge], seen: set[Node] | None = None

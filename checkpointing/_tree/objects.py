@@ -105,7 +105,7 @@ def is_wider(item: Any, widest: int) -> bool:
 
 def reachable(
     roots: Iterable[Any],
-    widest: int = sys.maxsize,
+    widest: int | None = None,
     open_up: Callable[[Any], Iterable[Any]] = parts,
     more: Callable[[], Iterable[Any]] = tuple,
 ) -> Iterator[Found]:
@@ -126,8 +126,8 @@ def reachable(
                     continue
                 seen[id(item)] = item
                 yield (found := Found(item, parent))
-                if not is_wider(item, widest):
-                    queue.append((found, open_up(item)))
+                if not (widest and is_wider(item, widest)) and (inside := open_up(item)):
+                    queue.append((found, inside))
         if len(seen) > count:
             queue.append((None, more()))
 

@@ -4,6 +4,7 @@
 
 #include "accesses.h"
 #include "observer.h"
+#include "repeats.h"
 
 namespace checkpointing {
 namespace {
@@ -159,7 +160,10 @@ void bind_recorder(py::module_& module) {
           });
 }
 
-void bind_access_observer(py::module_& module) {
+void bind_loop_helpers(py::module_& module) {
+  py::class_<RepeatFinder>(module, "RepeatFinder", py::module_local())
+      .def(py::init<uint64_t, std::string>())
+      .def("repeats", &RepeatFinder::repeats);
   py::class_<AccessObserver> type(module, "AccessObserver", py::module_local());
   type.def(py::init())
       .def("start", &AccessObserver::start)
@@ -190,7 +194,7 @@ PYBIND11_MODULE(extension, module) {
   create_packed_type();
   bind_record(module);
   bind_recorder(module);
-  bind_access_observer(module);
+  bind_loop_helpers(module);
   module.attr("NAME") = "native";
   module.def("has_callbacks", &has_callbacks);
   module.def("is_pool_installed", &is_pool_installed);

@@ -5,14 +5,34 @@ what it provides. It observes through a dispatch mode, so it sees each operator 
 no call is ever open while autograd saves a tensor.
 """
 
+from typing import Any
+
 from ..._torch.modes import dispatch_modes
 from .accesses import AccessObserver
 from .hooks import Recorder
 from .record import Counts
 
-__all__ = ["NAME", "AccessObserver", "Counts", "Recorder", "has_callbacks", "is_pool_installed"]
+__all__ = [
+    "NAME",
+    "AccessObserver",
+    "Counts",
+    "Recorder",
+    "RepeatFinder",
+    "has_callbacks",
+    "is_pool_installed",
+]
 
 NAME = "python"
+
+
+class RepeatFinder:
+    """In Python it would be no quicker than the walk that it spares, so it finds no repeat."""
+
+    def __init__(self, opened_at: int, cast: str) -> None:
+        pass
+
+    def repeats(self, results: list[Any], first: int) -> bool:
+        return False
 
 
 def has_callbacks() -> bool:

@@ -1,12 +1,14 @@
 """Tells a loop which storages from outside its steps those steps read and write."""
 
-import contextlib
+import collections
+import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from ..._operators import describe, tensors_among
+from ..._operators import Operator, describe, tensors_among
 from ..._torch.dispatch import DispatchMode, as_without_a_mode, hidden_from_dynamo
 from ..._torch.modes import (
     autocast_state_without_a_mode,
@@ -17,7 +19,7 @@ from ..._torch.modes import (
 from ..._torch.objects import dispatches_in_python, storage_address
 
 _READ, _WRITTEN = 1, 2
-_NOTHING = contextlib.nullcontext()
+_SIMPLE = frozenset({"mm", "addmm", "sum", "mean", "cat", "stack"})
 
 
 class AccessObserver(DispatchMode):
@@ -61,19 +63,38 @@ class AccessObserver(DispatchMode):
             return operator.call(*args, **kwargs)
         if operator.names and any(map(dispatches_in_python, types)):
             return NotImplemented  # The subclass runs first, and its own calls come back here.
-        writes = operator.written or operator.statistics
-        written = list(operator.written_tensors(args, kwargs)) if writes else []
-        for tensor in (given := tensors_among((*args, *kwargs.values()))):
-            if not written or sum(t is tensor for t in given) > sum(t is tensor for t in written):
+        given = tensors_among((*args, *kwargs.values()) if kwargs else args)
+        if operator.written or operator.statistics:
+            self._note_writing_call(operator, given, list(operator.written_tensors(args, kwargs)))
+        else:
+            for tensor in given:
+                self.note(tensor, True, False)
+        if _is_elementary(op):
+            returned = operator.call(*args, **kwargs)
+        else:
+            is_custom = operator.names and not operator.is_builtin
+            autocast = autocast_state_without_a_mode(op) if is_custom else []
+            with autocasting(autocast), as_without_a_mode(op):
+                returned = operator.call(*args, **kwargs)
+        for result in [returned] if type(returned) is Tensor else tensors_among(returned):
+            self._seen.setdefault(storage_address(result), _READ | _WRITTEN)
+        return returned
+
+    def _note_writing_call(
+        self, operator: Operator, given: list[Tensor], written: list[Tensor]
+    ) -> None:
+        """Reads come first, since one call may read the storage that it overwrites."""
+        uses = collections.Counter(map(id, given)) - collections.Counter(map(id, written))
+        for tensor in given:
+            if id(tensor) in uses:
                 self.note(tensor, True, False)
         for tensor in written:
             self.note(tensor, not operator.overwrites, True)
-        is_custom = operator.names and not operator.is_builtin
-        with (
-            autocasting(autocast_state_without_a_mode(op)) if is_custom else _NOTHING,
-            as_without_a_mode(op),
-        ):
-            returned = operator.call(*args, **kwargs)
-        for result in tensors_among([returned]):
-            self._seen.setdefault(storage_address(result), _READ | _WRITTEN)
-        return returned
+
+
+@functools.cache
+def _is_elementary(op: Any) -> bool:
+    """Whether its kernel is too simple to miss the dispatch keys that a mode takes from it."""
+    operator = describe(op)
+    is_simple = operator.is_builtin and (torch.Tag.pointwise in op.tags or operator.name in _SIMPLE)
+    return is_simple and not operator.written
