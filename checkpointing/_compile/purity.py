@@ -18,7 +18,7 @@ from torch import Tensor
 
 from .._loop.scope import UNTRACEABLE
 from .._restore.generators import generator_saver, host_generators
-from .._torch.compiler import is_compiled_frame, is_operator_frame
+from .._torch.compiler import is_compiled_frame, is_import_frame, is_operator_frame
 from .._torch.foreign_patches import intercepted_builtin
 from .._torch.objects import global_module_hooks
 from .._tree.code import assigned_outside, has_an_except_clause, imports_of, line_with, mentions_of
@@ -126,7 +126,7 @@ class PythonWatch:
         if event == "call" and (builtin := intercepted_builtin(frame)) and frame.f_back:
             frame, event, argument = frame.f_back, "c_call", builtin
         module = frame.f_globals.get("__name__") or ""
-        if event == "call" and frame.f_code.co_name == "_find_and_load" and "importlib" in module:
+        if event == "call" and is_import_frame(frame):
             self._import = frame  # An import happens only once, so it is not watched.
             return self._on_event  # A trace hook is told of a return only if it asks in this way.
         if event == "call":

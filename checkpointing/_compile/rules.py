@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, fx
 
 from .._torch.compiler import is_lowered
-from .products import mkl_is_generic, reroute, tiny_product
 from .specs import aten
 
+_TINY = 1 << 14  # Below this many multiplications, a call into BLAS costs more than it saves.
 _HALO = 16  # With this many elements of padding, short rolls share one aligned copy.
 _TANH_SERIES = (21844 / 6081075, -1382 / 155925, 62 / 2835, -17 / 315, 2 / 15, -1 / 3)
 
@@ -38,6 +38,13 @@ def _is_native(node: fx.Node) -> bool:
     return not hasattr(node.target, "overloadpacket") or is_lowered(node.target)
 
 
+def _tiny_product(left: Tensor, right: Tensor) -> Any:
+    if not (left.is_cpu and left.is_floating_point()) or left.numel() * right.shape[1] > _TINY:
+        return NotImplemented
+    wide = torch.promote_types(left.dtype, torch.float32)
+    return (left.to(wide)[:, :, None] * right.contiguous().to(wide)).sum(1).to(left.dtype)
+
+
 def _roll(tensor: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Tensor:
     """Rolls the last dimension by slicing a padded copy, since a modulo is not vectorised."""
     if tensor.numel() <= 1:
@@ -57,7 +64,7 @@ def _roll(tensor: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Te
     return tensor
 
 
-RULES: dict[Any, Callable[..., Any]] = {aten.mm.default: tiny_product, aten.roll.default: _roll}
+RULES: dict[Any, Callable[..., Any]] = {aten.mm.default: _tiny_product, aten.roll.default: _roll}
 
 
 def tanh(x: Tensor) -> Tensor:
@@ -72,15 +79,11 @@ def tanh(x: Tensor) -> Tensor:
 
 
 def refine(module: fx.GraphModule) -> fx.GraphModule:
-    """Rewrites that come after the cut into forward and backward, which they would mislead."""
+    """Puts in our `tanh`. Before the cut into forward and backward, that would mislead the cut."""
     module = fx.GraphModule(module, copy.deepcopy(module.graph))
     for node in module.graph.nodes:
         value = node.meta.get("val")
-        if not (isinstance(value, Tensor) and value.is_cpu and value.dtype == torch.float32):
-            continue
-        if node.target is aten.tanh.default:
+        if node.target is aten.tanh.default and value.is_cpu and value.dtype == torch.float32:
             node.target = tanh
-        elif node.target in (aten.mm.default, aten.addmm.default) and mkl_is_generic():
-            reroute(node)
     module.recompile()
     return module

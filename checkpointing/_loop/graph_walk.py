@@ -16,6 +16,7 @@ from .._torch.graph import (
     next_node_number,
     node_number,
 )
+from .._torch.node_names import is_convolution
 from .._torch.objects import is_view
 from .._tree import tensors_in
 from .._verify.signature import Signature, constants_of, shape_of
@@ -190,7 +191,7 @@ class GraphWalker:
         if is_new:
             if len(shapes) >= _MOST_SHAPES:
                 shapes.clear()
-            self._walks.has_convolution |= any("Convolution" in node.name() for node in nodes)
+            self._walks.has_convolution |= any(is_convolution(node.name()) for node in nodes)
             own = shape_of(roots, nodes, inputs_are_views=had_views)
             shapes[key] = None if own is None or None in inner else hash((own, inner))
         probes = is_probed or (is_new and self._walks.probed is None)

@@ -16,6 +16,7 @@ from .._storage import stored_bytes
 from .._tensors import dense_part, is_plain, storage_of
 from .._torch.functorch import is_wrapped
 from .._torch.graph import Node, gradient_shapes, is_leaf_node, node_number, saved_tensors
+from .._torch.node_names import is_cast, is_transpose
 
 Storage = torch.UntypedStorage
 
@@ -37,9 +38,9 @@ def saved_casts(nodes: Iterable[Node]) -> dict[int, Storage]:
     """Saved copies of leaves in another precision, at most one for each leaf, by the leaf's id."""
     casts = {}
     for tensor in (tensor for node in nodes for tensor in saved_tensors(node)):
-        if (maker := tensor.grad_fn) is not None and maker.name() == "TBackward0":
+        if (maker := tensor.grad_fn) is not None and is_transpose(maker.name()):
             maker = maker.next_functions[0][0]
-        if maker is not None and maker.name() == "ToCopyBackward0":
+        if maker is not None and is_cast(maker.name()):
             source: Node = maker.next_functions[0][0]
             if is_leaf_node(source) and source.variable.itemsize > tensor.itemsize:
                 casts[id(source.variable)] = storage_of(tensor)

@@ -26,6 +26,7 @@ from .._loop.static import FIRST_STEPS
 from .._schedules import Action, Advance, Progress, Store
 from .._schedules.passes import backward_by_cuts
 from .._torch.graph import Node, Ownership, gradient_shapes, next_node_number, node_number
+from .._torch.node_names import name_of
 from .._tree import Structure
 from .meter import Meter
 from .report import BackwardNode
@@ -184,7 +185,7 @@ class Trial:
                     node.register_prehook(stamp)
                     node.register_hook(stamp)
                     shape = next((tuple(shape) for shape, _ in gradient_shapes(node)), ())
-                    rows.append(BackwardNode(node.name().rpartition("::")[2], shape, 0.0, saved))
+                    rows.append(BackwardNode(name_of(node), shape, 0.0, saved))
 
         self._backward(inspect)
         for index, (began, ended) in stamps.items():

@@ -49,7 +49,7 @@ class Writes(Saver):
 
     @property
     def nbytes(self) -> int:
-        return sum(saver.nbytes for saver in self._savers.values())
+        return sum(saver.nbytes for saver in self._savers.values()) if self._savers else 0
 
     @contextlib.contextmanager
     def observing(self, carry: Any, *, may_be_new: bool) -> Iterator[None]:

@@ -19,6 +19,11 @@ def is_compiled_frame(frame: types.FrameType) -> bool:
     return frame.f_code.co_name == "compile_wrapper" or module.startswith("torch._inductor")
 
 
+def is_import_frame(frame: types.FrameType) -> bool:
+    """Whether that frame is the one in which Python imports a module that it does not have yet."""
+    return frame.f_code.co_name == "_find_and_load" and "importlib" in frame.f_globals["__name__"]
+
+
 def is_operator(item: Any) -> bool:
     return isinstance(item, (torch._ops.OpOverload, torch._ops.OpOverloadPacket))
 
@@ -67,10 +72,6 @@ def distribution_checks() -> tuple[types.CodeType, ...]:
 
 def batch_norm_that_declares_its_updates(*args: Any) -> tuple[Tensor, ...]:
     return torch.ops.aten._native_batch_norm_legit.default(*args)
-
-
-def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")
 
 
 def functional_graph(

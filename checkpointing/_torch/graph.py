@@ -60,11 +60,6 @@ def is_node_of(node: Node, function: type) -> bool:
     return function_of(node) is function
 
 
-def is_reentrant_checkpoint(node_type: type) -> bool:
-    """Whether it is the node of a reentrant checkpoint: PyTorch's, or a library's copy of it."""
-    return node_type.__name__ == "CheckpointFunctionBackward"
-
-
 class Ownership(NamedTuple):
     """Tells the nodes that this thread has made since some moment from all others.
 

@@ -3,31 +3,36 @@
 import contextlib
 from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
+import torch
 from torch._inductor import config
 from torch._inductor.codegen.cpp import CppKernel, OuterLoopFusedKernel
 from torch._inductor.dependencies import MemoryDep
 from torch._inductor.scheduler import SchedulerNode
 
-REVISION = 2  # part of the key of Inductor's cache on disk: raise it when a correction changes
+from .patching import replace
+
+REVISION = 2  # This is in the key of Inductor's cache. Raise it when a correction changes.
 
 _write_loops: Any = CppKernel.codegen_loops_impl
 
 
 @contextlib.contextmanager
 def applied() -> Iterator[None]:
-    with (
-        mock.patch.object(SchedulerNode, "recompute_size_and_body", _reshape_and_still_wait),
-        mock.patch.object(CppKernel, "codegen_loops_impl", _check_indices_on_one_thread),
-    ):
+    with contextlib.ExitStack() as undo:
+        replace(undo, CppKernel, "codegen_loops_impl", _write_loops, _check_indices_on_one_thread)
+        if torch.__version__ < "2.14.1":
+            name = "recompute_size_and_body"
+            replace(
+                undo, SchedulerNode, name, getattr(SchedulerNode, name), _reshape_and_still_wait
+            )
         yield
 
 
 def _reshape_and_still_wait(node: Any, *args: Any, **kwargs: Any) -> None:
     """Reshaping a loop to fuse it, Inductor forgets which in-place writes it must wait for.
 
-    The loop may then read a tensor before a scatter into it. torch 2.14.1 passes
+    The loop may then read a tensor before a scatter into it. Later versions pass
     `test_a_scatter_comes_before_its_readers` without this.
     """
     waits: Any = [dep for dep in node.read_writes.reads if not isinstance(dep, MemoryDep)]
@@ -38,7 +43,10 @@ def _reshape_and_still_wait(node: Any, *args: Any, **kwargs: Any) -> None:
 
 
 def _check_indices_on_one_thread(kernel: Any, nest: Any, code: Any, threads: Any) -> None:
-    """An index out of bounds throws, which inside an OpenMP region ends the process."""
+    """An index out of bounds throws, which inside an OpenMP region ends the process.
+
+    Every supported version needs this.
+    """
     with contextlib.ExitStack() as stack:
         if _checks_indices(nest):
             threads.close()

@@ -101,8 +101,9 @@ class Comparison:
             if then != now:
                 detail = f" (shape, type and requires_grad were {then} and are {now})"
                 raise mismatch(start, stop, name(), detail)
-            sketches = expected.sketches[index], actual.sketches[other_index]
-            self.sketches(*sketches, now[1], start, stop, name)
+            sketch, other_sketch = expected.sketches[index], actual.sketches[other_index]
+            if not _is_identical(sketch, other_sketch):
+                self.sketches(sketch, other_sketch, now[1], start, stop, name)
 
     def sketches(
         self,
@@ -171,6 +172,12 @@ def _check(entry: _Pending) -> None:
     difference = (expected - actual).abs().nan_to_num(0, math.inf).amax()
     if (error := float((difference / scale).nan_to_num(0, math.inf))) > entry.allowed:
         raise entry.refusal(error)
+
+
+def _is_identical(one: Sketch, other: Sketch) -> bool:
+    """This is how a replay on a CPU usually ends, and it is quick to see."""
+    is_here = isinstance(one, Tensor) and isinstance(other, Tensor) and one.is_cpu
+    return is_here and torch.equal(one, other)  # type: ignore[arg-type]
 
 
 def first_difference(one: Structure, other: Structure, root: str = "state") -> str | None:

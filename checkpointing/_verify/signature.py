@@ -5,7 +5,6 @@ starts at zero change only the gradient. The two passes put their segments' boun
 steps, so a description leaves out all that depends on where the step's inputs came from.
 """
 
-import functools
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -15,19 +14,16 @@ from torch import Tensor
 from .._errors import CheckpointError
 from .._torch.graph import Edge, Node, Ownership, function_of, saved_scalar_names, saved_tensors
 from .._torch.modes import without_modes
+from .._torch.node_names import (
+    is_compiled,
+    may_save_a_number_as_a_tensor,
+    name_of,
+    only_changes_layout,
+    updates_a_view,
+)
 from .._torch.objects import is_python_number
 from .compare import REMEDIES
 
-# Whether PyTorch makes one of these depends on an input's memory layout, or on autocast's cache.
-_LAYOUT_NODES = frozenset(
-    f"{name}Backward0"
-    for name in (
-        *("Alias", "AsStrided", "Clone", "Conj", "NegView", "ReshapeAlias"),
-        *("ToCopy", "UnsafeView", "View"),
-    )
-)
-# TorchScript and `torch.compile` may run a call eagerly at one time, and as such a node at another.
-_COMPILED_NODES = ("CompiledFunctionBackward", "DifferentiableGraphBackward")
 _NO_EDGE, _INPUT = 0, 1
 
 
@@ -81,14 +77,13 @@ def shape_of(roots: Sequence[Edge], nodes: Sequence[Node], *, inputs_are_views: 
     It is that of the graph unfolded into a tree, so it does not depend on which nodes are shared.
     To be compared less strictly, one of our nodes can set `graph_varies` or `inputs_vary`.
     """
-    names = {node: node.name().rpartition("::")[2] for node in nodes}
+    names = {node: name_of(node) for node in nodes}
     if any(
-        name.endswith(_COMPILED_NODES) or getattr(node, "graph_varies", False)
-        for node, name in names.items()
+        is_compiled(name) or getattr(node, "graph_varies", False) for node, name in names.items()
     ):
         return None
     # An in-place update of a view is recorded on its base, which a stored state does not have.
-    if "CopySlices" in names.values() and inputs_are_views:
+    if inputs_are_views and any(map(updates_a_view, names.values())):
         return None
     hashes: dict[Node, int] = {None: _NO_EDGE}
     pending = [node for node, _ in roots if node in names]
@@ -99,7 +94,7 @@ def shape_of(roots: Sequence[Edge], nodes: Sequence[Node], *, inputs_are_views: 
             pending += waiting
             continue
         below = [hashes.get(child, _INPUT) for child in children]
-        if names[pending.pop()] in _LAYOUT_NODES:
+        if only_changes_layout(names[pending.pop()]):
             hashes[node] = below[0]
         else:
             varies = getattr(node, "inputs_vary", False)
@@ -115,10 +110,10 @@ def constants_of(nodes: Iterable[Node]) -> list[float]:
             found += [value for value in vars(node).values() if isinstance(value, (int, float))]
             continue
         kind: Any = type(node)
-        if kind.__name__ in _LAYOUT_NODES:
+        if only_changes_layout(kind.__name__):
             continue
         found += [getattr(node, name) for name in saved_scalar_names(kind)]
-        if _may_save_a_number_as_a_tensor(kind):
+        if may_save_a_number_as_a_tensor(kind.__name__):
             with without_modes():
                 found += map(Tensor.item, filter(is_python_number, saved_tensors(node)))
     return sorted(value for value in found if isinstance(value, (int, float)) and value == value)
@@ -131,8 +126,3 @@ def _missing_constant(constants: Iterable[float], others: Sequence[float]) -> fl
         if not any(math.isclose(value, near, rel_tol=1e-5) for near in others):
             return value
     return None
-
-
-@functools.cache
-def _may_save_a_number_as_a_tensor(kind: type) -> bool:
-    return kind.__name__.startswith(("Mul", "Div"))

@@ -34,9 +34,10 @@ def sketch_rows(rows: Tensor, width: int = WIDEST) -> Tensor:
         rows = nn.functional.pad(rows, (0, -length % width))
     matrix = rows.reshape(count * stretches, width)
     numbers = rows.new_empty(2, count * stretches)
+    projections, norms = numbers.unbind()
     with without_autocast():
-        torch.mv(matrix, projection_weights(rows.device, rows.dtype)[:width], out=numbers[0])
-        torch.linalg.vector_norm(matrix, dim=1, out=numbers[1])
+        torch.mv(matrix, projection_weights(rows.device, rows.dtype)[:width], out=projections)
+        torch.linalg.vector_norm(matrix, dim=1, out=norms)
     return numbers.view(2, count, stretches).transpose(0, 1)
 
 
@@ -76,20 +77,24 @@ def sketch_steps(sequence: Tensor, dim: int, most_steps: int = sys.maxsize) -> S
 def _sketch_on_host(tensor: Tensor) -> Tensor:
     if tensor.nbytes <= _TINY:
         return tensor.clone()
-    flat = _as_real(tensor).reshape(-1)
-    width = _width(len(flat))
-    whole = len(flat) - len(flat) % width  # Padding the last stretch would copy all the others.
-    parts = [flat[:whole].reshape(-1, width), flat[None, whole:]]
-    return torch.cat([_sketch_any_rows(part).flatten() for part in parts if part.numel()])
+    flat = _as_real(tensor).reshape(1, -1)
+    length = flat.shape[1]
+    width = _width(length)
+    if length % width == 0:
+        return _sketch_any_rows(flat, width)
+    # Padding the last stretch would copy all the others.
+    parts = flat.split_with_sizes([length - length % width, length % width], 1)
+    return torch.cat([_sketch_any_rows(part, width).reshape(-1) for part in parts])
 
 
-def _sketch_any_rows(rows: Tensor) -> Tensor:
-    rows = rows.to(sketch_dtype([rows]))
+def _sketch_any_rows(rows: Tensor, width: int = WIDEST) -> Tensor:
+    if rows.dtype not in (torch.float32, torch.float64):
+        rows = rows.to(sketch_dtype([rows]))
     if rows.shape[1] <= 2:
         return finite(rows)
-    if rows.is_cpu and math.isfinite((sketch := sketch_rows(rows)).sum()):
+    if rows.is_cpu and math.isfinite((sketch := sketch_rows(rows, width)).sum()):
         return sketch
-    return sketch_rows(finite(rows))
+    return sketch_rows(finite(rows), width)
 
 
 def _sketch_together(tensors: Sequence[Tensor]) -> list[Sketch]:

@@ -1,7 +1,7 @@
 """Refuses a body whose captured tensors cannot all be made inputs of the node (invariant 2)."""
 
 from ..._errors import CheckpointError
-from ..._torch.graph import is_reentrant_checkpoint
+from ..._torch.node_names import is_reentrant_checkpoint
 from ..boundary.captures import Captures
 from ..segment import Segment, Steps
 from . import Guard

@@ -62,9 +62,13 @@ class StoredBytes(Guard):
     def after_steps(self, segment: Segment, steps: Steps) -> None:
         if self._savings.has_warned or steps.start == 0:
             return
+        later = max(0, len(self._checkpoints) - 2)
+        written = later * self._writes.nbytes
+        if not (written or self._checkpoints.nbytes):
+            return
         # The first two states, and the first two copies of what is written to, are no burden.
-        size, later = nbytes(segment.state.tensors), max(0, len(self._checkpoints) - 2)
-        stored = self._checkpoints.nbytes - 2 * size + later * self._writes.nbytes
+        size = nbytes(segment.state.tensors)
+        stored = self._checkpoints.nbytes - 2 * size + written
         # Static steps build no graph, so a large state has one weighed while there is one.
         is_due = self._savings.wants_a_graph(stored, steps.start)
         if steps.graph.nodes and (is_due or (size > SMALL and not self._is_weighed)):
