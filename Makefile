@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 VENV ?= .venv
 BIN := $(VENV)/bin
-TAPE_TESTS := tests/tape tests/contract/test_rematerialize.py tests/contract/test_recording.py \
+TWIN_TESTS := tests/tape tests/contract tests/restore tests/compile/test_purity.py \
 	tests/fuzz/test_programs.py::test_any_rematerialized_program_matches_the_plain_loop
 
 .PHONY: demo test test-twin test-slow test-simulator test-ecosystem test-gpu lint benchmark
@@ -15,7 +15,7 @@ test: $(VENV)/.has-test
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile -m "not ecosystem and not slow"
 
 test-twin: $(VENV)/.has-test
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --twin $(TAPE_TESTS) -m "not slow"
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --twin $(TWIN_TESTS) -m "not slow"
 
 test-slow: $(VENV)/.has-test
 	$(BIN)/python -m pytest -m "slow and not ecosystem"

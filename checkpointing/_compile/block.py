@@ -15,14 +15,14 @@ from .._torch.graph import Ownership, edges_of, function_of
 from .._torch.objects import is_view
 from .._tree import Nest, flatten, tensors_in
 from .._verify.signature import Signature
-from .examiner import Examiner
 from .runner import FailedCheck, Runner
+from .static_check import StaticCheck
 
 _STEPS_PER_CALL = 512  # This is a multiple of every chunk's length.
 
 
 class CompiledBlock(Block):
-    """Shows its first steps to an `Examiner`, which returns a `Runner` or warns of graph breaks.
+    """Shows its first steps to a `StaticCheck`, which returns a `Runner` or warns of graph breaks.
 
     If the body leaves results in attributes, the last step is eager too, and so leaves them there.
     """
@@ -33,7 +33,7 @@ class CompiledBlock(Block):
         structure, stack = plain.x_structure, plain.stacker.stacks
         super().__init__(plain.step_fn, structure, plain.axis, plain.items, stack=stack)
         self._length = None if has_condition else plain.axis.length
-        self._examiner: Examiner | None = Examiner(self, body, settings, self._length)
+        self._static_check: StaticCheck | None = StaticCheck(self, body, settings, self._length)
         self._runner: Runner | None = None
         # For each eager step around the compiled ones, the graph that it first built. The engine
         # does not walk those: its walk would run under the tracer, or beside compiled steps.
@@ -54,7 +54,7 @@ class CompiledBlock(Block):
     def steps_per_call(self, start: int, state_bytes: int, room: int) -> int:
         if start in self._compiled:
             return min(_STEPS_PER_CALL - start % _STEPS_PER_CALL, self._compiled.stop - start)
-        if self.static or self._is_examining:
+        if self.static or self._is_checking:
             return 1
         return super().steps_per_call(start, state_bytes, room)
 
@@ -66,22 +66,22 @@ class CompiledBlock(Block):
 
     def finish(self) -> None:
         super().finish()
-        if self._examiner is not None:
-            self._examiner.finish()
-        self._examiner = None
+        if self._static_check is not None:
+            self._static_check.finish()
+        self._static_check = None
 
     @property
-    def _is_examining(self) -> bool:
-        return self._examiner is not None and not self._examiner.is_done
+    def _is_checking(self) -> bool:
+        return self._static_check is not None and not self._static_check.is_done
 
     def _run(
         self, carry: Any, xs: Sequence[Tensor], start: int, stop: int, *, record: bool
     ) -> BlockResult:
-        if (examiner := self._examiner) is not None and self._is_examining:
+        if (static_check := self._static_check) is not None and self._is_checking:
             run = functools.partial(self._warm_up, carry, xs, start, stop)
-            examine = functools.partial(examiner.examine, carry, xs, start, run)
-            result = self._verified(start, carry, examine)
-            self._runner, self._compiled = examiner.runner, examiner.compiled
+            observe = functools.partial(static_check.observe, carry, xs, start, run)
+            result = self._verified(start, carry, observe)
+            self._runner, self._compiled = static_check.runner, static_check.compiled
             return result
         cuts = {self._compiled.start, self._compiled.stop, *(s + 1 for s in self._signatures)}
         inner = sorted(cut for cut in cuts if start < cut < stop)
@@ -115,11 +115,11 @@ class CompiledBlock(Block):
         self, state: Nest, xs: Sequence[Tensor], start: int, stop: int, record: bool
     ) -> BlockResult:
         assert self._runner is not None
-        if self._examiner is not None and self._length is None:
-            self._examiner.check_condition()
+        if self._static_check is not None and self._length is None:
+            self._static_check.check_condition()
         with contextlib.suppress(FailedCheck):
             # A replay repeats what the forward pass has checked, so it need not wait for the flag.
-            checks = self._examiner is not None
+            checks = self._static_check is not None
             return self._runner.run(state, xs, start, stop, record=record, checks=checks)
         for step, *x in zip(range(start, stop), *(self._single_steps(x, stop - start) for x in xs)):
             copies = [t.detach().requires_grad_(t.requires_grad).clone() for t in state.tensors]

@@ -41,7 +41,7 @@ from .functions import (
 from .graph_break import GraphBreak, Remedy, describe
 from .inner_gradients import TracedGradients
 from .opaque import Opaque
-from .purity import PythonWatch, replaced_tensors
+from .purity import PurityCheck, replaced_tensors
 from .specs import Call, Ref, TensorSpec
 from .symbols import traced_math
 from .tracer import MISSES_A_WRITE, OPAQUE_CALL, Tracer
@@ -102,11 +102,11 @@ class Binding(NamedTuple):
     left_results: list[GraphBreak]  # These describe the attributes in which a step leaves results.
 
 
-class Scout:
+class RealStep:
     """Runs a real step under the tracer, to find graph breaks and the tensors that it captures.
 
     Tracing backward needs an extra call of the body, with detached proxies for those tensors so
-    that no hook fires. The scout makes sure that this call is one that can be undone.
+    that no hook fires. This step makes sure that this call is one that can be undone.
     """
 
     def __init__(self, block: Block, state: Nest, xs: Sequence[Tensor], step: int) -> None:
@@ -131,7 +131,7 @@ class Scout:
         self._exits = _exits([*flatten(carry).tensors, *ys], ownership)
         return carry, ys
 
-    def trace(self, watch: PythonWatch, counters: list[int]) -> tuple[Program, Binding]:
+    def trace(self, purity: PurityCheck, counters: list[int]) -> tuple[Program, Binding]:
         """Raises a `GraphBreak` if it cannot be compiled. `counters` are places in the state."""
         outside = self._tracer.outside
         state = {tensor.untyped_storage() for tensor in self._state.tensors}
@@ -139,40 +139,40 @@ class Scout:
         if any(t.requires_grad and t.untyped_storage() not in state for t in written):
             raise GraphBreak(_WRITES_AN_INPUT, Remedy.OUT_OF_PLACE)
         try:
-            return self._trace([t for t in outside.values() if t.requires_grad], watch, counters)
+            return self._trace([t for t in outside.values() if t.requires_grad], purity, counters)
         except GraphBreak:
             raise
         except Exception as error:
             raise GraphBreak(f"could not be traced ({describe(error)})") from error
 
     def _trace(
-        self, originals: list[Tensor], watch: PythonWatch, places: list[int]
+        self, originals: list[Tensor], purity: PurityCheck, places: list[int]
     ) -> tuple[Program, Binding]:
         proxies = {id(tensor): detached_proxy(tensor) for tensor in originals}
         by_proxy = {id(proxies[id(tensor)]): tensor for tensor in originals}
         structure, known = self._state.structure, None
         # Trace again after meeting a custom Function's backward, or another number that changes.
-        while known != (watch.code_count, places):
+        while known != (purity.code_count, places):
             if places or self._block.items:
-                _refuse_other_uses_of_counters(watch)
-            known, before = (watch.code_count, places), watch.snapshot()
+                _refuse_other_uses_of_counters(purity)
+            known, before = (purity.code_count, places), purity.snapshot()
             counters = Counters(structure, places, self._block.items, self._step)
             step = _ForkedStep(self._block, self._state, self._xs, counters, self._tracer, proxies)
             try:
                 with step.tracer.tracing(), _tracing_math(counters):
                     exits, result = step.forward(self._step)
                     with step.tracer.paused():
-                        left = self._check_left_results(step, watch, before)
+                        left = self._check_left_results(step, purity, before)
                     # An edge that both graphs have leads to a captured tensor that got no proxy.
                     if not self._exits.isdisjoint(exits):
                         raise GraphBreak("hands a captured tensor to a Function that hides it")
                     if not step.tracer.breaks:
-                        step.backward(watch)
+                        step.backward(purity)
             finally:
-                breaks, results = watch.compare(before)
+                breaks, results = purity.compare(before)
                 for change in results:
                     change.undo()
-            for graph_break in (*step.tracer.breaks, *watch.breaks, *breaks):
+            for graph_break in (*step.tracer.breaks, *purity.breaks, *breaks):
                 raise graph_break
             places = sorted({*places, *changed_numbers(structure, result)})
         if with_numbers(result, places, itertools.repeat(0)) != with_numbers(
@@ -183,22 +183,22 @@ class Scout:
         return step.result(self._state, by_proxy, left)
 
     def _check_left_results(
-        self, step: "_ForkedStep", watch: PythonWatch, before: list[Held]
+        self, step: "_ForkedStep", purity: PurityCheck, before: list[Held]
     ) -> list[GraphBreak]:
         """A step may leave results in attributes, as long as the next does not read them."""
-        results = watch.compare(before)[1]
-        left = list(map(watch.as_break, results))
+        results = purity.compare(before)[1]
+        left = list(map(purity.as_break, results))
         old = {t.untyped_storage() for t in replaced_tensors(results, 0) if is_plain(t)}
         if any(tensor.untyped_storage() in old for tensor in step.captured().values()):
             raise left[0]
         return left
 
 
-def _refuse_other_uses_of_counters(watch: PythonWatch) -> None:
+def _refuse_other_uses_of_counters(purity: PurityCheck) -> None:
     """A symbol cannot guard these, and the code would take another branch than with a number."""
-    if watch.names_builtin("type"):
+    if purity.names_builtin("type"):
         raise GraphBreak("may ask for the type of a counter", Remedy.TABLE)
-    for place in watch.handlers():
+    for place in purity.handlers():
         raise GraphBreak("may catch an error that a counter causes", Remedy.TABLE, place)
 
 
@@ -220,7 +220,7 @@ class _ForkedStep:
         state: Nest,
         xs: Sequence[Tensor],
         counters: Counters,
-        scout: Tracer,
+        real: Tracer,
         proxies: dict[int, Tensor],
     ) -> None:
         self._block, self._counters = block, counters
@@ -231,7 +231,7 @@ class _ForkedStep:
         # and where random numbers land.
         self._leaves = [resolved(t.detach()).requires_grad_(t.requires_grad) for t in given]
         self._inputs = list(map(alias, self._leaves))
-        self.tracer = Tracer(scout)
+        self.tracer = Tracer(real)
         self._refs = [self.tracer.ref(tensor) for tensor in self._inputs]
         self._made: list[Tensor] = []  # The cotangents and masks.
         self._grads: dict[Ref, Ref] = {}
@@ -262,7 +262,7 @@ class _ForkedStep:
             self.tracer.breaks.append(GraphBreak(MISSES_A_WRITE, Remedy.CLONE))
         return _exits(self._results, ownership), state.structure
 
-    def backward(self, watch: PythonWatch) -> None:
+    def backward(self, purity: PurityCheck) -> None:
         tracer = self.tracer
         tracer.in_backward, written = True, len(tracer.written)
         targets = {ref: leaf for ref, leaf in zip(self._refs, self._leaves) if leaf.requires_grad}
@@ -281,17 +281,17 @@ class _ForkedStep:
         self._masks = {node: self._input(mask) for node, mask in masks.items()}
         # A backward that is given None for one output may take a branch that is not traced here.
         several = any(len(gradient_shapes(node)) > 1 for node in self._functions)
-        if several and watch.mentions("set_materialize_grads"):
+        if several and purity.mentions("set_materialize_grads"):
             raise GraphBreak("calls a Function of several results that does not materialise grads")
         python = backward_roots(self._functions)
         refuse_side_effects(self._functions)
         before = list(contents_under(python))
         # Only Python Functions run the user's code in backward, and watching is slow.
-        with watch.calls(OPAQUE_CALL) if self._functions else contextlib.nullcontext():
+        with purity.calls(OPAQUE_CALL) if self._functions else contextlib.nullcontext():
             grads = backpropagate(roots, cotangents, list(targets.values()))
         for change in changes(before):
-            raise watch.as_break(change)
-        self._backward_values = BackwardValues(python, watch.latest if python else {})
+            raise purity.as_break(change)
+        self._backward_values = BackwardValues(python, purity.latest if python else {})
         for index, cotangent, nodes in zip(indices, inputs, graphs):
             leaves = (
                 getattr(node, "variable", None)

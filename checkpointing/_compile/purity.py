@@ -49,7 +49,7 @@ Codes = dict[types.CodeType, dict[str, Any]]  # The user's code objects, each wi
 _cleared: weakref.WeakSet[types.CodeType] = weakref.WeakSet()
 
 
-class PythonWatch:
+class PurityCheck:
     """Finds out whether a step is pure.
 
     A pure step changes no Python object that it can reach, and calls nothing with a hidden effect.

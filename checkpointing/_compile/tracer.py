@@ -51,12 +51,12 @@ class _Outcome(NamedTuple):
 class Tracer(DispatchMode):
     """Traces one step. The step runs to its end, and `breaks` then has its graph breaks.
 
-    Without a `scout`, it is one of the loop's real steps. With one, it is a *forked* step: an extra
-    call of the body. Its writes to tensors are undone, and its draws and opaque calls only repeat
-    the scout's results, so no generator is touched.
+    It traces one of the loop's real steps, unless it is given the tracer of a `real` one. Then it
+    traces a *forked* step: an extra call of the body. Its writes to tensors are undone, and its
+    draws and opaque calls only repeat the real step's results, so no generator is touched.
     """
 
-    def __init__(self, scout: "Tracer | None" = None) -> None:
+    def __init__(self, real: "Tracer | None" = None) -> None:
         super().__init__()
         self.calls: list[Call] = []
         self.draws: list[Draw] = []
@@ -67,12 +67,12 @@ class Tracer(DispatchMode):
         self.written: dict[Ref, bool] = {}
         self.breaks: list[GraphBreak] = []
         self.gathered = Gathered()
-        self.in_backward, self.is_forked = False, scout is not None
+        self.in_backward, self.is_forked = False, real is not None
         self.passed: Tensor | None = None  # The step clears this flag if one of its checks fails.
         # Once one call must stay in its place, no numbers can be drawn ahead of it.
-        self._is_ordered: bool = scout is not None and scout._is_ordered
+        self._is_ordered: bool = real is not None and real._is_ordered
         self._outcomes: collections.deque[_Outcome] = collections.deque(
-            scout._outcomes if scout else ()
+            real._outcomes if real else ()
         )
         self._token: Tensor | None = None
         self._refs: dict[int, tuple[weakref.ref[Tensor], Ref]] = {}
@@ -187,7 +187,7 @@ class Tracer(DispatchMode):
     def _run_once(
         self, operator: Operator, args: Any, kwargs: Any, tensors: list[Tensor], written: list[int]
     ) -> tuple[Any, list[Layout]]:
-        """Runs a draw or an opaque call, unless the scout has. Also returns its inputs' layouts."""
+        """Runs a draw or an opaque call, unless the real step has. Also returns the layouts."""
         op, saver = operator.op, generator_saver(operator.argument("generator", args, kwargs))
         self.generators += filter(None, [saver])
         if self.breaks and not self.is_forked:

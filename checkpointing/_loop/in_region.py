@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .._storage import duplicate, open_tier
 from .._tape import calls, errors, reasons
-from .._tape.hiding import unobserved_by
+from .._tape.calls import unobserved_by
 from .._tape.region import open_region
 from .._tensors import covers_its_storage, is_plain, is_weight
 from .._torch.modes import as_at_the_top_level

@@ -29,14 +29,14 @@ class Counts:
     operators: int  # The number recorded, which is also the position of the next one.
     recomputed: int  # The number run again.
     effects: int  # The number of calls that must never be repeated, such as collectives.
-    mass: int  # All the storages that autograd has ever saved.
+    running_total: int  # All the storages that autograd has ever saved.
     saved: int  # The part of those that it would hold now.
     most_saved: int
     resident: int  # The part of `saved` that is in memory and waits to be dropped.
     largest: int  # The largest storage that it has saved since the policy cleared this.
     storages: int  # The number of those that it would hold now.
     has_emptied: bool  # That number has fallen to zero since the policy cleared this.
-    due_mass: int  # `on_due` is called before each operator while either of these is reached.
+    due_total: int  # `on_due` is called before each operator while either of these is reached.
     due_position: int
     due_contexts: set[int]  # It is also called in any of these.
     due_bytes: int  # `make_room` is called before an operator that would take more in all.
@@ -72,7 +72,7 @@ class Value:
 class Replay:
     """The operations that lead from the values at hand to wanted ones, in their original order."""
 
-    def masses(self) -> list[int]:
+    def running_totals(self) -> list[int]:
         """For each operation, the bytes that autograd had saved before it."""
 
     def positions(self) -> list[int]: ...
@@ -184,8 +184,8 @@ class Recorder:
     def disown(self, tensor: Tensor, /) -> None:
         """Its storage is no longer followed or counted, until an operator shows it again."""
 
-    def plan_replay(self, packed: Any, span: _Span, first_mass: int, /) -> Replay:
-        """Plans to restore `packed`, if given, and what was saved in that span after that mass."""
+    def plan_replay(self, packed: Any, span: _Span, first_total: int, /) -> Replay:
+        """Plans to restore `packed`, if given, and what that span saved after that total."""
 
 class AccessObserver:
     """Tells a listener of the first read and the first write of each storage, before they happen.

@@ -152,14 +152,16 @@ class Policy(Protocol):
     def prepare(self, position: int) -> None:
         """The region has ended, and backward needs a tensor from outside the `prepared` span."""
 
-    def restore(self, packed: Any, position: int, mass: int, is_stored: bool) -> None:
-        """Backward needs a dropped tensor, which was saved at that position and mass."""
+    def restore(self, packed: Any, position: int, running_total: int, is_stored: bool) -> None:
+        """Backward needs a dropped tensor, which was saved at that position and running total."""
 
     # These are called during a replay.
 
     def set_flags(self, flags: Any) -> None: ...
 
-    def store_state(self, position: int, mass: int, state: list[tuple["Value", Tensor]]) -> None:
+    def store_state(
+        self, position: int, running_total: int, state: list[tuple["Value", Tensor]]
+    ) -> None:
         """The replay has reached one of the cuts that it was given."""
 
     def verify(

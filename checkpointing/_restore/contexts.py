@@ -33,9 +33,7 @@ class Contexts:
 
     def finish(self) -> None:
         """On some GPUs, the process's first attention call reorders the kernels before choosing."""
-        flags = list(self._flags)
-        flags[modes.ATTENTION_ORDER] = modes.kernel_flags()[modes.ATTENTION_ORDER]
-        self._flags = tuple(flags)
+        self._flags = self._flags._replace(attention_order=modes.kernel_flags().attention_order)
 
     @property
     def autocast_dtype(self) -> torch.dtype | None:

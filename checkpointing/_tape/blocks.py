@@ -50,7 +50,7 @@ class Blocks:
     def note_needed(self, nbytes: int, *, is_state: bool) -> None:
         self._needed_in_block += nbytes
         self._state_in_block += nbytes * is_state
-        self.counts.due_mass -= nbytes
+        self.counts.due_total -= nbytes
 
     def wants_cut(self, context: int, history: History) -> bool:
         if self.counts.operators >= self.due_position:
@@ -65,13 +65,16 @@ class Blocks:
     def set_thresholds(self) -> None:
         """Tells the recorder when the block may end."""
         counts, (slack, until_next_stage) = self.counts, self._stage()
-        counts.due_position, counts.due_mass = self.due_position, counts.mass + until_next_stage
+        counts.due_position, counts.due_total = (
+            self.due_position,
+            counts.running_total + until_next_stage,
+        )
         counts.due_contexts = set() if slack is None else self.finder.cheap_contexts(slack)
 
     def cut(self, context: int, history: History, *, is_fresh: bool) -> None:
         """With `is_fresh`, no saved tensor depends on what lies before this cut."""
         self._learn(context, history)
-        self.cuts.append(Cut(self.counts.operators, self.counts.mass))
+        self.cuts.append(Cut(self.counts.operators, self.counts.running_total))
         self._latest_states.append(self._state_in_block)
         self._needed_in_block = self._state_in_block = 0
         self._count += 1
@@ -100,8 +103,8 @@ class Blocks:
         if is_severed:
             value.sever()
 
-    def insert(self, position: int, mass: int, state: list["StoredValue"]) -> None:
-        cut = Cut(position, mass)
+    def insert(self, position: int, running_total: int, state: list["StoredValue"]) -> None:
+        cut = Cut(position, running_total)
         for stored in state:
             cut.add(stored)
         bisect.insort(self.cuts, cut, key=_position)
@@ -132,7 +135,7 @@ class Blocks:
         cuts, scores = self.cuts, {}
         for index in range(1, end):
             if nbytes := cuts[index].own_bytes:
-                length = cuts[index + 1].mass - cuts[index - 1].mass
+                length = cuts[index + 1].running_total - cuts[index - 1].running_total
                 scores[index] = length / nbytes / max(nbytes, room) ** 2
                 room -= nbytes
         if scores:
@@ -146,15 +149,19 @@ class Blocks:
         self._count_when_thinned, cuts = self._count, self.cuts[:-1]
         # The latest cut has yet to find out what crosses it.
         sizes = [cut.own_bytes for cut in cuts]
-        lengths = [later.mass - cut.mass for cut, later in itertools.pairwise(self.cuts)]
+        lengths = [
+            later.running_total - cut.running_total for cut, later in itertools.pairwise(self.cuts)
+        ]
         peak = max(map(sum, zip(itertools.accumulate(sizes), lengths)), default=0)
         self._remove_each(_merged(sizes, lengths, [0] * len(cuts), peak) or ())
 
     def thin_for_backward(self, working: Callable[[Span], int]) -> None:
         """The record is complete, so the cuts that give the lowest peak can be searched for."""
         sizes = [cut.own_bytes for cut in self.cuts]
-        masses = [*(cut.mass for cut in self.cuts), self.counts.mass]
-        lengths = [later - mass for mass, later in itertools.pairwise(masses)]
+        running_totals = [*(cut.running_total for cut in self.cuts), self.counts.running_total]
+        lengths = [
+            later - running_total for running_total, later in itertools.pairwise(running_totals)
+        ]
         gradients = [working(self.span(index)) for index in range(len(sizes))]
         low, best = 0, None
         high = max(map(sum, zip(itertools.accumulate(sizes), lengths, gradients)))
@@ -170,7 +177,7 @@ class Blocks:
             self.remove(index)
 
     def _size(self) -> int:
-        return self.counts.mass - self.cuts[-1].mass + self._needed_in_block
+        return self.counts.running_total - self.cuts[-1].running_total + self._needed_in_block
 
     def _stage(self) -> tuple[float | None, int]:
         """A block that is due waits for a cheap place, and grows less particular meanwhile.

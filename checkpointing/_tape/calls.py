@@ -3,9 +3,10 @@
 The call goes through an operator, `checkpointing::call`, so both recorders treat it as any other.
 """
 
+import contextlib
 import dataclasses
 import threading
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
@@ -14,6 +15,7 @@ from .._operators import tensors_among
 from .._tensors import covers_its_storage
 from .._torch import modes
 from .._torch.library import below_autograd, calling_operator
+from .._torch.modes import without_dispatch_modes, without_function_modes
 
 if TYPE_CHECKING:
     from .._native.extension import Recorder
@@ -107,3 +109,10 @@ def pending() -> Run:
 
 def _kernel(*_: Any) -> list[Tensor]:
     return _thread.first()
+
+
+@contextlib.contextmanager
+def unobserved_by(recorder: "Recorder") -> Iterator[None]:
+    """Hides the policy's own operators where the program, and not the recorder, has called it."""
+    with recorder.unobserved(), without_function_modes(), without_dispatch_modes():
+        yield

@@ -18,8 +18,8 @@ _FEWEST_REMEMBERED, _MOST_REMEMBERED = 512, 1024  # These are numbers of operati
 class Cut:
     """The values that operations from `position` on read, and that were made before it."""
 
-    def __init__(self, position: int, mass: int) -> None:
-        self.position, self.mass = position, mass
+    def __init__(self, position: int, running_total: int) -> None:
+        self.position, self.running_total = position, running_total
         self._members: list[weakref.ref[StoredValue]] = []
         # What the block after it was the first to read, and cannot be computed.
         self.pinned: list[weakref.ref[StoredValue | Snapshot]] = []

@@ -17,7 +17,7 @@ from .._torch import foreign_patches
 from .._torch.dispatch import methods_hidden_from_dynamo
 from .._torch.patching import Listener
 from . import reasons
-from .hiding import unobserved_by
+from .calls import unobserved_by
 from .verification import sketch_on_host
 
 if TYPE_CHECKING:

@@ -20,7 +20,7 @@ from .._torch.modes import (
 )
 from .._torch.patching import Listener
 from . import calls, reasons
-from .hiding import unobserved_by
+from .calls import unobserved_by
 from .usage import Usage
 
 if TYPE_CHECKING:

@@ -56,7 +56,9 @@ class Offloads:
     def send(self, recorder: "Recorder", spare: int, most: int, spared: Span) -> None:
         """Sends as much as can arrive while the region fills `spare` bytes, and about `most`."""
         counts, before = self._usage.counts, self._usage.offloaded
-        self._credit = min(most, self._credit + spare * _BUS * counts.cost / max(1, counts.mass))
+        self._credit = min(
+            most, self._credit + spare * _BUS * counts.cost / max(1, counts.running_total)
+        )
         if spare <= 2 * most:
             recorder.offload(int(self._credit), _LEAST_PRICE, spared)
         self._credit -= self._usage.offloaded - before

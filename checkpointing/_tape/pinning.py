@@ -23,7 +23,7 @@ class Pinning:
     def wasteful(self, recorder: "Recorder", *, is_final: bool) -> Iterator[tuple[int, int]]:
         """The index and the saved bytes of each, from the last. The caller may remove its cut."""
         counts, cuts = self._counts, self._blocks.cuts
-        first, freed = max(0, len(cuts) - 1 - _RECENT), counts.mass - counts.saved
+        first, freed = max(0, len(cuts) - 1 - _RECENT), counts.running_total - counts.saved
         if is_final or 2 * (freed - self._freed) > counts.saved:
             first, self._freed = 0, freed
         saved = recorder.bytes_since_each([cut.position for cut in cuts[first:]])
@@ -41,13 +41,13 @@ class Pinning:
         the last step. Its saved tensors must not keep all the states before them alive.
         """
         counts, cuts = self._counts, self._blocks.cuts
-        first, freed = self._blocks.index_at(position) + 1, counts.mass - counts.saved
+        first, freed = self._blocks.index_at(position) + 1, counts.running_total - counts.saved
         if freed == self._freed:
             return
-        self._freed, end = freed, counts.mass
+        self._freed, end = freed, counts.running_total
         saved = recorder.bytes_since_each([cut.position for cut in cuts[first:]])
         for index in reversed(range(first, len(cuts))):
             nbytes, cut = saved[index - first], cuts[index]
-            length, end = end - cut.mass, cut.mass
+            length, end = end - cut.running_total, cut.running_total
             if not nbytes or nbytes <= min(length // 2, 2 * cut.own_bytes + cut.pinned_bytes()):
                 yield index, nbytes

@@ -55,14 +55,14 @@ class Restorer:
             room.offloads.fetch(ahead, room.spare() - working)
         self._usage.note_backward(position, working)
 
-    def load(self, packed: Any, position: int, mass: int) -> None:
+    def load(self, packed: Any, position: int, running_total: int) -> None:
         """Restores one tensor that is stored, and nothing else."""
         spared = self._blocks.span(self._blocks.index_at(position))
-        replay = self.recorder.plan_replay(packed, (sys.maxsize, position), mass)
+        replay = self.recorder.plan_replay(packed, (sys.maxsize, position), running_total)
         self._room.drop(self._room.target() - self._needs(replay, (position, position)), spared)
         self._run(replay, (position, position))
 
-    def replay(self, packed: Any, position: int, mass: int) -> Span:
+    def replay(self, packed: Any, position: int, running_total: int) -> Span:
         """Restores a tensor, and those that backward needs next. Returns where they were saved."""
         blocks, room = self._blocks, self._room
         # The same node may save more during the next operation, unless that needs other weights.
@@ -74,8 +74,8 @@ class Restorer:
         room.drop(room.target() - needed, span)
         if room.is_strict and needed > room.spare():
             del replay  # It holds what it would have read.
-            if not self._restore_alone(packed, position, mass, (position - span[0]) // 4):
-                self._split(packed, span, position, mass)
+            if not self._restore_alone(packed, position, running_total, (position - span[0]) // 4):
+                self._split(packed, span, position, running_total)
             blocks.cuts[blocks.index_at(position)].prefetch()
         else:
             self._run(replay, span)
@@ -99,10 +99,12 @@ class Restorer:
         held = counts.in_memory - counts.resident
         return max(counts.peak, held + most, self._usage.forecast.least)
 
-    def _restore_alone(self, packed: Any, position: int, mass: int, most_operations: int) -> bool:
+    def _restore_alone(
+        self, packed: Any, position: int, running_total: int, most_operations: int
+    ) -> bool:
         """A tensor from long ago, such as a table of angles, is not worth a replay of the block."""
-        replay = self.recorder.plan_replay(packed, (sys.maxsize, position), mass)
-        if len(replay.masses()) > most_operations:
+        replay = self.recorder.plan_replay(packed, (sys.maxsize, position), running_total)
+        if len(replay.running_totals()) > most_operations:
             return False
         needed = self._needs(replay, (position, position))
         self._room.drop(self._room.target() - needed, NOTHING)
@@ -110,7 +112,7 @@ class Restorer:
             self._run(replay, (position, position))
         return fits
 
-    def _split(self, packed: Any, span: Span, position: int, mass: int) -> None:
+    def _split(self, packed: Any, span: Span, position: int, running_total: int) -> None:
         blocks = self._blocks
         # Backward has passed these. While the region is open, the last cut is still in use.
         for index in reversed(
@@ -118,20 +120,24 @@ class Restorer:
         ):
             blocks.remove(index)
         self._room.drop(0, NOTHING)
-        start = blocks.cuts[blocks.index_at(position)].mass
-        masses, room = self._plan(self.recorder.plan_replay(packed, span, -1), span, mass - start)
-        masses = [start, *(start + offset for offset in masses)]
-        tail = masses[-1] if masses[1:] else -1
+        start = blocks.cuts[blocks.index_at(position)].running_total
+        running_totals, room = self._plan(
+            self.recorder.plan_replay(packed, span, -1), span, running_total - start
+        )
+        running_totals = [start, *(start + offset for offset in running_totals)]
+        tail = running_totals[-1] if running_totals[1:] else -1
         # The plan takes all states and all steps to be alike, so its last part may not fit.
         while True:
             replay = self.recorder.plan_replay(packed, span, tail)
-            cuts = _cheap_places(replay, masses[:-1], room)
-            first = [span[0], *replay.positions()][bisect.bisect_left(replay.masses(), tail)]
+            cuts = _cheap_places(replay, running_totals[:-1], room)
+            first = [span[0], *replay.positions()][
+                bisect.bisect_left(replay.running_totals(), tail)
+            ]
             excess = self._needs(replay, (first, span[1])) + sum(cuts.values()) - self._room.spare()
-            if excess <= 0 or (tail >= mass and not cuts):
+            if excess <= 0 or (tail >= running_total and not cuts):
                 return self._run(replay, (first, span[1]), cuts)
-            room -= excess if tail >= mass else 0
-            tail = max(tail, start) + max(excess, (mass - tail) // 8)
+            room -= excess if tail >= running_total else 0
+            tail = max(tail, start) + max(excess, (running_total - tail) // 8)
 
     def _plan(self, whole: "Replay", span: Span, length: int) -> tuple[list[int], int]:
         """Where to cut that many bytes, and the room for the states. The last is only a start."""
@@ -195,14 +201,16 @@ def _cuts_within(spare: int, length: int, largest: int, state: int) -> list[int]
     return [step * cut for cut in tree.cuts(0, steps, 0)]
 
 
-def _cheap_places(replay: "Replay", masses: Sequence[int], room: int) -> dict[int, int]:
-    """For each of `masses` after the first, a nearby operation before which little is in use."""
-    places, costs, chosen = replay.masses(), replay.crossing_bytes(), {}
-    for before, mass in itertools.pairwise(masses):
-        reach = min((mass - before) // 2, 4 * room)
-        first, last = (bisect.bisect(places, mass + distance) for distance in (-reach, reach))
+def _cheap_places(replay: "Replay", running_totals: Sequence[int], room: int) -> dict[int, int]:
+    """For each of those totals after the first, a nearby operation with little in use."""
+    places, costs, chosen = replay.running_totals(), replay.crossing_bytes(), {}
+    for before, running_total in itertools.pairwise(running_totals):
+        reach = min((running_total - before) // 2, 4 * room)
+        first, last = (
+            bisect.bisect(places, running_total + distance) for distance in (-reach, reach)
+        )
         if candidates := range(max(1, first), last):
-            index = min(candidates, key=lambda i: (costs[i], abs(places[i] - mass)))
+            index = min(candidates, key=lambda i: (costs[i], abs(places[i] - running_total)))
             if (room := room - costs[index]) >= 0:
                 chosen[index] = costs[index]
     return chosen

@@ -16,7 +16,7 @@ from .._torch import foreign_patches
 from .._torch.dispatch import methods_hidden_from_dynamo
 from .._torch.patching import Listener
 from . import errors
-from .hiding import unobserved_by
+from .calls import unobserved_by
 from .usage import Usage
 
 if TYPE_CHECKING:

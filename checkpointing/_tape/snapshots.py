@@ -54,7 +54,7 @@ class Snapshot:
     def __init__(self, source: Tensor, usage: Usage) -> None:
         self._usage = usage
         self._source: Tensor | None = source.detach()
-        self._witness, self._version = version_alias_below_autograd(source), version(source)
+        self._version_alias, self._version = version_alias_below_autograd(source), version(source)
         self._copy: Tensor | None = duplicate(self._source)
         self._counted: Counted | None = None
         self.nbytes = self._copy.untyped_storage().nbytes()
@@ -74,14 +74,14 @@ class Snapshot:
     def retire(self) -> None:
         """Keeps only the source if that is unchanged, and otherwise only the copy."""
         if self.is_current():
-            self._copy, self._version = None, version(self._witness)
+            self._copy, self._version = None, version(self._version_alias)
         else:
             self._source, self._counted = None, Counted(self._usage, self.nbytes, reasons.FOREIGN)
 
     def get(self) -> Tensor:
         if self._copy is not None:
             return self._copy
-        if version(self._witness) != self._version:
+        if version(self._version_alias) != self._version:
             raise errors.updated(self.nbytes)
         assert self._source is not None
         return duplicate(self._source)

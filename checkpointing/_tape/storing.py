@@ -49,13 +49,15 @@ class Storer:
         self._stored.add(stored)
         return stored
 
-    def insert_cut(self, position: int, mass: int, state: list[tuple["Value", Tensor]]) -> None:
+    def insert_cut(
+        self, position: int, running_total: int, state: list[tuple["Value", Tensor]]
+    ) -> None:
         """A replay has computed that state again."""
         for value, base in state:
             if value.stored is None or not value.stored.is_held:
                 value.stored = StoredValue(value, base, base, self._usage)
                 value.stored.offload(self._tier)
-        self._blocks.insert(position, mass, [value.stored for value, _ in state])
+        self._blocks.insert(position, running_total, [value.stored for value, _ in state])
 
     def close(self) -> None:
         """The region ends, so later writes go unseen. What the program may write to is copied."""

@@ -32,9 +32,9 @@ from .._torch.objects import (
 from . import calls, draws, errors, reasons, repeaters, report, unusual
 from .blocks import Blocks
 from .budget import Budget
+from .calls import unobserved_by
 from .forecast import Forecast
 from .foreign import declares_its_writes
-from .hiding import unobserved_by
 from .offloading import Offloads
 from .ordering import Ordering
 from .pinning import Pinning
@@ -42,8 +42,7 @@ from .restoring import Restorer
 from .room import NOTHING, Room
 from .stored import StoredValue
 from .storing import Storer
-from .undroppable import Undroppable
-from .usage import Counted, Usage, is_library
+from .usage import Counted, Undroppable, Usage, is_library
 
 if TYPE_CHECKING:
     from .._native.extension import Recorder, Value
@@ -185,7 +184,7 @@ class Tape:
             self._storer.store(value, tensor, base)
 
     def flags(self, operator: Operator, dtype: torch.dtype) -> Any:
-        if operator.is_flagged or torch.get_default_dtype() is not self._flags[-1]:
+        if operator.is_flagged or torch.get_default_dtype() is not self._flags.default_dtype:
             self._flags = self._flags if (flags := kernel_flags()) == self._flags else flags
         if operator.is_flagged:
             self._verifier.note_kernel(operator, dtype, self._flags)
@@ -270,7 +269,7 @@ class Tape:
             self.has_company = True  # It is warned of once.
             report.warn_if_all_is_one_call(self._usage)
 
-    def restore(self, packed: Any, position: int, mass: int, is_stored: bool) -> None:
+    def restore(self, packed: Any, position: int, running_total: int, is_stored: bool) -> None:
         if is_capturing_a_graph():
             raise errors.capturing()
         with self._lock, without_function_modes(), without_dispatch_modes():
@@ -278,9 +277,9 @@ class Tape:
                 self._stop_replaying(self._pinning.passed(self._recorder, position))
             with self._replaying():
                 if is_stored:
-                    self._restorer.load(packed, position, mass)
+                    self._restorer.load(packed, position, running_total)
                 else:
-                    first, _ = self._restorer.replay(packed, position, mass)
+                    first, _ = self._restorer.replay(packed, position, running_total)
             self._verifier.finish_with_backward()
         if not self._restorer.is_recording:
             self._check_the_budget()
@@ -315,8 +314,10 @@ class Tape:
     def set_flags(self, flags: Any) -> None:
         set_kernel_flags(flags)
 
-    def store_state(self, position: int, mass: int, state: list[tuple["Value", Tensor]]) -> None:
-        self._storer.insert_cut(position, mass, state)
+    def store_state(
+        self, position: int, running_total: int, state: list[tuple["Value", Tensor]]
+    ) -> None:
+        self._storer.insert_cut(position, running_total, state)
 
     def refusal(self, cause: str, *details: Any) -> Exception:
         return getattr(errors, cause)(*details)

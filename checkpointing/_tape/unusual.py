@@ -60,7 +60,10 @@ class InParts:
         self.parts, self._is_output = parts, is_output
         with without_function_modes():
             self._shell, self._wrapper = Shell(wrapper, parts), weakref.ref(wrapper)
-            self._witness, self._version = version_alias_of_a_wrapper(wrapper), version(wrapper)
+            self._version_alias, self._version = (
+                version_alias_of_a_wrapper(wrapper),
+                version(wrapper),
+            )
 
     def identity(self) -> Tensor | dict[str, Any]:
         """The wrapper, or its attributes if it has died."""
@@ -71,7 +74,7 @@ class InParts:
 
     def get(self, checks_version: bool, parts: dict[str, Tensor]) -> Tensor:
         with without_function_modes():
-            if checks_version and version(self._witness) != self._version:
+            if checks_version and version(self._version_alias) != self._version:
                 raise errors.version(self._shell.shape)
             return self._shell.around(parts) if (found := self._original()) is None else found
 

@@ -4,15 +4,14 @@ import contextlib
 import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
-# A pack hook and an unpack hook.
 AutocastState = list[tuple[str, torch.dtype, bool, bool]]  # The arguments of `torch.autocast`.
-Hooks = tuple[Callable[..., Any], Callable[..., Any]]
+Hooks = tuple[Callable[..., Any], Callable[..., Any]]  # A pack hook and an unpack hook.
 
 _FORWARD_HOOKS = ("forward_pre_hooks", "forward_hooks")
 _BACKWARD_HOOKS = ("backward_pre_hooks", "backward_hooks")
@@ -27,8 +26,6 @@ HOOK_TABLES = (
     *(f"_{name}" for name in _HOOK_OPTIONS),
     "_forward_pre_hooks_with_kwargs",
 )
-# These are places among `kernel_flags`.
-ATTENTION_ORDER, _FIRST_PRECISION = 5, -8
 
 
 def global_hook_tables() -> list[dict[int, Any]]:
@@ -37,9 +34,32 @@ def global_hook_tables() -> list[dict[int, Any]]:
     return [table[f"_global_{n}"] for n in (*_FORWARD_HOOKS, *_BACKWARD_HOOKS, *_HOOK_OPTIONS)]
 
 
+class KernelFlags(NamedTuple):
+    """What `sdpa_kernel`, `cudnn.flags`, TF32, determinism and the default dtype are set to."""
+
+    flash_attention: bool
+    efficient_attention: bool
+    math_attention: bool
+    cudnn_attention: bool
+    overrideable_attention: bool
+    attention_order: list[int]
+    mkldnn: bool
+    cudnn: bool
+    cudnn_benchmark: bool
+    cudnn_deterministic: bool
+    cuda_matmul: str
+    cuda_convolution: str
+    cuda_rnn: str
+    mkldnn_matmul: str
+    mkldnn_convolution: str
+    mkldnn_rnn: str
+    deterministic: tuple[bool, bool]  # The second says that it only warns.
+    default_dtype: torch.dtype
+
+
 @functools.cache
 def _flags() -> list[tuple[Callable[[], Any], Callable[[Any], object]]]:
-    """A getter and a setter for each flag that chooses a kernel or its precision."""
+    """A getter and a setter for each of the `KernelFlags`, in their order."""
     native = torch._C
     attention = ("flash", "mem_efficient", "math", "cudnn", "overrideable")
     names = [(f"_get_{name}_sdp_enabled", f"_set_sdp_use_{name}") for name in attention]
@@ -69,22 +89,22 @@ def _flags() -> list[tuple[Callable[[], Any], Callable[[Any], object]]]:
     return [*flags, deterministic, (torch.get_default_dtype, torch.set_default_dtype)]
 
 
-def kernel_flags() -> tuple[Any, ...]:
-    """What `sdpa_kernel`, `cudnn.flags`, TF32, determinism and the default dtype are set to."""
-    return tuple([get() for get, _ in _flags()])
+def kernel_flags() -> KernelFlags:
+    return KernelFlags._make([get() for get, _ in _flags()])
 
 
-def rounding_of(flags: tuple[Any, ...], *, has_convolution: bool) -> torch.dtype | None:
+def rounding_of(flags: KernelFlags, *, has_convolution: bool) -> torch.dtype | None:
     """Half precision, which has as many digits as TF32, if those flags let CUDA's kernels use TF32.
 
     cuDNN's convolutions do by default, and may choose another algorithm on autograd's thread.
     """
-    matmul, convolution = flags[_FIRST_PRECISION : _FIRST_PRECISION + 2]
-    uses_tf32 = matmul == "tf32" or (has_convolution and convolution == "tf32")
+    uses_tf32 = flags.cuda_matmul == "tf32" or (
+        has_convolution and flags.cuda_convolution == "tf32"
+    )
     return torch.float16 if uses_tf32 else None
 
 
-def set_kernel_flags(values: tuple[Any, ...]) -> None:
+def set_kernel_flags(values: KernelFlags) -> None:
     for (get, put), value in zip(_flags(), values):
         if get() != value:
             put(value)

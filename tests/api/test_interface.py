@@ -69,6 +69,7 @@ def test_options_and_their_defaults():
     assert set(Options.__annotations__) == set(vars(Settings()))
 
 
+@pytest.mark.slow
 def test_an_eager_loop_imports_no_compiler_and_no_extra():
     program = (
         "import sys, torch, checkpointing\n"
@@ -81,6 +82,7 @@ def test_an_eager_loop_imports_no_compiler_and_no_extra():
     assert done.stdout.strip() == "[]", done.stderr
 
 
+@pytest.mark.slow
 def test_import_needs_none_of_the_private_names_of_torch():
     program = (
         "import torch\n"

@@ -8,7 +8,6 @@ import torch
 
 import checkpointing
 from checkpointing import CheckpointError, checkpoint, gradient_checkpointing, scan, while_loop
-from checkpointing._loop.checkpoints import Checkpoints
 from tests.oracle import assert_same, grads, leaf, plain_while, rotation, seeded
 
 WHILE_SCHEDULES = [{}, {"block_size": 0}, {"block_size": 3}, {"checkpoints": 3}]
@@ -53,15 +52,18 @@ def test_while_loop_ends_at_its_condition_or_max_steps(options, end, most):
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_nothing_is_stored_without_grad(mode, monkeypatch):
-    monkeypatch.delattr(Checkpoints, "store")
-    w, xs = leaf(4), torch.randn(70, 4)
+def test_nothing_is_stored_without_grad(mode, tmp_path):
+    w, xs, files = leaf(4), torch.randn(70, 4), []
+    looking = lambda result: files.extend(tmp_path.rglob("*")) or result
+    step = lambda h, x: looking((h + x, h * w))
     with mode():
-        out, ys = scan(lambda h, x: (h + x, h * w), torch.zeros(4), xs)
-        assert_same(checkpoint(torch.sin)(w), w.sin())
+        out, ys = scan(step, torch.zeros(4), xs, offload=tmp_path)
+        assert_same(checkpoint(lambda w: looking(w.sin()), offload=tmp_path)(w), w.sin())
         assert while_loop(lambda n: n < 5, lambda n: n + 1, 0) == 5
     assert_same(out, xs.sum(0))
-    assert ys.shape == (70, 4) and not ys.requires_grad
+    assert ys.shape == (70, 4) and not ys.requires_grad and not files
+    scan(step, torch.zeros(4), xs, offload=tmp_path)
+    assert files
 
 
 def test_progress_covers_both_passes(capsys):

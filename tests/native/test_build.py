@@ -14,7 +14,10 @@ import torch
 from checkpointing import _native, rematerialize
 from checkpointing._native import build, twin
 
-pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="needs a compiler")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not shutil.which("g++"), reason="needs a compiler"),
+]
 
 
 class Machine:
@@ -117,7 +120,6 @@ def test_without_a_build_the_twin_runs_and_warns_once(machine, cause):
         _native.implementation.cache_clear()
 
 
-@pytest.mark.slow
 def test_two_ranks_start_after_a_build_was_killed(machine):
     command = [sys.executable, "-m", "checkpointing", "build"]
     machine.compile_with("sleep 100")
@@ -134,8 +136,7 @@ def test_two_ranks_start_after_a_build_was_killed(machine):
     assert not list(machine.cache.glob("*.build-*"))
 
 
-@pytest.mark.slow
-def test_the_tape_under_address_sanitizer():
+def test_the_extension_under_address_sanitizer():
     runtimes = [
         subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
         for name in ("libasan.so", "libstdc++.so")
@@ -145,7 +146,13 @@ def test_the_tape_under_address_sanitizer():
     # Python itself frees little at exit, and its allocator would hide the record's objects.
     environment |= {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
     environment |= {"PYTHONMALLOC": "malloc", "OMP_NUM_THREADS": "1"}
-    tests = ["tests/tape", "tests/contract/test_rematerialize.py", "-m", "not slow"]
+    tests = [
+        "tests/tape",
+        "tests/contract/test_rematerialize.py",
+        "tests/restore/test_writes.py",
+        "-m",
+        "not slow",
+    ]
     done = subprocess.run(
         [sys.executable, "-m", "pytest", "-qx", "--capture=sys", *tests, "-k", "not compiled"],
         env=environment,

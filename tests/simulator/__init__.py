@@ -16,6 +16,8 @@ from pathlib import Path
 
 import torch
 
+import checkpointing
+
 SOURCE = Path(__file__).with_name("backend.cpp")
 DEVICES = 2
 
@@ -140,3 +142,9 @@ def install():
     kernels.impl("_thnn_fused_gru_cell", _gru_cell, "AutogradPrivateUse1")
     kernels.impl("_thnn_fused_lstm_cell", _lstm_cell, "AutogradPrivateUse1")
     return kernels  # The cache keeps the registrations alive.
+
+
+def warm_up(dtype):
+    """A process copies the constants of verification to a device once, and waits for that."""
+    start = torch.ones(4, dtype=dtype, device="sim", requires_grad=True)
+    checkpointing.checkpoint(torch.sin)(start).sum().backward()

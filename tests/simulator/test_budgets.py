@@ -9,7 +9,6 @@ import torch.nn.functional as F
 
 from checkpointing import rematerialize
 from checkpointing._tape.offloading import Parked
-from checkpointing._verify.sketch import projection_weights
 from tests import simulator
 
 pytestmark = pytest.mark.simulator
@@ -25,7 +24,7 @@ class Run:
         w = (torch.randn(1024, 1024, dtype=torch.float32) / 32).to("sim").requires_grad_()
         h = torch.randn(64, 1024, dtype=torch.float32).to("sim").requires_grad_()
         w, start = w.detach(), h
-        projection_weights(h.device, h.dtype)  # A process copies them once, and waits for that.
+        simulator.warm_up(h.dtype)
         simulator.take_counts()
         torch.accelerator.reset_peak_memory_stats()
         before = torch.accelerator.memory_allocated()

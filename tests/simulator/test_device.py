@@ -9,7 +9,6 @@ import torch
 import torch.nn.functional as F
 
 from checkpointing import CheckpointError, checkpoint, gradient_checkpointing, rematerialize, scan
-from checkpointing._verify.sketch import projection_weights
 from tests import simulator
 
 pytestmark = pytest.mark.simulator
@@ -169,7 +168,7 @@ def test_the_disk_does_not_wait_for_each_tensor():
 @pytest.mark.parametrize("budget", [None, 5 << 20])
 def test_rematerialize_never_waits_in_the_forward_pass_and_holds_its_budget(budget):
     h = w = leaf(256, 128)
-    projection_weights(w.device, w.dtype)  # A process copies them once, and waits for that.
+    simulator.warm_up(w.dtype)
     simulator.take_counts()
     torch.accelerator.reset_peak_memory_stats()
     before = torch.accelerator.memory_allocated()
@@ -183,7 +182,7 @@ def test_rematerialize_never_waits_in_the_forward_pass_and_holds_its_budget(budg
 
 
 def test_dropout_inside_a_cudnn_layer_is_refused(monkeypatch):
-    monkeypatch.setattr("checkpointing._restore.state.runs_on_cudnn", lambda module: True)
+    monkeypatch.setattr("checkpointing._restore.modules.runs_on_cudnn", lambda module: True)
     lstm = torch.nn.LSTM(4, 4, 2, dropout=0.1)
     with pytest.raises(CheckpointError, match=r"cudnn\.flags"):
         gradient_checkpointing(torch.ones(3, 4), lambda h: lstm(h)[0], 4)

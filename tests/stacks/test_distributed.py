@@ -16,6 +16,8 @@ if not torch.distributed.is_available():
 
 from . import ranks
 
+pytestmark = pytest.mark.slow
+
 EXAMPLE = Path(__file__).parents[2] / "examples" / "distributed.py"
 
 
@@ -66,7 +68,6 @@ def test_a_sharded_cell_is_refused_with_the_remedy(results):
         assert "Apply fully_shard to a module around the loop" in actual
 
 
-@pytest.mark.slow
 def test_the_example_trains_under_torchrun():
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
     done = subprocess.run(

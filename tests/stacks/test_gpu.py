@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import checkpointing
-from checkpointing._storage import streams
 
 from ..oracle import grads, matches, plain_loop, scan_matches, seeded
 from ..storage.test_gpu import delay
@@ -21,7 +20,7 @@ OFFLOADS = pytest.mark.parametrize("offload", ["cpu", "disk", None])
 @pytest.fixture
 def gpu():
     accelerator = torch.accelerator.current_accelerator(check_available=True)
-    if accelerator is None or not streams.serves(accelerator):
+    if accelerator is None or accelerator.type == "mps":
         pytest.skip("needs an accelerator with memory of its own")
     return torch.empty(0, device=accelerator).device
 

@@ -96,6 +96,7 @@ def test_close_removes_everything_and_ends_the_thread(tier, tmp_path):
 
 
 @posix
+@pytest.mark.slow
 def test_files_outlive_a_forked_child_but_not_the_process(tmp_path):
     script = """if True:
         import os, pathlib, sys, torch

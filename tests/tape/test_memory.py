@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from checkpointing import CheckpointError, rematerialize
-from checkpointing._torch import modes
 from tests.fixtures import no_cycle_collector
 from tests.oracle import assert_same, leaf, rotation, seeded
 
@@ -99,7 +98,8 @@ def test_nothing_is_left_behind(end, options, tmp_path):
     with contextlib.suppress(KeyboardInterrupt):
         run()
     assert not alive and not list(tmp_path.iterdir())
-    assert not modes.dispatch_modes() and modes.saved_tensor_hooks() is None
+    assert not torch._C._len_torch_dispatch_stack()
+    assert torch._C._autograd._top_saved_tensors_default_hooks(True) is None
     assert torch.autograd.is_multithreading_enabled()
 
 

@@ -48,7 +48,7 @@ py::object Recorder::pack(py::handle object, const SaveSite* site) {
   if (site && site->is_function && !is_output) {
     entry->identity = py::make_tuple(py::type::handle_of(object), object.attr("__dict__"));
   }
-  return wrap({std::move(entry), version_of(tensor), latest_position(), counts_->mass});
+  return wrap({std::move(entry), version_of(tensor), latest_position(), counts_->running_total});
 }
 
 // The tensors inside a wrapper are packed like any others.
@@ -134,7 +134,7 @@ py::object Recorder::unpack(py::handle object, bool checks_version, bool is_reco
   }
   const auto saved = entry.saved;
   while (!saved->storage) {  // Another thread may drop it again at once.
-    call_method(policy_, "restore", object, packed->position, packed->mass,
+    call_method(policy_, "restore", object, packed->position, packed->running_total,
                 saved->value->is_stored());
   }
   if (is_recording && storages_.find(saved->storage) == nullptr) {
@@ -174,10 +174,10 @@ at::Tensor Recorder::revive(py::handle object, const at::Tensor& tensor) {
   return entry.tensor.defined() ? entry.tensor : tensor;
 }
 
-std::unique_ptr<Replay> Recorder::plan_replay(py::handle object, Span span, int64_t first_mass) {
+std::unique_ptr<Replay> Recorder::plan_replay(py::handle object, Span span, int64_t first_total) {
   const Packed* packed = as_packed(object);
   Saved* const own = packed ? packed->entry->saved.get() : nullptr;
-  auto wanted = saved_->within(span, first_mass, own);
+  auto wanted = saved_->within(span, first_total, own);
   if (own != nullptr) {
     // A value from an earlier block would bring all of that block with it.
     std::erase_if(wanted, [&](const auto& saved) {

@@ -38,7 +38,7 @@ void bind_record(py::module_& module) {
       .def_readonly("operators", &Counts::operators)
       .def_readonly("recomputed", &Counts::recomputed)
       .def_readonly("effects", &Counts::effects)
-      .def_readonly("mass", &Counts::mass)
+      .def_readonly("running_total", &Counts::running_total)
       .def_readonly("saved", &Counts::saved)
       .def_readonly("most_saved", &Counts::most_saved)
       .def_readonly("resident", &Counts::resident)
@@ -46,7 +46,7 @@ void bind_record(py::module_& module) {
       .def_readonly("storages", &Counts::storages)
       .def_readwrite("has_emptied", &Counts::has_emptied)
       .def_readwrite("due_contexts", &Counts::due_contexts)
-      .def_readwrite("due_mass", &Counts::due_mass)
+      .def_readwrite("due_total", &Counts::due_total)
       .def_readwrite("due_position", &Counts::due_position);
 
   py::class_<Value, c10::intrusive_ptr<Value>>(module, "Value", py::module_local())
@@ -64,7 +64,7 @@ void bind_record(py::module_& module) {
       .def("__call__", [](const WeakValue& weak) { return weak.lock(); });
 
   py::class_<Replay>(module, "Replay", py::module_local())
-      .def("masses", &Replay::masses)
+      .def("running_totals", &Replay::running_totals)
       .def("crossing_bytes", &Replay::crossing_bytes)
       .def("positions", &Replay::positions)
       .def("sizes", &Replay::sizes)

@@ -7,9 +7,9 @@ namespace checkpointing {
 
 struct Packed {
   c10::intrusive_ptr<SavedTensor> entry;
-  int64_t version;   // Autograd leaves the check of versions to the hooks.
-  int64_t position;  // The latest operation when it was saved.
-  int64_t mass;      // The bytes that had been saved by then.
+  int64_t version;        // Autograd leaves the check of versions to the hooks.
+  int64_t position;       // The latest operation when it was saved.
+  int64_t running_total;  // The bytes that had been saved by then.
 };
 
 // There is one for every save, so it has a bare type: pybind11's would take three times the memory.

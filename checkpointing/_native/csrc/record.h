@@ -35,7 +35,7 @@ struct Operation final : c10::intrusive_ptr_target, SmallObject {
   c10::SmallVector<Input, 2> inputs;  // There is one for each of the call's slots.
   py::object repeat;                  // If set, it makes the call again as it was made.
   int64_t position = 0;               // Operations are numbered as they start.
-  int64_t mass = 0;                   // The bytes that autograd had saved before it.
+  int64_t running_total = 0;          // The bytes that autograd had saved before it.
   float own_cost = 0;
   float cost = 0;  // This is `cost_now(0)` as it was when the call ended.
 };
@@ -89,18 +89,18 @@ struct Counts {
   Contents near_peak;  // This is renewed whenever the peak has grown by a hundredth.
   double cost = 0;     // The estimated time of the recorded operators, in nanoseconds.
   double recomputed_cost = 0;
-  int64_t operators = 0;   // Those recorded, which is also the position of the next one.
-  int64_t recomputed = 0;  // Those run again.
-  int64_t effects = 0;     // The calls so far that must never be repeated, such as collectives.
-  int64_t mass = 0;        // The bytes of all the storages that autograd has ever saved.
-  int64_t saved = 0;       // The part of those that it would hold now.
+  int64_t operators = 0;      // Those recorded, which is also the position of the next one.
+  int64_t recomputed = 0;     // Those run again.
+  int64_t effects = 0;        // The calls so far that must never be repeated, such as collectives.
+  int64_t running_total = 0;  // The bytes of all the storages that autograd has ever saved.
+  int64_t saved = 0;          // The part of those that it would hold now.
   int64_t most_saved = 0;
   int64_t resident = 0;      // The part of `saved` that is in memory and waits to be dropped.
   int64_t largest = 0;       // The largest storage that it has saved since the policy cleared this.
   int64_t storages = 0;      // The number of those that it would hold now.
   bool has_emptied = false;  // That number has fallen to zero since the policy cleared this.
   // The policy is called before the first operator at which either of these has been reached.
-  int64_t due_mass = 0;
+  int64_t due_total = 0;
   int64_t due_position = 0;
   std::unordered_set<int64_t> due_contexts;  // It is also called in any of these.
   int64_t due_bytes = 0;  // It is asked for room before an operator that would take more in all.

@@ -69,8 +69,8 @@ void Recorder::begin(OpenCall& call, c10::ArrayRef<c10::IValue> arguments,
     note_streams(arguments, tensors);
     if (call.outer == nullptr && !why_paused) {
       storages_.sweep_if_grown();
-      if (counts_->mass >= counts_->due_mass || counts_->operators >= counts_->due_position ||
-          counts_->has_emptied ||
+      if (counts_->running_total >= counts_->due_total ||
+          counts_->operators >= counts_->due_position || counts_->has_emptied ||
           (!counts_->due_contexts.empty() && counts_->due_contexts.contains(context_of(op)))) {
         call_method(policy_, "on_due", context_of(op));
       }
@@ -245,7 +245,7 @@ void Recorder::record(OpenCall& call, c10::ArrayRef<c10::IValue> arguments,
   call.estimate = operation->call->estimate;
   account_for(call, tensors);
   operation->position = counts_->operators++;
-  operation->mass = counts_->mass;
+  operation->running_total = counts_->running_total;
   contexts_.push_back(context_of(op));
   changes_.push_back(0);
   operation->inputs.reserve(tensors.size());

@@ -86,7 +86,7 @@ class Recorder final : public c10::intrusive_ptr_target {
   void set_contents(const at::Tensor& tensor, py::object contents);
   void set_unknown(const at::Tensor& tensor, py::object why);
   void disown(const at::Tensor& tensor);
-  std::unique_ptr<Replay> plan_replay(py::handle object, Span span, int64_t first_mass);
+  std::unique_ptr<Replay> plan_replay(py::handle object, Span span, int64_t first_total);
 
   py::object why_paused;
   std::vector<py::object> kept_operators;

@@ -62,12 +62,12 @@ int Replay::need(const c10::intrusive_ptr<Value>& value) {
   return found->second;
 }
 
-std::vector<int64_t> Replay::masses() const {
-  std::vector<int64_t> masses;
+std::vector<int64_t> Replay::running_totals() const {
+  std::vector<int64_t> running_totals;
   for (const Step& step : steps_) {
-    masses.push_back(step.operation->mass);
+    running_totals.push_back(step.operation->running_total);
   }
-  return masses;
+  return running_totals;
 }
 
 std::vector<int64_t> Replay::positions() const {
@@ -168,7 +168,7 @@ void Replay::store_state(int index) {
     }
   }
   const Operation& next = *steps_[index].operation;
-  call_method(policy_, "store_state", next.position, next.mass, state);
+  call_method(policy_, "store_state", next.position, next.running_total, state);
 }
 
 c10::SmallVector<at::Tensor, 4> Replay::inputs_of(int index) {

@@ -18,7 +18,7 @@ class Replay {
          const std::vector<c10::intrusive_ptr<Saved>>& wanted);
 
   // For each operation, the bytes that autograd had saved before it.
-  std::vector<int64_t> masses() const;
+  std::vector<int64_t> running_totals() const;
 
   std::vector<int64_t> positions() const;
 

@@ -91,7 +91,7 @@ c10::intrusive_ptr<Saved> SavedStorages::add(const at::Tensor& tensor,
   saved->storage = tensor.storage();
   saved->dtype = tensor.scalar_type();
   saved->position = position;
-  saved->mass = counts_->mass += saved->nbytes;
+  saved->running_total = counts_->running_total += saved->nbytes;
   saved->earlier = std::exchange(latest_, saved.get());
   if (saved->earlier) {
     saved->earlier->later = saved.get();
@@ -209,14 +209,14 @@ void SavedStorages::keep_within(py::handle policy, Span span, const py::object& 
   }
 }
 
-std::vector<c10::intrusive_ptr<Saved>> SavedStorages::within(Span span, int64_t first_mass,
+std::vector<c10::intrusive_ptr<Saved>> SavedStorages::within(Span span, int64_t first_total,
                                                              Saved* near) const {
   Saved* saved = near ? near : latest_;
   while (saved && saved->later && saved->later->position <= span.second) {
     saved = saved->later;
   }
   std::vector<c10::intrusive_ptr<Saved>> found;
-  for (; saved && saved->position >= span.first && saved->mass > first_mass;
+  for (; saved && saved->position >= span.first && saved->running_total > first_total;
        saved = saved->earlier) {
     if (saved->position <= span.second) {
       found.push_back(c10::intrusive_ptr<Saved>::reclaim_copy(saved));

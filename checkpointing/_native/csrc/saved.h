@@ -74,8 +74,8 @@ struct Saved final : c10::intrusive_ptr_target, SmallObject {
   Saved* earlier = nullptr;  // The owner's list, in the order of the first saves.
   Saved* later = nullptr;
   int64_t nbytes = 0;
-  int64_t position = 0;  // The latest operation at the first save.
-  int64_t mass = 0;      // The bytes that had been saved by then, with its own.
+  int64_t position = 0;       // The latest operation at the first save.
+  int64_t running_total = 0;  // The bytes that had been saved by then, with its own.
   c10::ScalarType dtype = c10::kByte;
   State state = State::kDropped;
   bool is_exposed = false;  // Something other than an operator has had the chance to write to it.
@@ -98,8 +98,9 @@ class SavedStorages final : public c10::intrusive_ptr_target {
   std::vector<int64_t> bytes_since_each(const std::vector<int64_t>& positions) const;
   std::pair<std::map<int, int64_t>, int64_t> bytes_by_price() const;
 
-  // Those that were first saved within that span, and after that mass. The search begins at `near`.
-  std::vector<c10::intrusive_ptr<Saved>> within(Span span, int64_t first_mass,
+  // Those that were first saved within that span, and after that running total. The search begins
+  // at `near`.
+  std::vector<c10::intrusive_ptr<Saved>> within(Span span, int64_t first_total,
                                                 Saved* near = nullptr) const;
 
   // Lets go of the tensors that the program has let go of, and reports what has to be kept.

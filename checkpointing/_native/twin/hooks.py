@@ -25,7 +25,7 @@ class Packed(NamedTuple):
     entry: SavedTensor
     version: int  # Autograd leaves the check of versions to the hooks.
     position: int  # The latest operation when it was saved.
-    mass: int  # The bytes that had been saved by then.
+    running_total: int  # The bytes that had been saved by then.
 
 
 class Recorder(Observer):
@@ -98,7 +98,9 @@ class Recorder(Observer):
                 entry = next(same, SavedTensor(saved, tensor, (type(tensor), vars(tensor))))
             if saved is not None:
                 saved.tensors.add(entry)
-            return Packed(entry, version(tensor), self._latest_position(), self._counts.mass)
+            return Packed(
+                entry, version(tensor), self._latest_position(), self._counts.running_total
+            )
 
     def unpack(self, packed: Any) -> Tensor:
         return self._unpack(packed, checks_version=True)
@@ -127,8 +129,8 @@ class Recorder(Observer):
                 entry.saved.tensors.add(entry)
         return tensor if entry.tensor is None else entry.tensor
 
-    def plan_replay(self, packed: Packed | None, span: Span, first_mass: int) -> Replay:
-        wanted = {s for s in self._saved.all if s.is_in(span) and s.mass > first_mass}
+    def plan_replay(self, packed: Packed | None, span: Span, first_total: int) -> Replay:
+        wanted = {s for s in self._saved.all if s.is_in(span) and s.running_total > first_total}
         if packed is not None and packed.entry.saved is not None:
             # A value from an earlier block would bring all of that block with it.
             wanted = {saved for saved in wanted if not 0 <= saved.value.position < span[0]}
@@ -191,9 +193,11 @@ class Recorder(Observer):
             view = entry.view
             assert saved is not None and view is not None
             while (storage := saved.storage) is None:  # Another thread may drop it again at once.
-                self._policy.restore(packed, packed.position, packed.mass, saved.value.is_stored)
+                self._policy.restore(
+                    packed, packed.position, packed.running_total, saved.value.is_stored
+                )
             if self._is_open and self._storages.find(storage) is None:
                 memory = self._storages.meet(storage)
                 memory.value, memory.saved = weakref.ref(saved.value), weakref.ref(saved)
             with modes.without_inference_mode():
-                return view.on(storage, entry.witness)
+                return view.on(storage, entry.version_alias)

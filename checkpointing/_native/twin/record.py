@@ -59,7 +59,7 @@ class Operation:
 
     operator: Operator
     position: int  # Operations are numbered as they start.
-    mass: int  # The bytes that autograd had saved before it.
+    running_total: int  # The bytes that autograd had saved before it.
     grad_mode: bool  # Some kernels make a workspace only with grad enabled.
     arguments: list[Any]  # These have None in the place of each input.
     inputs: list[Input] = dataclasses.field(default_factory=list)
@@ -137,14 +137,14 @@ class Counts:
     operators: int = 0
     recomputed: int = 0
     effects: int = 0
-    mass: int = 0
+    running_total: int = 0
     saved: int = 0
     most_saved: int = 0
     resident: int = 0
     largest: int = 0
     storages: int = 0
     has_emptied: bool = False
-    due_mass: int = 0
+    due_total: int = 0
     due_position: int = 0
     due_contexts: set[int] = dataclasses.field(default_factory=set)
     due_bytes: int = 0

@@ -169,7 +169,7 @@ class Observer(DispatchMode):
             if device.type not in ("cpu", "meta"):
                 self._policy.note_stream(device)
         counts, context = self._counts, hash((id(operator), self._previous))
-        is_due = counts.mass >= counts.due_mass or counts.operators >= counts.due_position
+        is_due = counts.running_total >= counts.due_total or counts.operators >= counts.due_position
         if (
             is_due or counts.has_emptied or context in counts.due_contexts
         ) and self.why_paused is None:
@@ -261,7 +261,7 @@ class Observer(DispatchMode):
         if operator.non_blocking >= 0:
             constants[operator.non_blocking] = False
         operation = Operation(
-            operator, counts.operators, counts.mass, torch.is_grad_enabled(), constants
+            operator, counts.operators, counts.running_total, torch.is_grad_enabled(), constants
         )
         counts.operators += 1
         self._contexts.append(context)

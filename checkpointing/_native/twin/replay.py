@@ -53,8 +53,8 @@ class Replay:
                 pending += (unseen := set(_values_read(value.operation)) - seen)
                 seen |= unseen
 
-    def masses(self) -> list[int]:
-        return [operation.mass for operation in self._operations]
+    def running_totals(self) -> list[int]:
+        return [operation.running_total for operation in self._operations]
 
     def positions(self) -> list[int]:
         return [operation.position for operation in self._operations]
@@ -113,7 +113,7 @@ class Replay:
             self._counts.ledger.add(self._live[value], COPY_SITE)
         self._borrowed.update(state)
         bases = [(value, whole(self._live[value])) for value in state]
-        self._policy.store_state(before.position, before.mass, bases)
+        self._policy.store_state(before.position, before.running_total, bases)
 
     def _load(self, value: Value) -> None:
         self._live[value] = self._sources[value].get().untyped_storage()

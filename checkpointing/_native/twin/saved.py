@@ -44,12 +44,12 @@ class Saved:
     def __init__(self, counts: Counts, tensor: Tensor, value: Value, position: int) -> None:
         self._counts, self.nbytes, self.state = counts, value.nbytes, State.DROPPED
         counts.storages += 1
-        counts.mass += self.nbytes
+        counts.running_total += self.nbytes
         counts.saved += self.nbytes
         counts.most_saved = max(counts.most_saved, counts.saved)
         counts.largest = max(counts.largest, self.nbytes)
         self.storage: UntypedStorage | None = tensor.untyped_storage()
-        self.dtype, self.position, self.mass = tensor.dtype, position, counts.mass
+        self.dtype, self.position, self.running_total = tensor.dtype, position, counts.running_total
         self.tensors: weakref.WeakSet[SavedTensor] = weakref.WeakSet()  # Those that hold a tensor.
         self.sketch: Any = None  # The contents when they were last looked at.
         self.is_exposed = False  # Something other than an operator has had the chance to write.
@@ -106,11 +106,11 @@ class SavedTensor:
     saved: Saved | None  # This is None for a tensor from outside the region.
     tensor: Tensor | None  # This is None once the program has let go of it.
     identity: Any  # Its class and its attributes, unless it is an output of the node.
-    view: View | None = None  # This and the version counter of `witness` then take its place.
-    witness: Tensor | None = None
+    view: View | None = None  # This and the version counter of `version_alias` then take its place.
+    version_alias: Tensor | None = None
 
     def version(self) -> int:
-        return version(self.witness if self.tensor is None else self.tensor)  # type: ignore[arg-type]
+        return version(self.version_alias if self.tensor is None else self.tensor)  # type: ignore[arg-type]
 
 
 def _is_last_owner(saved: Saved) -> bool:
@@ -141,7 +141,7 @@ class SavedStorages:
     def drop(self, allowance: int, spared: Span) -> None:
         self._retry_shared()
         if self._counts.in_memory > allowance:
-            for saved in sorted(self._resident(spared), key=lambda s: (s.price, s.mass)):
+            for saved in sorted(self._resident(spared), key=lambda s: (s.price, s.running_total)):
                 if self._counts.in_memory > allowance and saved.state is State.RESIDENT:
                     self._try_to_drop(saved)
                     self._drop_siblings(saved)
@@ -155,7 +155,7 @@ class SavedStorages:
                     self._try_to_drop(saved)
 
     def offload(self, nbytes: int, least_price: int, spared: Span) -> None:
-        for saved in sorted(self._resident(spared), key=lambda s: (-s.price, s.mass)):
+        for saved in sorted(self._resident(spared), key=lambda s: (-s.price, s.running_total)):
             is_on_device = saved.storage is not None and saved.storage.device.type != "cpu"
             is_worthwhile = saved.price >= least_price and saved.nbytes >= _SMALLEST_OFFLOADED
             if nbytes > 0 and is_on_device and is_worthwhile:
@@ -206,7 +206,7 @@ class SavedStorages:
 
     def _retry_shared(self) -> None:
         shared, self._shared = self._shared, weakref.WeakSet()
-        for saved in sorted(shared, key=lambda saved: saved.mass):
+        for saved in sorted(shared, key=lambda saved: saved.running_total):
             self._try_to_drop(saved)
 
     def _try_to_drop(self, saved: Saved, *, offloads: bool = False) -> None:
@@ -264,8 +264,8 @@ class SavedStorages:
             entry.saved, entry.identity = None, self._policy.keep_reassigned(tensor)
         else:
             entry.view = view_of(tensor)
-            if entry.witness is None:
-                entry.witness = version_alias_below_autograd(tensor)
+            if entry.version_alias is None:
+                entry.version_alias = version_alias_below_autograd(tensor)
         return weakref.ref(tensor)
 
     def _take_sketch(self, saved: Saved, storage: UntypedStorage) -> bool:

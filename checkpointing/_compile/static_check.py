@@ -5,6 +5,7 @@ the one it was given: the same structure, shapes, strides and `requires_grad`, a
 values but for counters. Every later step then performs the same operations on the same tensors.
 """
 
+import enum
 import itertools
 import sys
 import weakref
@@ -22,15 +23,21 @@ from .._tree import Nest, flatten
 from .contents import Held, changes
 from .counters import changed_numbers, check_items, with_numbers
 from .graph_break import GraphBreak, Remedy, summary
-from .program import Scout
-from .purity import PythonWatch
+from .program import RealStep
+from .purity import PurityCheck
 from .runner import Runner
 from .tracer import OPAQUE_CALL
 
 _MOST_WARM_UP = 16  # `requires_grad` and strides get this many steps to spread through the state.
 
 
-class Examiner:
+class _Phase(enum.Enum):
+    WATCHING = enum.auto()  # The next step is watched for Python side effects.
+    TRACING = enum.auto()  # The next step runs under the tracer.
+    DONE = enum.auto()
+
+
+class StaticCheck:
     """Is shown one real step at a time, until it `is_done`.
 
     The first step shows which Python code runs. A later one is watched for Python side effects.
@@ -41,18 +48,21 @@ class Examiner:
     def __init__(
         self, block: Block, body: Callable[..., Any], settings: Settings, length: int | None
     ) -> None:
-        self.is_done = False
         self.runner: Runner | None = None
         self.compiled = range(0)
         self._block: Block = weakref.proxy(block)  # The block holds this object.
         self._body, self._settings, self._length = body, settings, length
-        self._watch: PythonWatch | None = None
+        self._purity: PurityCheck | None = None
         self._python: list[Held] = []  # The Python objects after the latest watched step.
         self._breaks: list[GraphBreak] = []
         self._has_counters = False
-        self._is_ready = False  # Whether the next step is to run under the tracer.
+        self._phase = _Phase.WATCHING
 
-    def examine(
+    @property
+    def is_done(self) -> bool:
+        return self._phase is _Phase.DONE
+
+    def observe(
         self, carry: Any, xs: Sequence[Tensor], step: int, run: Callable[[], BlockResult]
     ) -> BlockResult:
         """Calls `run`, which runs that step, exactly once."""
@@ -62,21 +72,23 @@ class Examiner:
             results.append(run())
             return results[0]
 
-        self._watch = watch = self._watch or PythonWatch([self._body, *state.structure.values()])
+        self._purity = purity = self._purity or PurityCheck([self._body, *state.structure.values()])
+        is_traced = self._phase is _Phase.TRACING
         try:
-            if self._is_ready:
-                self._scout(watch, state, xs, step, run_step)
+            if is_traced:
+                self._trace_step(purity, state, xs, step, run_step)
             else:
-                self._watch_step(watch, state, step, run_step)
+                self._watch_step(purity, state, step, run_step)
         except GraphBreak as graph_break:
             self._breaks.append(graph_break.with_traceback(None))
-            self.is_done, self._is_ready = self._is_ready, True
-        if self.is_done or watch.is_blinded:
+            # After a graph break, trace one more step, so that the warning can name every cause.
+            self._phase = _Phase.DONE if is_traced else _Phase.TRACING
+        if self.is_done or purity.is_blinded:
             self.finish()
         return results[0] if results else run()
 
     def finish(self) -> None:
-        self.is_done, breaks, self._breaks = True, self._breaks, []
+        self._phase, breaks, self._breaks = _Phase.DONE, self._breaks, []
         if breaks:
             self._python = []
             warn(summary(breaks, self._body))
@@ -90,64 +102,66 @@ class Examiner:
             )
 
     def _watch_step(
-        self, watch: PythonWatch, state: Nest, step: int, run: Callable[[], BlockResult]
+        self, purity: PurityCheck, state: Nest, step: int, run: Callable[[], BlockResult]
     ) -> None:
-        known, metadata = watch.code_count, _metadata(state)
-        before = watch.snapshot() if step else None
-        with watch.calls():
+        known, metadata = purity.code_count, _metadata(state)
+        before = purity.snapshot() if step else None
+        with purity.calls():
             carry, _ = run()
         # The first step may do things that later steps do not, such as filling a cache.
-        self._breaks += watch.breaks if step or watch.is_blinded else ()
+        self._breaks += purity.breaks if step or purity.is_blinded else ()
         if before is None:
             return
-        if known == watch.code_count:
-            self._breaks += watch.compare(before)[0] + watch.unseen_closures(before)
-            self._is_ready = _repeats(state, metadata, after := flatten(carry), step)
-            counters = changed_numbers(state.structure, after.structure)
-            self._has_counters = bool(counters) or self._block.items is not None
-        elif step >= _MOST_WARM_UP:
-            raise GraphBreak("runs other code at each step")
-        self._is_ready |= bool(self._breaks) and known == watch.code_count
-        if self._is_ready and not self._breaks and self._length is None:
-            self._python = watch.snapshot()
+        if known != purity.code_count:
+            if step >= _MOST_WARM_UP:
+                raise GraphBreak("runs other code at each step")
+            return
+        self._breaks += purity.compare(before)[0] + purity.unseen_closures(before)
+        repeats = _repeats(state, metadata, after := flatten(carry), step)
+        counters = changed_numbers(state.structure, after.structure)
+        self._has_counters = bool(counters) or self._block.items is not None
+        if repeats or self._breaks:
+            self._phase = _Phase.TRACING
+        if repeats and not self._breaks and self._length is None:
+            self._python = purity.snapshot()
 
-    def _scout(
+    def _trace_step(
         self,
-        watch: PythonWatch,
+        purity: PurityCheck,
         state: Nest,
         xs: Sequence[Tensor],
         step: int,
         run: Callable[[], BlockResult],
     ) -> None:
-        self.is_done, block = True, self._block
+        self._phase, block = _Phase.DONE, self._block
         if changed := changes(self._python):  # `cond_fn` has changed them.
-            self._breaks += map(watch.as_break, changed)
-        metadata, scout = _metadata(state), Scout(block, state, xs, step)
-        if watch.has_excused_an_operator or self._has_counters:
+            self._breaks += map(purity.as_break, changed)
+        metadata, real = _metadata(state), RealStep(block, state, xs, step)
+        if purity.has_excused_an_operator or self._has_counters:
             # A counter may send this step down a new branch, which the trace would run once more.
-            known, before = watch.code_count, watch.snapshot()
-            with watch.calls(OPAQUE_CALL):
-                after = flatten(scout.run(run)[0])
-            if known == watch.code_count:
-                self._breaks += watch.compare(before)[0]
-            self._breaks += watch.breaks
-            if known != watch.code_count and not self._breaks:
-                self.is_done = self._is_ready = False
+            known, before = purity.code_count, purity.snapshot()
+            with purity.calls(OPAQUE_CALL):
+                after = flatten(real.run(run)[0])
+            if known == purity.code_count:
+                self._breaks += purity.compare(before)[0]
+            self._breaks += purity.breaks
+            if known != purity.code_count and not self._breaks:
+                self._phase = _Phase.WATCHING
                 return
         else:
-            after = flatten(scout.run(run)[0])
-        self._breaks += scout.breaks
+            after = flatten(real.run(run)[0])
+        self._breaks += real.breaks
         if not block.stacker.stacks:
             self._breaks.append(GraphBreak("has its ys returned as a list", Remedy.STACK_YS))
         if block.items is not None:
             check_items(block.items)
         if not _repeats(state, metadata, after, step):
             if not self._breaks:  # Strides or `requires_grad` have begun to spread again.
-                self.is_done = self._is_ready = False
+                self._phase = _Phase.WATCHING
             return
         if self._breaks or step + 1 == self._length:
             return
-        program, binding = scout.trace(watch, changed_numbers(state.structure, after.structure))
+        program, binding = real.trace(purity, changed_numbers(state.structure, after.structure))
         if binding.left_results and self._length is None:
             raise binding.left_results[0]  # The last step is not known beforehand.
         self._breaks += binding.counters.broken_guards(after.structure, step + 1, self._length)
