@@ -12,7 +12,7 @@ demo: $(VENV)/.has-examples
 	$(BIN)/python examples/distillation.py
 
 test: $(VENV)/.has-test
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile -m "not ecosystem and not slow"
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal -m "not ecosystem and not slow"
 
 test-twin: $(VENV)/.has-test
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --twin $(TWIN_TESTS) -m "not slow"
@@ -42,6 +42,7 @@ lint: $(VENV)/.has-test $(VENV)/.has-lint
 benchmark: $(VENV)/.has-equinox $(VENV)/.has-examples $(VENV)/.has-ecosystem
 	$(BIN)/python -m benchmarks
 	$(BIN)/python -m benchmarks.first_call
+	$(BIN)/python -m benchmarks.rewrites
 	$(BIN)/python -m benchmarks.budgets
 	$(BIN)/python -m benchmarks.transforms
 	$(BIN)/python -m benchmarks.regions

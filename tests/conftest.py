@@ -1,5 +1,6 @@
 import collections
 import contextlib
+import gc
 import os
 import shutil
 from pathlib import Path
@@ -58,6 +59,13 @@ def placed(request):
     with torch.device("sim") if is_placed else contextlib.nullcontext():
         yield
     assert not simulator.take_counts().of("race")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def frozen_heap():
+    """PyTorch's compiler has millions of objects, which each collection would visit again."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -1,4 +1,7 @@
-"""Options and rewrites for the cases in which Inductor's own choices are slow for small steps."""
+"""Options and rewrites for the cases in which Inductor's own choices are slow for small steps.
+
+`benchmarks/rewrites.py` measures each rewrite on code other than the main benchmarks.
+"""
 
 import copy
 import functools

@@ -1,7 +1,8 @@
 """Runs a loop as one autograd node, by the schedule that it is given.
 
 `run.run` is the way in. It runs a `ForwardPass`, whose `ForwardResult` it attaches to the graph as
-a `LoopNode`. That node's backward runs a `BackwardPass`.
+a `LoopNode`. That node's backward runs a `BackwardPass`. Both passes run steps in a `Segment`, and
+report to `guards`. `boundary` has what crosses from one segment to the next.
 
 These invariants are cited by number in this package:
 

@@ -1,4 +1,8 @@
-"""Where a stored state waits: on its device, in host memory, or in files."""
+"""Where a stored state waits: on its device, in host memory, or in files.
+
+An accelerator's state is cloned, and then copied on a side stream into a reused pinned buffer, with
+one copy in flight each way. Sparse and subclassed tensors stay on their device.
+"""
 
 import os
 

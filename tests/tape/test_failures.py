@@ -61,12 +61,13 @@ def failing_at_call(number, error):
 
 @pytest.mark.host
 @pytest.mark.parametrize("error", [KeyboardInterrupt, torch.OutOfMemoryError])
-def test_a_failure_at_any_point_is_raised_and_leaves_nothing(error):
+@pytest.mark.parametrize("spacing", [5, pytest.param(1, marks=pytest.mark.slow)])
+def test_a_failure_at_any_point_is_raised_and_leaves_nothing(error, spacing):
     within, expected = lambda: rematerialize(block_size=7), gradient(contextlib.nullcontext)
     gradient(within)
     gc.collect()
     gc.freeze()  # This keeps the many collections short.
-    stride = 7 if _native.implementation().NAME == "native" else 37
+    stride = spacing * (7 if _native.implementation().NAME == "native" else 37)
     try:
         for number in itertools.count(error is KeyboardInterrupt, stride):
             with contextlib.suppress(error), failing_at_call(number, error):
