@@ -18,8 +18,7 @@ from .._loop.scope import untraceable
 from .._loop.segment import Segment, Steps
 from .._loop.static import StaticBlock
 from .._memory.budget import Budget
-from .._schedules import Binomial, Doubling, Online, Schedule, Uniform
-from .options import default_block_size
+from .._schedules import Binomial, Doubling, Online, Schedule, Uniform, default_block_size
 from .sequences import Xs
 
 P = ParamSpec("P")

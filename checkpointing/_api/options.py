@@ -1,7 +1,6 @@
 """The keyword options that all loops share: their types, checks and defaults."""
 
 import importlib.util
-import math
 import operator
 import os
 from collections.abc import Iterable, Mapping
@@ -88,9 +87,3 @@ def count(value: Any, name: str, least: int = 0) -> int:
 def require_callable(value: Any, name: str) -> None:
     if not callable(value):
         raise TypeError(f"{name} must be callable, not {type(value).__name__}")
-
-
-def default_block_size(length: int) -> int:
-    """About the square root, as a multiple of eight, since compiled steps run eight at a time."""
-    root = math.isqrt(max(0, length - 1)) + 1
-    return root if root < 16 else 8 * round(root / 8)

@@ -46,7 +46,7 @@ class CaptureMode(TorchFunctionMode):
     """
 
     def __init__(self, on_capture: Callable[[], None] | None = None) -> None:
-        """`on_capture` is called for each tensor with an older graph that was not announced."""
+        """`on_capture` is called for each tensor with an older graph that is not `allow`ed."""
         super().__init__()
         self._proxies, self._on_capture = scope.current().proxies, on_capture
         self._depth = len(transforms())

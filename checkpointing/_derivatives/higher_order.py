@@ -1,7 +1,8 @@
 """Backward with `create_graph=True`, in bounded memory.
 
-The loop is run again as a chain of `Recomputed` nodes, each of about the square root of the steps,
-and autograd differentiates that chain. So the same code serves every order of derivative.
+The loop is run again as a chain of `Recomputed` nodes, and autograd differentiates that chain. So
+the same code serves every order of derivative. Each node covers one block of a uniform schedule, or
+otherwise about the square root of the steps.
 """
 
 import dataclasses

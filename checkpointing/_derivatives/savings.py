@@ -15,7 +15,7 @@ from .captures import refusal
 
 
 class Savings:
-    """Is told of each block. The first graph stands for all, since weighing one is slow."""
+    """Estimates the saving from the first block's graph, because measuring a graph is slow."""
 
     def __init__(self) -> None:
         self._savings, self._is_weighed = LoopSavings(), False

@@ -1,7 +1,6 @@
 """A block of steps that has run once, as a pure function of tensors."""
 
 import contextlib
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -12,6 +11,7 @@ from .._loop.loop import Loop
 from .._loop.proxies import ProxyMode
 from .._loop.replay import Replay
 from .._restore.state import Snapshot
+from .._schedules import default_block_size
 from .._torch.functorch import (
     outside_transforms,
 )
@@ -81,5 +81,5 @@ class PureSteps:
 
 def blocks_of(length: int, size: int | None) -> list[range]:
     """Consecutive ranges of that many steps, or by default of about the root of `length`."""
-    size = size or math.isqrt(length - 1) + 1
+    size = size or default_block_size(length)
     return [range(start, min(start + size, length)) for start in range(0, length, size)]

@@ -20,10 +20,11 @@ from .segment import Recording
 class _Checkpoint:
     structure: Structure
     requires_grad: list[bool]
-    kept: list[Tensor | None]  # This is None for the tensors that are `held` by the tier.
+    kept: list[Tensor | None]  # An entry is None if the tier, the cache or a region has it.
     held: Held | None
     snapshot: Snapshot
-    lent: dict[int, Any] = field(default_factory=dict)  # What stands for the others of `kept`.
+    # What an enclosing region has packed in place of entries of `kept`, by their indices.
+    lent: dict[int, Any] = field(default_factory=dict)
 
 
 class _Copy(NamedTuple):

@@ -40,9 +40,8 @@ class ForwardPass:
 
     def __init__(self, loop: Loop, init: Any, planner: Planner) -> None:
         state, containers, has_proxies = take_apart(init)
-        if (
-            has_proxies
-        ):  # A proxy must not end up in a container that outlives the enclosing replay.
+        # A proxy must not end up in a container that outlives the enclosing replay.
+        if has_proxies:
             containers = []
         self.loop = loop = dataclasses.replace(loop, xs=scope.with_proxies(loop.xs))
         self.replay = Replay(loop, state.structure.values())
@@ -65,7 +64,10 @@ class ForwardPass:
         self._position, self._ended = 0, False
 
     def run(self) -> tuple[ForwardResult, Nest]:
-        """Also returns the final state. A failure leaves nothing changed and nothing stored."""
+        """Returns the result and the final state.
+
+        A failure frees the stored states and rolls back the replay state.
+        """
         try:
             with (
                 running_steps(dataclasses.replace(scope.current(), log=self._walks.log)),

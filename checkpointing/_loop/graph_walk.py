@@ -1,4 +1,10 @@
-"""Walks the graph of each step as soon as the step has run."""
+"""Walks the graph of each step as soon as the step has run.
+
+A walk gives the step's *exits*, which are its edges to tensors from outside the segment, and its
+*trace*, which lists its nodes and their connections. A step whose trace or exits differ from the
+previous step's is *described* by a `StepGraph`, with a `Signature` to verify it by. Reading the
+signature's constants is slow, so that is done only for a few steps, which are *probed*.
+"""
 
 import functools
 from collections.abc import Collection, Container, Sequence
@@ -39,7 +45,7 @@ class StepGraph(NamedTuple):
 class Graph(NamedTuple):
     """The nodes that some steps have made, and their edges to tensors from outside the segment."""
 
-    nodes: Sequence[Node] = ()  # Those of the `steps` that are described, unless `keeps_nodes`.
+    nodes: Sequence[Node] = ()  # Those of the described steps, or of all with `keeps_nodes`.
     state_exits: Sequence[Edge] = ()  # The state depends on these.
     y_exits: Sequence[Edge] = ()  # A `y` depends on these.
     steps: Sequence[StepGraph] = ()
@@ -62,7 +68,7 @@ class Walks:
         self._newest_foreign = 0, -1  # How many `foreign` there were, and their highest number.
 
     def has_only_older(self, number: int) -> bool:
-        """Whether all `foreign` nodes are numbered below that, so that numbers alone tell them."""
+        """Whether all `foreign` nodes are numbered below that, so a number shows a node's maker."""
         if self._newest_foreign[1] < number and self._newest_foreign[0] != len(self.foreign):
             self._newest_foreign = len(self.foreign), max(map(node_number, self.foreign))
         return self._newest_foreign[1] < number
@@ -79,7 +85,7 @@ class GraphWalker:
         self._walks, self._ownership, self._first = walks, ownership, ownership.first
         self._cast: Any = cast_node_type()
         self._next_step = -1
-        self._is_settled = False  # Whether a step like the latest would add nothing to the `Graph`.
+        self._may_skip = False  # Whether a step like the latest would add nothing to the `Graph`.
         self._previous: Any = None
         self._carried: list[Edge] = []
         self._had_views = False
@@ -96,18 +102,18 @@ class GraphWalker:
         """The steps of one call are about to run."""
         if start != self._next_step:  # Otherwise it goes on from the step that it saw last.
             self._had_views = any(map(is_view, tensors_in(carry)))
-            self._previous, self._is_settled = None, False
-        self._is_settled = self._is_settled and self._walks.has_only_older(self._ownership.first)
+            self._previous, self._may_skip = None, False
+        self._may_skip = self._may_skip and self._walks.has_only_older(self._ownership.first)
         self._first = next_node_number()
 
     def after_step(self, step: int, carry: Any, ys: list[Tensor]) -> None:
         state, walks = tensors_in(carry), self._walks
         is_probed = step & (step - 1) == 0 if walks.probed is None else step in walks.probed
-        is_repeat = self._is_settled and self._finder.repeats(state + ys, self._first)
+        is_repeat = self._may_skip and self._finder.repeats(state + ys, self._first)
         if not is_repeat or is_probed or walks.log.inner_shapes:
-            was_settled = self._is_settled
+            could_skip = self._may_skip
             self._walk(step, state, ys, is_probed)
-            if self._is_settled and not was_settled:  # The next step is compared with this one.
+            if self._may_skip and not could_skip:  # The next step is compared with this one.
                 self._finder.repeats(state + ys, self._first)
         self._first, self._next_step, self.count = next_node_number(), step + 1, self.count + 1
 
@@ -158,7 +164,7 @@ class GraphWalker:
             if may_be_outside and (outside := self._outside(root)):
                 self._carried.append(outside)
         is_alike = not (inner or walks.keeps_nodes) and given == (self._carried, self._had_views)
-        self._is_settled = is_alike and not is_described and walks.has_only_older(opened_at)
+        self._may_skip = is_alike and not is_described and walks.has_only_older(opened_at)
 
     def take(self) -> Graph:
         """What is new since the last call."""

@@ -41,7 +41,10 @@ class LoopInRegion:
             self._values, self._effects = self._current_values(), region.usage.counts.effects
 
     def record(self, result: ForwardResult, final: Nest) -> None:
-        """A loop that has updated its initial state, or has called a collective, is kept."""
+        """Records the loop as one operation of the region.
+
+        One that has updated its initial state or called a collective keeps its stored states.
+        """
         if (region := self._region) is None or region.usage.counts.effects != self._effects:
             return
         values, recorder = self._current_values(), region.recorder
@@ -90,7 +93,7 @@ class LoopInRegion:
             return [recorder.value_of(t) if is_plain(t) else None for t in self._tensors]
 
     def _is_own(self, tensor: Tensor) -> bool:
-        """Whether a loop has made all of its storage, which the record has no use for so far."""
+        """Whether a loop has made it, it covers its storage, and the region has not stored it."""
         assert self._region is not None
         value = self._region.recorder.value_of(tensor) if is_plain(tensor) else None
         is_new = value is not None and value.why_kept == reasons.LOOPS and value.stored is None

@@ -42,7 +42,8 @@ class LoopNode(Function):
         # A tensor that is captured and carried too may be one input, or two.
         ctx.inputs_vary = True
         ctx.set_materialize_grads(False)
-        # A second derivative can come back to this node through the token; see `_derivatives`.
+        # The token is an extra output. Gradients with a graph depend on it, so a second backward
+        # reaches this node and adds the surrogate losses. See `differentiable_backward`.
         token = torch.zeros((), device="cpu")
         ctx.save_for_backward(token)
         return token, *(value.detach() for value in values)
@@ -58,7 +59,8 @@ class LoopNode(Function):
         ctx.overlaps.check(ctx, grads[1:])
         nodes = [node for node, _ in ctx.next_functions]
         flags = list(map(is_wanted, nodes))
-        result.checkpoints.take_back()  # It may run the steps, so they are not yet set up.
+        # An enclosing region may replay the loop to rebuild its stored states, so that comes first.
+        result.checkpoints.take_back()
         try:
             with result.replay.state.backward_pass():
                 input_grads = _differentiate(ctx, result, grads, flags)

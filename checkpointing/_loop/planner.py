@@ -13,7 +13,8 @@ if TYPE_CHECKING:
 class Planner:
     """Gives the forward pass its schedule. This one keeps the schedule that it was made with.
 
-    A planner that `measures` is shown each step, and may replace `schedule` after any of them.
+    `measure` follows every call of the block that has built a graph, and may replace `schedule`.
+    With `measures`, steps that are not static run one at a time, and their nodes are all listed.
     """
 
     measures = False

@@ -28,7 +28,7 @@ _ONLY_IN_A_REPLAY = (
 
 
 class Replay:
-    """The conditions of one loop's forward pass, which both kinds of backward pass restore.
+    """The conditions of one loop's forward pass, which every replay restores.
 
     It is made before the first step, and learns them while the forward pass runs.
     """

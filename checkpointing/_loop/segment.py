@@ -67,7 +67,7 @@ class Segment:
         self.entries: dict[int, GradientEdge] = {}  # Keyed by the index of the state tensor.
         self.x_windows: list[Window] = []
         self.y_windows: list[Window] = []
-        self.ownership = Ownership.from_now(walks.foreign)  # Its entries and its steps.
+        self.ownership = Ownership.from_now(walks.foreign)  # It owns the entries too.
         self.boundary, self._history = Boundary(), history
         self.walker: GraphWalker | None = GraphWalker(walks, self.ownership)
         self.is_walked = True  # Whether the walker has been shown every step.
@@ -77,7 +77,7 @@ class Segment:
         tensors = self._enter_state(state.tensors, lineage)
         self._state: Nest | None = state._replace(tensors=tensors)
         self.carry = state.with_tensors(tensors)
-        self._of_steps = Ownership.from_now(walks.foreign)
+        self._of_steps = Ownership.from_now(walks.foreign)  # This owns only the steps' nodes.
 
     @property
     def state(self) -> Nest:

@@ -1,1 +1,5 @@
-"""Measures what steps cost: to keep a loop within `memory_budget`, and to profile and plan it."""
+"""Measures what steps cost, and warns when checkpointing saves little (`savings`).
+
+The `meter` sizes a loop's steps, from which `budget` picks the schedule. `profiler` runs short
+`trial`s of a step for `profile`, and `planner` predicts from those for `plan`.
+"""

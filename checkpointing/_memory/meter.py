@@ -60,7 +60,7 @@ class Meter:
     """Finds the `Costs` of a loop from its steps.
 
     The graph and the state of every step are sized. Seeing its temporaries takes a function mode,
-    which is slow, so those are watched in the first steps, on request, and at each power of two.
+    which is slow, so those are watched in the first steps, on request, and at steps 16, 32 and on.
     """
 
     def __init__(self) -> None:
@@ -76,8 +76,10 @@ class Meter:
         self._initial: weakref.WeakKeyDictionary[Storage, int] = weakref.WeakKeyDictionary()
         self._casts: dict[int, int] = {}  # The bytes that autocast caches, by the weight's id.
         self._previous: list[weakref.ref[Storage]] = []  # The state before the latest step.
-        self._summary: tuple[int, ...] = ()
-        self._flight = self._temporaries = self._unsaved = 0
+        self._summary: tuple[int, ...] = ()  # A step with the same sizes needs no new costs.
+        self._flight = 0  # The most that gradients add while backward crosses one step.
+        self._temporaries = 0  # The most that a step allocates and frees again.
+        self._unsaved = 0  # What a recorded step keeps alive besides its saved tensors.
         self._position = 0  # Where measuring stopped.
         self._arrays = (0, 0)  # The bytes of the state's NumPy arrays: all, and those that changed.
         self._latest_arrays: list[bytes] = []
@@ -211,20 +213,21 @@ class Meter:
         self._temporaries = max(self._temporaries, watched.peaks[self._device] - kept)
 
     def _costs(self, forward: ForwardPass, state: list[Tensor]) -> Costs:
+        """What a stored state, a recorded step and all the rest take, given the latest `state`."""
         tier = forward.checkpoints.tier
         is_invariant = [self._initial.get(storage_of(t)) == version(t) for t in state]
-        leaves = [tier.offloads(t.detach()) for t in state]
-        leaving = copy_bytes(t for t, gone in zip(state, leaves) if gone)
-        staying = [t for t, gone in zip(state, leaves) if not gone]
+        is_offloaded = [tier.offloads(t.detach()) for t in state]
+        leaving = copy_bytes(t for t, gone in zip(state, is_offloaded) if gone)
+        staying = [t for t, gone in zip(state, is_offloaded) if not gone]
         # A loop-invariant tensor is stored only once, and a large one then stays on its device.
         shares = [t.is_cpu or nbytes([t]) > SMALL for t in state]
         kept_once = [same and shared for same, shared in zip(is_invariant, shares)]
         invariant = copy_bytes(
-            t for t, once, gone in zip(state, kept_once, leaves) if once and not gone
+            t for t, once, gone in zip(state, kept_once, is_offloaded) if once and not gone
         )
         returned = copy_bytes(
             t
-            for t, once, gone in zip(state, kept_once, leaves)
+            for t, once, gone in zip(state, kept_once, is_offloaded)
             if once and gone and nbytes([t]) > SMALL
         )
         stored = copy_bytes(staying) - invariant + forward.replay.state.nbytes

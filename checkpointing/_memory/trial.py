@@ -25,6 +25,7 @@ from .._loop.segment import Segment, Steps
 from .._loop.static import FIRST_STEPS
 from .._schedules import Action, Advance, Progress, Store
 from .._schedules.passes import backward_by_cuts
+from .._storage.streams import accelerator_in_use
 from .._torch.graph import Node, Ownership, gradient_shapes, next_node_number, node_number
 from .._torch.node_names import name_of
 from .._tree import Structure
@@ -210,8 +211,6 @@ def _addition_seconds(gradients: Sequence[Tensor | None]) -> float:
 
 def clock() -> float:
     """The time at which all work so far is done."""
-    if (accelerator := torch.accelerator.current_accelerator()) is not None:
-        backend = torch.get_device_module(accelerator)
-        if getattr(backend, "is_initialized", backend.is_available)():
-            torch.accelerator.synchronize()
+    if accelerator_in_use() is not None:
+        torch.accelerator.synchronize()
     return time.perf_counter()

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from .._storage.streams import accelerator_in_use
 from .._torch.graph import backward_id
 from .._torch.objects import (
     after_initialisation,
@@ -121,20 +122,22 @@ def default_generators() -> list[GeneratorSaver]:
 
 def device_generators(*, rewound: bool = False) -> list[GeneratorSaver]:
     """Those of the accelerator, if it is initialised. `rewound` ones start as they were seeded."""
-    if (accelerator := torch.accelerator.current_accelerator()) is None:
+    if (accelerator := accelerator_in_use()) is None:
         return []
-    backend, savers = torch.get_device_module(accelerator), []
-    if getattr(backend, "is_initialized", backend.is_available)():
-        for index in range(torch.accelerator.device_count()):
-            device = torch.device(accelerator.type, index)
-            get = functools.partial(backend.get_rng_state, device)
-            put = functools.partial(backend.set_rng_state, device=device)
-            savers.append(_torch_saver(get, put))
-            if rewound:
-                now, generator = savers[-1].save(), torch.Generator(device)
-                put(generator.manual_seed(generator.set_state(get()).initial_seed()).get_state())
-                savers[-1].baseline = savers[-1].save()
-                savers[-1].load(now)
+    from .._torch.foreign_patches import pointer_calls
+
+    # A backend may fill a state through its pointer, which must not pass for a write by the body.
+    backend, hidden, savers = torch.get_device_module(accelerator), pointer_calls.silenced(), []
+    for index in range(torch.accelerator.device_count()):
+        device = torch.device(accelerator.type, index)
+        get = functools.partial(hidden(backend.get_rng_state), device)
+        put = functools.partial(hidden(backend.set_rng_state), device=device)
+        savers.append(saver := _torch_saver(get, put))
+        if rewound:
+            now, generator = saver.save(), torch.Generator(device)
+            put(generator.manual_seed(generator.set_state(get()).initial_seed()).get_state())
+            saver.baseline = saver.save()
+            saver.load(now)
     return savers
 
 
@@ -196,7 +199,7 @@ def _frozen(state: Any) -> object:
 
 
 class ConditionDraws:
-    """The draws that `cond_fn` makes between steps, for a replay that does not call it.
+    """The draws that `cond_fn` or a lazy iterable makes between steps, which no replay calls.
 
     A generator's state is kept only if `cond_fn` has drawn from it and a step then does so too.
     """

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
+from .._storage.streams import accelerator_in_use
 from .._torch.modes import mode_switches
 from .._torch.patches import watching_module_calls
 from .._tree import is_stateful
@@ -74,9 +75,9 @@ class ReplayState:
     """Saves and restores the generators, modules and tensors that a body can reach.
 
     A snapshot is stored beside each state, and is loaded before the steps from there are replayed.
-    What the first step reaches is in every snapshot. But there may be thousands of modules, one for
-    each step. Each of those is saved only after steps that have called it, and is loaded only when
-    a replay calls it.
+    Every snapshot holds what the first step reaches, and the first modules that are called. But
+    there may be thousands of modules, one for each step. Each further one is saved only after steps
+    that have called it, and is loaded only when a replay calls it.
 
     With `keeps_all`, `roll_back` also restores what the steps overwrite without reading it.
     """
@@ -97,7 +98,7 @@ class ReplayState:
         self._trainable: list[tuple[weakref.ref[Tensor], bool]] = []
         self._collectors: list[Saver] = []
         self._awaits_accelerator = (
-            torch.accelerator.current_accelerator() is not None and not device_generators()
+            torch.accelerator.current_accelerator() is not None and accelerator_in_use() is None
         )
         self._replay: _Loaded | None = None
         self._join([*self.registry.generators, self.parametrizations, self._context])

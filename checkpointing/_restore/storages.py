@@ -28,10 +28,6 @@ class StoredContents:
         # In place of the copy: later contents, and the indices and values at which these differ.
         self._difference: tuple[StoredContents, Tensor, Tensor] | None = None
 
-    @property
-    def is_needed(self) -> bool:
-        return self._copy is not None or self._difference is not None
-
     def take(self, storage: UntypedStorage) -> None:
         self.is_pending, self._copy = False, _words(storage).clone()
 
@@ -95,7 +91,8 @@ class StorageSaver(Saver):
         self._is_changed = True
         if self._contents.is_pending and covers_its_storage(tensor):
             self._contents.is_pending, self._nbytes = False, 0
-        if version(tensor) > version(self._counter):  # The other was that of a `.data`.
+        # The earlier counter may have been that of a `.data` alias, which counts on its own.
+        if version(tensor) > version(self._counter):
             self._counter = version_alias_below_autograd(tensor)
 
     def save(self, live: bool = False) -> SavedStorage:
@@ -109,7 +106,7 @@ class StorageSaver(Saver):
         return SavedStorage(self._contents, version(self._counter))
 
     def put(self, saved: SavedStorage) -> None:
-        """Like `load`, for a snapshot that no step will run from, and that it must not keep."""
+        """Writes `saved` into the storage, without making it the current snapshot."""
         if (storage := self.storage()) is not None:
             saved.contents.put(storage)
         set_version(self._counter, saved.version)

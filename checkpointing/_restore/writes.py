@@ -130,7 +130,7 @@ class Writes(Saver):
     def backward_pass(self) -> Iterator[None]:
         """Restores at its end the storages that no step reads.
 
-        Such a storage is a log, or else a pool in which the replay leaves tensors for its backward.
+        A replay may leave tensors in such a storage for its own backward, as in a pool of buffers.
         """
         unread = [s for s in self._savers.values() if not (s.is_read or s in self._displaced)]
         if not unread:

@@ -16,7 +16,7 @@ from .offline import Binomial, Mixed
 from .online import Online, OnlineMixed
 from .simulator import Forecast, Moment, ScheduleError, simulate, walk
 from .tree import Tree
-from .uniform import Doubling, Uniform
+from .uniform import Doubling, Uniform, default_block_size
 
 __all__ = [
     "Action",
@@ -39,6 +39,7 @@ __all__ = [
     "Store",
     "Tree",
     "Uniform",
+    "default_block_size",
     "simulate",
     "walk",
 ]

@@ -1,5 +1,6 @@
 """Blocks of equal size. Each step runs twice, in memory of order `sqrt(length)` at best."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -75,3 +76,9 @@ def _doubled_block(position: int) -> int:
     while position >= 2 * size**2:
         size *= 2
     return size
+
+
+def default_block_size(length: int) -> int:
+    """About the square root, as a multiple of eight, since compiled steps run eight at a time."""
+    root = math.isqrt(max(0, length - 1)) + 1
+    return root if root < 16 else 8 * round(root / 8)

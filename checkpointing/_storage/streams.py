@@ -11,6 +11,14 @@ import torch
 from torch import Tensor
 
 
+def accelerator_in_use() -> torch.device | None:
+    """The accelerator, if the program has initialised it."""
+    if (accelerator := torch.accelerator.current_accelerator()) is None:
+        return None
+    backend = torch.get_device_module(accelerator)
+    return accelerator if getattr(backend, "is_initialized", backend.is_available)() else None
+
+
 def serves(device: torch.device) -> bool:
     """Whether `device` is an accelerator with memory of its own."""
     # Apple's GPU shares the host's memory, so offloading would free nothing.

@@ -35,7 +35,7 @@ def _sketches(bases: list[Tensor]) -> Tensor:
     else:
         rows = rows.view(torch.uint8).double() if rows.is_cpu else rows.float()
     width = 1 << max(0, (rows.shape[1] // _FEWEST_STRETCHES).bit_length() - 1)
-    return sketch_rows(rows, min(width, WIDEST))
+    return sketch_rows(rows, min(width, WIDEST), with_norms=False)
 
 
 def _sketches_by_parts(bases: list[Tensor], batch_bytes: int) -> Tensor:

@@ -49,6 +49,15 @@ class Patch:
         self.release(callback)
 
     @contextlib.contextmanager
+    def silenced(self) -> Iterator[None]:
+        """Hides this thread's calls from its listeners."""
+        outer, self.thread.callbacks = self.thread.callbacks, ()
+        try:
+            yield
+        finally:
+            self.thread.callbacks = outer
+
+    @contextlib.contextmanager
     def listening(self, callback: Callable[..., Any]) -> Iterator[None]:
         outer, user = self.thread.callbacks, object()
         try:

@@ -1,1 +1,5 @@
-"""Checks a replay against the forward pass, by sketches of values and signatures of graphs."""
+"""Checks a replay against the forward pass.
+
+Values are reduced to a `sketch`, and graphs to a `signature`. `compare` judges two sketches, and
+`readback` brings them from an accelerator without a wait.
+"""

@@ -25,20 +25,23 @@ _TINY = 1 << 12  # A CPU tensor of up to this many bytes serves as its own sketc
 _CHUNK = 1 << 16  # This many elements of a sequence are copied at a time.
 
 
-def sketch_rows(rows: Tensor, width: int = WIDEST) -> Tensor:
-    """A sketch of each row of a real, finite matrix, in stretches of that width."""
+def sketch_rows(rows: Tensor, width: int = WIDEST, *, with_norms: bool = True) -> Tensor:
+    """A sketch of each row of a real, finite matrix, in stretches of that width.
+
+    The norms give a difference its scale. Where there are many stretches, the projections do too.
+    """
     count, length = rows.shape
     width = max(1, min(width, length))
     stretches = -(-length // width)
     if length % width:
         rows = nn.functional.pad(rows, (0, -length % width))
     matrix = rows.reshape(count * stretches, width)
-    numbers = rows.new_empty(2, count * stretches)
-    projections, norms = numbers.unbind()
+    numbers = rows.new_empty(1 + with_norms, count * stretches)
     with without_autocast():
-        torch.mv(matrix, projection_weights(rows.device, rows.dtype)[:width], out=projections)
-        torch.linalg.vector_norm(matrix, dim=1, out=norms)
-    return numbers.view(2, count, stretches).transpose(0, 1)
+        torch.mv(matrix, projection_weights(rows.device, rows.dtype)[:width], out=numbers[0])
+        if with_norms:
+            torch.linalg.vector_norm(matrix, dim=1, out=numbers[1])
+    return numbers.view(len(numbers), count, stretches).transpose(0, 1)
 
 
 def sketch_each(tensors: Sequence[Tensor]) -> list[Sketch]:

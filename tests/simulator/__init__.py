@@ -144,6 +144,7 @@ def install():
     return kernels  # The cache keeps the registrations alive.
 
 
+@functools.cache
 def warm_up(dtype):
     """A process copies the constants of verification to a device once, and waits for that."""
     start = torch.ones(4, dtype=dtype, device="sim", requires_grad=True)

@@ -1,1 +1,1 @@
-"""What crosses the boundary between a segment's graph and everything before it."""
+"""What crosses the boundary between a segment and everything before it. Start with `tracker`."""

@@ -100,7 +100,7 @@ class Boundary:
 
 
 class Entry(Function):
-    """The autograd node of a boundary."""
+    """The autograd node of a boundary. It passes nothing on: `BackwardPass` reads its edges."""
 
     @staticmethod
     def forward(

@@ -43,7 +43,7 @@ class Boundaries:
         self.captures = Captures(loop.body, nearby, self.history)
         self.hooks = HookCollector()
         self._reach = InitialReach(state.tensors, loop.block)
-        # The initial state has none, since its history may be long. See `InnerGradients`.
+        # That of the initial state is not computed, as its graph may be long. See `InnerGradients`.
         self._lineage: Lineage | None = None
         if (items := loop.block.items) is not None:
             items.keep()

@@ -69,7 +69,7 @@ class StoredBytes(Guard):
         # The first two states, and the first two copies of what is written to, are no burden.
         size = nbytes(segment.state.tensors)
         stored = self._checkpoints.nbytes - 2 * size + written
-        # Static steps build no graph, so a large state has one weighed while there is one.
+        # Static steps build no graph, so if the state is large, an early step's graph is measured.
         is_due = self._savings.wants_a_graph(stored, steps.start)
         if steps.graph.nodes and (is_due or (size > SMALL and not self._is_weighed)):
             count, self._is_weighed = len(steps.graph.steps) or segment.stop - steps.start, True
