@@ -18,7 +18,7 @@ from ._torch.objects import (
 )
 
 SMALL = 1 << 16  # Up to this many bytes, a copy costs less than finding out whether it is needed.
-_LARGE = 1 << 20
+LARGE = 1 << 20  # Beyond this many bytes, a mere suspicion of a write is not worth a copy.
 _ORDINARY = (Tensor, nn.Parameter)
 
 
@@ -62,7 +62,7 @@ def is_taken_for_constant(tensor: Tensor) -> bool:
     That holds for a weight matrix, and for a batch that is a small part of a data set.
     """
     size = tensor.untyped_storage().nbytes()
-    return size > (SMALL if is_weight(tensor) else max(_LARGE, 2 * tensor.nbytes))
+    return size > (SMALL if is_weight(tensor) else max(LARGE, 2 * tensor.nbytes))
 
 
 def whole(storage: torch.UntypedStorage, dtype: torch.dtype = torch.uint8) -> Tensor:
@@ -129,6 +129,19 @@ def may_repeat_elements(tensor: Tensor) -> bool:
             return True
         reach += stride * (size - 1)
     return False
+
+
+def byte_span(tensor: Tensor) -> range:
+    """The bytes of its storage from a plain tensor's first element to its last."""
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    start, itemsize = int(tensor.storage_offset()), tensor.element_size()
+    return range(start * itemsize, (start + last + 1 if tensor.numel() else start) * itemsize)
+
+
+def dense_span(tensor: Tensor) -> range | None:
+    """Its `byte_span`, if the tensor has each of those bytes."""
+    span = byte_span(tensor)
+    return span if len(span) == tensor.nbytes and not may_repeat_elements(tensor) else None
 
 
 def covers_its_storage(tensor: Tensor) -> bool:

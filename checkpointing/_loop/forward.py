@@ -144,7 +144,7 @@ class ForwardPass:
         """Runs the steps up to `stop`, or for as long as the loop's condition holds."""
         loop, start, draws = self.loop, segment.stop, self.replay.condition_draws
         observing = self.replay.state.writes.observing(
-            segment.carry, may_be_new=loop.block.needs_graph(start)
+            segment.carry, may_be_new=not loop.settings.compile or loop.block.needs_graph(start)
         )
         if loop.condition is None:
             with observing:

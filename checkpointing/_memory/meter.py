@@ -252,7 +252,7 @@ class Meter:
         fixed += (
             working + cotangents + sums + tier.in_flight * leaving + forward.replay.state.nbytes
         )
-        fixed += returned
+        fixed += returned + forward.replay.state.writes.working_bytes
         if self._device == "cpu":
             stored += _TENSOR_BYTES * (len(state) + 3) + self._arrays[1]
             fixed += _COPIES_OF_AN_ARRAY * self._arrays[0]

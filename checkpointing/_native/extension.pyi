@@ -195,8 +195,11 @@ class AccessObserver:
 
     is_neutral: bool  # Whether operators are dispatched just as they are without it.
 
-    def start(self, listener: Callable[[Tensor, bool, bool], None], /) -> None:
-        """The listener is given a tensor, whether the call reads it, and whether it writes."""
+    def start(self, listener: Callable[[Tensor, bool, bool], bool], /) -> None:
+        """The listener is given a tensor, whether the call reads it, and whether it writes.
+
+        If it returns True, it is told of the storage's next such access too.
+        """
 
     def stop(self) -> None:
         """Raises what the listener has raised, if that could not be raised at once."""
@@ -204,7 +207,12 @@ class AccessObserver:
     def forget(self) -> None:
         """Every storage counts as from outside again, and as neither read nor written."""
 
-    def ignore(self, tensor: Tensor, /) -> None: ...
+    def ignore(self, tensor: Tensor, /) -> None:
+        """The steps own that tensor. If it fills its storage, that is left out."""
+
+    def note_result(self, tensor: Tensor, /) -> None:
+        """Announces a result of something that is no operator."""
+
     def note(self, tensor: Tensor, reads: bool, writes: bool, /) -> None:
         """Announces an access that is no operator."""
 

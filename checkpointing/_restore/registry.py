@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from .._tensors import SMALL, covers_its_storage, is_plain
+from .._tensors import SMALL, byte_span, dense_span, is_plain
 from .._torch.functorch import is_wrapped
 from .._torch.objects import is_uninitialised, module_tables, storage_address
 from .._tree import is_stateful
@@ -35,7 +35,7 @@ class Registry:
         # By the id of each object: a weak reference to it or the object itself, and its saver.
         self._met: dict[int, tuple[Any, Saver]] = {}
         self._dead: list[tuple[int, Saver]] = []
-        self._on_storages: dict[int | None, int] = {}  # A tensor's id, by its storage's address.
+        self._on_storages: dict[int | None, set[int]] = {}  # Tensors' ids, by storage address.
         self._first_hook_id = RemovableHandle.next_id
 
     def scan(
@@ -78,18 +78,21 @@ class Registry:
     def modules(self) -> list[ModuleSaver]:
         return [saver for _, saver in self._met.values() if isinstance(saver, ModuleSaver)]
 
-    def copy_before_write(self, target: Tensor, matters: bool) -> bool:
-        """Whether the saver of a named tensor looks after the storage that is about to be written.
+    def copies_before_write(self, target: Tensor) -> bool:
+        """Whether the saver of a small named tensor looks after all that is about to be written.
 
-        It takes over a small tensor whose values matter, since it can also undo a `resize_`.
+        Such a saver is loaded without waiting for an operator, so it also serves other readers.
         """
-        address = storage_address(target)
-        tensor = self.tensors.get(self._on_storages.get(address, 0))
-        if tensor is None or storage_address(tensor) != address or not covers_its_storage(tensor):
-            return False
-        if (saver := self._known(tensor)) is None:
-            return False
-        return (saver.keep_copy() if matters and saver.size <= SMALL else saver).is_copied
+        address, written, is_copied = storage_address(target), byte_span(target), False
+        for key in self._on_storages.get(address, ()):
+            tensor = self.tensors.get(key)
+            if tensor is None or storage_address(tensor) != address or not self.knows(tensor):
+                continue
+            saver, span = self._known(tensor), dense_span(tensor)
+            saver.expect_writes()
+            if span is not None and span.start <= written.start and written.stop <= span.stop:
+                is_copied |= (saver.keep_copy() if saver.size <= SMALL else saver).is_copied
+        return is_copied
 
     def take_dead(self) -> list[tuple[int, Saver]]:
         """Forgets and returns the savers whose objects are gone, each with that object's id."""
@@ -100,7 +103,11 @@ class Registry:
             if key in self._met and self._met[key][1] is saver:
                 del self._met[key]
         if savers and len(self._on_storages) > 2 * len(self._met):
-            self._on_storages = {a: k for a, k in self._on_storages.items() if k in self._met}
+            self._on_storages = {
+                address: alive
+                for address, keys in self._on_storages.items()
+                if (alive := keys & self._met.keys())
+            }
         return savers
 
     def _known(self, item: Any) -> Any:
@@ -134,7 +141,7 @@ class Registry:
         if not is_plain(tensor) or not tensor.is_leaf or tensor.is_meta or tensor.is_inference():
             return []
         self._hold_weakly(tensor, saver := TensorSaver(tensor))
-        self._on_storages[saver.address] = id(tensor)
+        self._on_storages.setdefault(storage_address(tensor), set()).add(id(tensor))
         # The caller may change a constant before backward, and a small one costs little to keep.
         is_weight = tensor.requires_grad or isinstance(tensor, nn.Parameter)
         return [

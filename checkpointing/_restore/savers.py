@@ -33,7 +33,7 @@ class Saver:
         raise NotImplementedError
 
     def settle(self) -> None:
-        """The steps are over in which a module's first call has made this saver."""
+        """The first steps that it has seen are over."""
 
     def finish(self) -> bool:
         """The forward pass is over. Returns whether replays have any use for this saver."""

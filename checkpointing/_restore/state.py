@@ -79,14 +79,14 @@ class ReplayState:
     there may be thousands of modules, one for each step. Each further one is saved only after steps
     that have called it, and is loaded only when a replay calls it.
 
-    With `keeps_all`, `roll_back` also restores what the steps overwrite without reading it.
+    With `keeps_all`, `roll_back` also restores what the steps overwrite before they read it.
     """
 
     def __init__(
         self, roots: Iterable[Any], preserve: Iterable[Any] = (), *, keeps_all: bool = False
     ) -> None:
         self.contexts, self.registry = Contexts(), Registry()
-        self.writes = Writes(self.registry.copy_before_write, keeps_all)
+        self.writes = Writes(self.registry, keeps_all)
         self.parametrizations, self._context = ParametrizationSaver(), ContextSaver()
         self.calls_a_convolution = False  # A frozen one leaves no node in the graph.
         self._lazy = InitialisationDraws(self.registry.generators)
@@ -105,6 +105,7 @@ class ReplayState:
         for item in preserve:
             self._join(self.registry.preserve(item))
         self._join(self.registry.scan(roots, None, is_later=False))
+        self._unsettled += self._savers.keys() - self.registry.modules()
 
     # The forward pass.
 
@@ -242,11 +243,12 @@ class ReplayState:
         try:
             for leaf, _, then in flags:
                 leaf.requires_grad_(then)
-            with sharing_the_generator_lock(), self.writes.backward_pass():
+            with sharing_the_generator_lock():
                 try:
                     yield
                 finally:
                     self.restore()
+                    self.writes.end_backward()
         except BaseException:
             with generator_lock():  # A hook or a surrogate loss may have drawn.
                 for generator, snapshot in generators:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._storage import duplicate
 from .._tensors import SMALL, is_freed, may_repeat_elements
 from .._torch.objects import set_version, storage_address, version
 from .savers import Saver
@@ -15,93 +16,122 @@ from .savers import Saver
 @dataclasses.dataclass
 class _Value:
     version: int
+    memory: Tensor | None = None  # What its `.data` was, if the body assigns to that.
     copy: Tensor | None = None
     grad: Tensor | None = None
 
 
 class TensorSaver(Saver):
-    """Holds a plain tensor weakly, and at first follows only its `.grad` and its `.data`.
+    """Holds a plain tensor weakly, and follows its `.grad` and which memory its `.data` is.
 
-    After `keep_copy`, or once the body has assigned other values to its `.data`, snapshots hold its
-    values. Equal values share a copy.
+    `Writes` looks after the values in that memory. After `keep_copy`, snapshots hold the values
+    instead, and equal ones share a copy.
     """
 
     def __init__(self, tensor: Tensor) -> None:
         self._tensor, self.size = weakref.ref(tensor), tensor.nbytes
-        # Snapshots share this object until there is a copy, so that they all get the first one.
-        self.baseline = self._last = _Value(version(tensor))
-        self._memory: Tensor | None = tensor.data  # An assignment leaves the old values here.
-        self.address = storage_address(tensor)  # That of `_memory`.
+        # Snapshots share this object until something changes, so a copy serves earlier ones too.
+        self.baseline = self._last = _Value(version(tensor), tensor.data)
+        self._place = _place(tensor)  # It is empty if the next snapshot has to be a new one.
         self._grad = _grad_mark(tensor)
-        self._is_written = self._accumulates = False
+        self._is_changed = self._accumulates = self._expects_writes = self._is_finished = False
 
     @property
     def is_copied(self) -> bool:
-        return self._last.copy is not None
+        return self._last.copy is not None and self._last.memory is None
 
     @property
     def nbytes(self) -> int:
-        return self.size * self._is_written
+        return self.size * self._is_changed
+
+    def expect_writes(self) -> None:
+        """The observer has seen a write to its storage."""
+        self._expects_writes = True
 
     def keep_copy(self) -> "TensorSaver":
+        self.settle()
         tensor = self._readable()
-        if not (tensor is None or self.is_copied or may_repeat_elements(tensor)):
-            self.baseline.version, self.baseline.copy = version(tensor), tensor.detach().clone()
-            self._memory = None
+        if not (
+            tensor is None or self.is_copied or self._is_changed or may_repeat_elements(tensor)
+        ):
+            last = self._last
+            last.version, last.copy, last.memory = version(tensor), tensor.detach().clone(), None
         return self
 
     def settle(self) -> None:
-        if (tensor := self._tensor()) is not None:
-            self._notice_assignment(tensor)
+        """Notices that its `.data` has been assigned to, or its shape changed in place."""
+        tensor, old = self._tensor(), self._last.memory
+        if tensor is None or old is None or (place := _place(tensor)) == self._place:
+            return
+        self._place = place
+        # A weight that is swapped or partitioned only moves, and the replay's hooks move it again.
+        is_away = any(not t.numel() or is_freed(t) for t in (old, tensor))
+        may_move = not (self._is_changed or self._expects_writes)
+        if may_move and (is_away or old.device != tensor.device or _same(old, tensor.detach())):
+            self._last.memory = tensor.data
+        else:
+            self._last, self._is_changed = _Value(version(tensor), tensor.data), True
+            if self._is_finished:  # `Writes` does not follow the memory that a replay has made.
+                self._last.copy, self._place = duplicate(tensor.detach()), ()
 
     def finish(self) -> bool:
         self.settle()
-        self._memory = None
-        if (tensor := self._tensor()) is not None:
-            self._accumulates |= _grad_mark(tensor) != self._grad
-            self._is_written |= self.is_copied and version(tensor) != self.baseline.version
-        return self.is_copied or self._accumulates
+        self._is_finished = True
+        if (tensor := self._readable()) is None:
+            self._last = self.baseline = _Value(0)
+            return False
+        self._accumulates |= _grad_mark(tensor) != self._grad
+        if version(tensor) != self.baseline.version and (
+            self.is_copied or not self._expects_writes
+        ):
+            # Without a copy, another thread has written to it. That cannot be rewound, but with a
+            # copy from now on, what a replay writes is undone.
+            self.keep_copy()
+            self._is_changed = True
+        if not self._is_changed:
+            self.baseline.memory = None
+        return self.is_copied or self._is_changed or self._accumulates
 
     def save(self, live: bool = False) -> _Value:
-        if self._memory is not None:
-            self.settle()
-        if not (self.is_copied or self._accumulates) or (tensor := self._readable()) is None:
+        if live and self._last.memory is not None and (tensor := self._tensor()) is not None:
+            return _Value(version(tensor), tensor.data, grad=tensor.grad)
+        self.settle()
+        if not (self.is_copied or self._accumulates) or (tensor := self._tensor()) is None:
             return self._last
-        if self.is_copied and not _holds(tensor, self._last):
-            self._last = _Value(version(tensor), tensor.detach().clone())
-            self._is_written |= not live
+        if is_freed(tensor):  # It is a weight that is released between its uses.
+            self._last.copy = None
+        elif self.is_copied and not _holds(tensor, self._last):
+            self._last = _Value(version(tensor), copy=tensor.detach().clone())
+            self._is_changed |= not live
         is_with_grad = live and self._accumulates
         return dataclasses.replace(self._last, grad=tensor.grad) if is_with_grad else self._last
 
     def load(self, saved: _Value) -> None:
-        if (saved.copy is None and not self._accumulates) or (tensor := self._readable()) is None:
+        if (tensor := self._readable()) is None:
             return
         if self._accumulates:  # The body calls `backward`, and that must count only once.
             tensor.grad = saved.grad
+        if saved.memory is not None and self._is_changed:
+            tensor.data = saved.memory if saved.copy is None else duplicate(saved.copy)
+            self._place = _place(tensor) if saved.copy is None else ()
         # Versions are rewound, so an equal one proves nothing about a tensor that is written to.
-        if saved.copy is not None and (self._is_written or not _holds(tensor, saved)):
-            if _layout(tensor) == _layout(saved.copy):
-                tensor.data.copy_(saved.copy)
-            else:
-                tensor.data = saved.copy.clone()
-            # Restore the version too, so that autograd's check of saved tensors is unaffected.
-            set_version(tensor, saved.version)
-            self._last = _Value(saved.version, saved.copy)
-
-    def _notice_assignment(self, tensor: Tensor) -> None:
-        old = self._memory
-        if old is None or self.address == storage_address(tensor):
+        elif saved.copy is None or (not self._is_changed and _holds(tensor, saved)):
             return
-        # A weight that is swapped or partitioned only moves, and the replay's hooks move it again.
-        is_away = any(not t.numel() or is_freed(t) for t in (old, tensor))
-        if is_away or old.device != tensor.device or _same(old, tensor.detach()):
-            self._memory, self.address = tensor.data, storage_address(tensor)
+        elif _layout(tensor) == _layout(saved.copy):
+            tensor.data.copy_(saved.copy)
         else:
-            self.baseline.copy, self._memory, self._is_written = old, None, True
+            tensor.data = saved.copy.clone()
+        # Restore the version too, so that autograd's check of saved tensors is unaffected.
+        set_version(tensor, saved.version)
+        self._last = _Value(saved.version, saved.memory, saved.copy)
 
     def _readable(self) -> Tensor | None:
         tensor = self._tensor()
         return None if tensor is None or is_freed(tensor) else tensor
+
+
+def _place(tensor: Tensor) -> tuple[Any, ...]:
+    return storage_address(tensor), tensor.storage_offset(), tensor.shape, tensor.stride()
 
 
 def _holds(tensor: Tensor, value: _Value) -> bool:

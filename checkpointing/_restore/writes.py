@@ -1,9 +1,11 @@
 """Saves the storages from outside the loop that its steps write to, as the observer sees them."""
 
 import contextlib
+import ctypes
 import functools
 import sys
 import weakref
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -11,14 +13,23 @@ from torch import Tensor, UntypedStorage
 
 from .. import _native
 from .._operators import tensors_among
-from .._tensors import is_taken_for_constant, storage_behind
+from .._storage.buffers import is_for_transfers
+from .._tensors import (
+    LARGE,
+    SMALL,
+    covers_its_storage,
+    is_taken_for_constant,
+    storage_behind,
+    whole,
+)
 from .._torch.functorch import layers
 from .._torch.modes import without_dispatch_modes, without_function_modes, without_modes
 from .._torch.objects import storage_address
 from .._torch.patching import Listener
 from .._tree import tensors_in
+from .registry import Registry
 from .savers import Saver
-from .storages import StorageSaver
+from .storages import StorageSaver, Undo
 
 _LIVE = object()  # This stands for the caller's own contents, which are copied only when needed.
 
@@ -29,31 +40,38 @@ class Writes(Saver):
     There may be thousands, so a replay rewinds each only when it first uses it. Those that the
     first step writes to are rewound at once, for the sake of kernels that read them unseen.
 
-    `is_saved_otherwise` is asked first, with the tensor and whether its present values matter.
-    With `keeps_all`, they always do, so that `roll_back` leaves nothing changed.
+    The `registry` is asked first, since it looks after small named tensors itself. With
+    `keeps_all`, every storage is copied before its first write, so `roll_back` restores them all.
     """
 
-    def __init__(self, is_saved_otherwise: Callable[[Tensor, bool], bool], keeps_all: bool) -> None:
+    def __init__(self, registry: Registry, keeps_all: bool) -> None:
         self.baseline = {}
         self._observer = _native.implementation().AccessObserver()
-        self._is_saved_otherwise, self._keeps_all = is_saved_otherwise, keeps_all
+        self._registry, self._keeps_all = registry, keeps_all
         self._is_observing = self._is_finished = False
         self._savers: weakref.WeakKeyDictionary[UntypedStorage, StorageSaver]
         self._savers = weakref.WeakKeyDictionary()
         # The addresses of the storages that steps have read. A stale one costs only a copy.
         self._read: set[int | None] = set()
+        # Large storages whose pointer a step has taken, each with its checksum from that time.
+        self._suspects: weakref.WeakKeyDictionary[UntypedStorage, int] = weakref.WeakKeyDictionary()
         self._of_first_step: list[StorageSaver] | None = None
         self._loaded: Mapping[StorageSaver, Any] = {}
         self._rewound: set[StorageSaver] = set()  # These have been rewound since the last `load`.
-        self._displaced: dict[StorageSaver, Any] = {}  # The caller's contents, during a replay.
+        self._undos: dict[StorageSaver, Undo] = {}  # These are for the replay that is under way.
+        self._deferred: list[Undo] = []
 
     @property
     def nbytes(self) -> int:
         return sum(saver.nbytes for saver in self._savers.values()) if self._savers else 0
 
+    @property
+    def working_bytes(self) -> int:
+        return sum(saver.working_bytes for saver in self._savers.values())
+
     @contextlib.contextmanager
     def observing(self, carry: Any, *, may_be_new: bool) -> Iterator[None]:
-        """The context in which steps run from `carry`. `may_be_new` is False for repeated steps."""
+        """The context in which steps run from `carry`. Compiled steps write to nothing new."""
         # An observer that changes the graph must be there in every pass, for the graphs to agree.
         if not (may_be_new or self._savers) and self._observer.is_neutral:
             yield
@@ -93,8 +111,13 @@ class Writes(Saver):
             self._of_first_step = list(self._savers.values())
 
     def finish(self) -> bool:
-        self._is_finished = True
-        self._read.clear()
+        self._is_finished, self._read = True, set()
+        while self._suspects:
+            storage, then = self._suspects.popitem()
+            if storage not in self._savers and _checksum(storage) != then:
+                with without_modes():  # It cannot be rewound, but a replay's writes can be undone.
+                    saver = self._savers[storage] = StorageSaver(whole(storage))
+                saver.is_read, saver.contents.is_pending = True, False
         for storage, saver in list(self._savers.items()):
             if not saver.finish():
                 del self._savers[storage]
@@ -110,91 +133,90 @@ class Writes(Saver):
         saved = {saver: saver.save() for saver in savers}
         with without_modes():
             for saver in self._rewound:  # A replay may stop before the step that reads it next.
-                if saver.is_read:
-                    saver.before_read()
+                if saver.nbytes:
+                    saver.copy()
         return {**self._loaded, **saved}
 
     def load(self, saved: Any) -> None:
         self._observer.forget()
         self._loaded, self._rewound = {} if saved is _LIVE else saved, set()
-        if not (self._savers or self._displaced):
+        if not (self._savers or self._undos):
             return
+        self.end_backward()
         with without_modes():
-            if saved is _LIVE:
-                self._put_back([saver for saver in self._displaced if saver.is_read])
+            if saved is not _LIVE:
+                for saver in self._of_first_step or ():
+                    self._rewind(saver)
                 return
-            for saver in self._of_first_step or ():
-                self._rewind(saver)
+            undos, self._undos = self._undos, {}
+            for saver, undo in undos.items():
+                # A storage that no step reads may be a pool in which the replay has left tensors
+                # for its own backward. So that one is restored afterwards.
+                if saver.is_read:
+                    undo.apply()
+                else:
+                    undo.end_replay()
+                    self._deferred.append(undo)
 
-    @contextlib.contextmanager
-    def backward_pass(self) -> Iterator[None]:
-        """Restores at its end the storages that no step reads.
-
-        A replay may leave tensors in such a storage for its own backward, as in a pool of buffers.
-        """
-        unread = [s for s in self._savers.values() if not (s.is_read or s in self._displaced)]
-        if not unread:
-            yield
-            return
-        with without_modes():
-            self._displaced.update({saver: saver.save(live=True) for saver in unread})
-        try:
-            yield
-        finally:
+    def end_backward(self) -> None:
+        """Autograd has reversed what the latest replay has recorded."""
+        while self._deferred:
             with without_modes():
-                self._put_back(unread)
+                self._deferred.pop().apply()
 
     def roll_back(self) -> None:
         with without_modes():
             for saver in self._savers.values():
-                saver.put(saver.baseline)
+                saver.load(saver.baseline)
 
-    def _put_back(self, savers: list[StorageSaver]) -> None:
-        for saver in savers:
-            saver.put(self._displaced.pop(saver))
-
-    def _rewind(self, saver: StorageSaver) -> None:
+    def _rewind(self, saver: StorageSaver) -> Undo:
+        undo = self._undos.get(saver) or self._undos.setdefault(saver, Undo(saver))
         if saver not in self._rewound:
             self._rewound.add(saver)
-            if saver not in self._displaced:
-                self._displaced[saver] = saver.save(live=True)
-            saver.load(self._loaded.get(saver, saver.baseline))
+            saved, storage = self._loaded.get(saver, saver.baseline), saver.storage()
+            if not saved.contents.is_pending and storage is not None:
+                undo.before_write(whole(storage))
+            saver.load(saved)
+        return undo
 
-    def _before_access(self, tensor: Tensor, reads: bool, writes: bool) -> None:
+    def _before_access(self, tensor: Tensor, reads: bool, writes: bool) -> bool:
+        """Returns whether it needs to hear of the storage's next such access too."""
         if not writes:
             self._read.add(storage_address(tensor))
             if not self._savers:
-                return
+                return False
         with without_function_modes(), without_dispatch_modes():
             if (storage := storage_behind(tensor)) is None:
-                return
+                return False
             if (saver := self._savers.get(storage)) is None:
-                if self._is_finished or not writes or (saver := self._meet(tensor, reads)) is None:
-                    return
-            elif self._is_finished:
-                self._rewind(saver)
-            if reads:
-                saver.before_read()
+                if self._is_finished or not writes or is_for_transfers(tensor):
+                    return False
+                if self._registry.copies_before_write(tensor):
+                    return not covers_its_storage(tensor)
+                saver = self._savers[storage] = StorageSaver(tensor)
+                saver.is_read = storage_address(tensor) in self._read
+                if saver.is_read or self._keeps_all:
+                    saver.copy()
+            undo = self._rewind(saver) if self._is_finished else None
+            # Not every read is an operator, so a small storage is copied in any case.
+            if reads or (storage.nbytes() <= SMALL and covers_its_storage(tensor)):
+                saver.before_read(tensor)
             if writes:
+                if undo is not None:
+                    undo.before_write(tensor)
                 saver.before_write(tensor)
-
-    def _meet(self, tensor: Tensor, reads: bool) -> StorageSaver | None:
-        storage = tensor.untyped_storage()
-        matters = reads or self._keeps_all or storage_address(tensor) in self._read
-        # A tensor with a graph is a step's own, or else the write to it is refused in backward.
-        if tensor.grad_fn is not None or self._is_saved_otherwise(tensor, matters):
-            return None
-        saver = self._savers[storage] = StorageSaver(tensor)
-        if matters:
-            saver.before_read()
-        return saver
+            return saver.contents.is_pending or (writes and undo is not None and not undo.is_whole)
 
     def _give_pointer(self, run: Callable[..., Any], tensor: Tensor, /, **options: Any) -> Any:
         """On an accelerator each kernel from Triton takes pointers, so they count only as reads."""
         if self._is_observing:
-            with without_function_modes():
-                is_on_host = tensor.is_cpu and storage_behind(tensor) is not None
-                may_write = is_on_host and not is_taken_for_constant(tensor)
+            with without_function_modes(), without_dispatch_modes():
+                storage = storage_behind(tensor) if tensor.is_cpu else None
+                may_write = storage is not None and not is_taken_for_constant(tensor)
+                if may_write and storage is not None and storage.nbytes() > LARGE:
+                    may_write = storage in self._savers
+                    if not (may_write or self._is_finished or storage in self._suspects):
+                        self._suspects[storage] = _checksum(storage)
             self._observer.note(tensor, True, may_write)
         return run(tensor, **options)
 
@@ -215,9 +237,16 @@ class Writes(Saver):
         self._note_all(tensors_among(inputs), writes=False)
         try:
             self._is_observing = False  # It takes their pointers only to check their alignment.
-            return run(graph, inputs)
+            results = run(graph, inputs)
         finally:
             self._is_observing = True
+        for result in tensors_among(results):
+            self._observer.note_result(result)
+        return results
+
+
+def _checksum(storage: UntypedStorage) -> int:
+    return zlib.crc32((ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr()))
 
 
 @functools.cache

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from . import streams
 
+_unpinned: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+
 
 class Lease:
     """The use of `buffer`, which goes back to its pool when this is dropped."""
@@ -68,7 +70,16 @@ def _allocate(size: int) -> Tensor:
                 RuntimeWarning,
                 stacklevel=1,
             )
-            return torch.empty(size, dtype=torch.uint8, device="cpu")
+            buffer = torch.empty(size, dtype=torch.uint8, device="cpu")
+            _unpinned.add(buffer.untyped_storage())
+            return buffer
+
+
+def is_for_transfers(tensor: Tensor) -> bool:
+    """Whether it is host memory that a device may be copying to or from at any time."""
+    if not tensor.is_cpu or streams.accelerator_in_use() is None:
+        return False
+    return tensor.untyped_storage() in _unpinned or tensor.is_pinned()
 
 
 pool = Pool(max_idle_bytes=1 << 30)

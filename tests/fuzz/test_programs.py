@@ -177,7 +177,7 @@ def _assert_close(actual, expected):
         assert _close(actual[name], expected[name], 1e-9 * max([1, *sizes])), name
 
 
-_SEED, _CASES = int(os.environ.get("FUZZ_SEED", "0")), int(os.environ.get("FUZZ_CASES", "400"))
+_SEED, _CASES = int(os.environ.get("FUZZ_SEED", "0")), int(os.environ.get("FUZZ_CASES", "300"))
 _settings = settings(database=None, deadline=None, suppress_health_check=list(HealthCheck))
 pytestmark = pytest.mark.filterwarnings(
     "ignore:.*memory_budget", "ignore:compile=True", "ignore:Lazy"

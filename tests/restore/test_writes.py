@@ -1,8 +1,10 @@
 """A tensor from outside that the body writes to is rewound for a replay, whatever its size."""
 
+import concurrent.futures
 import operator
 import warnings
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -192,6 +194,116 @@ def test_a_failed_forward_pass_rewinds_what_it_has_updated():
     assert not table.any()
 
 
+def in_place_and_then_assigning(table, h):
+    table.add_(h.mean())
+    table.data = 0.5 * table
+
+
+def growing(table, h):
+    table.resize_(len(table) + 1)[-1] = 0
+    table.add_(h.mean())
+
+
+@pytest.mark.parametrize("size", [5, LARGE])
+@pytest.mark.parametrize("write", [in_place_and_then_assigning, growing])
+def test_a_named_tensor_that_gets_other_memory_or_another_shape(write, size, schedule):
+    matches(reading_and_writing(write, size, hide=False), **schedule)
+
+
+def test_two_tensors_that_swap_their_memory_in_each_step(schedule):
+    def scenario(loop):
+        w, front, back = rotation(), torch.randn(LARGE), torch.zeros(LARGE)
+
+        def body(h):
+            torch.add(front, h.detach()[0], out=back)
+            front.data, back.data = back.data, front.data
+            return torch.sin(h @ w + front[:4])
+
+        return grads(loop(leaf(4), body, 10).sum(), w), front, back
+
+    matches(scenario, **schedule)
+
+
+@pytest.mark.parametrize("size", [2, LARGE])
+def test_what_backward_writes_beside_the_forward_pass_is_kept(size, schedule):
+    def scenario(loop):
+        w, fetch = rotation(), out_of_sight(torch.zeros(size))
+
+        def body(h):
+            h = torch.sin(h @ w)
+            fetch({})[0] = h.detach().max()
+            h.register_hook(lambda grad: (fetch({})[1].add_(grad.max()), grad)[1])
+            return h
+
+        return grads(loop(leaf(4), body, 9).sum(), w), fetch({})
+
+    matches(scenario, **schedule)
+
+
+def test_a_static_loop_whose_first_write_comes_after_its_first_steps():
+    matches(reading_and_writing(WRITES["method"], LARGE, first_write=7), static=True, block_size=3)
+
+
+def test_the_state_holds_a_view_of_the_tensor(schedule):
+    def scenario(loop):
+        w, table = rotation(), torch.randn(LARGE, 4)
+
+        def body(state):
+            step, h, row = state
+            table[-1].add_(1)
+            return step + 1, torch.sin(h @ w + row + table[-1]), table[step + 1]
+
+        return grads(loop((0, leaf(4), table[0]), body, 9)[1].sum(), w), table
+
+    matches(scenario, **schedule)
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("way", ["thread", "pointer"])
+def test_a_write_that_the_observer_misses_still_happens_once(way, schedule):
+    def scenario(loop):
+        w, total = rotation(), torch.zeros(1 << 18)
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+
+            def body(h):
+                if way == "thread":
+                    pool.submit(total.add_, 1).result()
+                else:
+                    total.numpy()[0] += 1
+                return torch.sin(h @ w)
+
+            return grads(loop(leaf(4), body, 9).sum(), w), total
+
+    matches(scenario, **schedule)
+
+
+@pytest.mark.host
+@pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
+def test_a_file_that_is_mapped_read_only_is_not_written_to(tmp_path):
+    np.save(tmp_path / "table.npy", np.random.rand(LARGE))
+
+    def scenario(loop):
+        w, table = rotation(), torch.from_numpy(np.load(tmp_path / "table.npy", mmap_mode="r"))
+        return grads(loop(leaf(4), lambda h: torch.sin(h @ w + table.numpy()[0]), 9).sum(), w)
+
+    matches(scenario)
+
+
+def test_a_custom_operator_that_writes_to_a_tensor_that_it_was_not_given():
+    def scenario(loop):
+        w, fetch = rotation(), out_of_sight(torch.zeros(4))
+        shifted = torch.library.custom_op(
+            "writes::shifted",
+            lambda h: h + fetch({}).add_(1),
+            mutates_args=(),
+            schema="(Tensor h) -> Tensor",
+        )
+        shifted.register_autograd(lambda _, grad: grad)
+        return grads(loop(leaf(4), lambda h: torch.sin(shifted(h @ w)), 9).sum(), w), fetch({})
+
+    matches(scenario)
+
+
 # Memory.
 
 WIDTH, DEPTH = 256, 36
@@ -269,6 +381,25 @@ def test_a_history_that_each_step_adds_a_row_to_is_not_copied_with_each_state(is
         return lambda: grads(loop((0, h), body, 120)[1].sum(), w)
 
     assert_saves(scenario, 0.9 if is_read else 0.4)
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("use", ["scratch", "small view", "pointer"])
+def test_a_large_buffer_of_which_the_steps_need_no_old_values_is_not_copied(use):
+    def scenario(loop):
+        w, h, flat = rotation(64), leaf(128, 64), torch.zeros(1 << 20)
+        counter = flat[:64]
+
+        def body(h):
+            if use == "scratch":
+                shift = flat[: 1 << 16].copy_(h.detach()[0, 0])[:64]
+            else:
+                shift = counter.add_(0.1) if use == "small view" else flat.numpy()[0]
+            return torch.sin(h @ w + shift).sin()
+
+        return lambda: grads(loop(h, body, 120).sum(), w)
+
+    assert_saves(scenario, 0.3)
 
 
 @pytest.mark.host

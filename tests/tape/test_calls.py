@@ -167,7 +167,7 @@ def few_steps(h, weight, **options):
         checkpoint(opaque),
         lambda h, weight: checkpoint(opaque)(h, weight).mul_(1.01),
         lambda h, weight: checkpoint(lambda h: {"h": opaque(h, weight).T})(h)["h"].T,
-        functools.partial(few_steps, block_size=2),
+        pytest.param(functools.partial(few_steps, block_size=2), marks=pytest.mark.slow),
         pytest.param(functools.partial(few_steps, checkpoints=2), marks=pytest.mark.slow),
     ],
     ids=["checkpoint", "updated result", "captured", "scan", "binomial"],

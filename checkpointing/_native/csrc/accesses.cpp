@@ -118,7 +118,10 @@ void AccessObserver::stop() {
 }
 
 void AccessObserver::ignore(const at::Tensor& tensor) {
-  seen_[accesses::storage_of(tensor)] = kRead | kWritten;
+  const c10::StorageImpl* storage = accesses::storage_of(tensor);
+  if (storage != nullptr && tensor.nbytes() >= storage->nbytes()) {
+    seen_[storage] = kRead | kWritten;
+  }
 }
 
 void AccessObserver::note_result(const at::Tensor& tensor) {
@@ -128,16 +131,17 @@ void AccessObserver::note_result(const at::Tensor& tensor) {
 
 void AccessObserver::note(const at::Tensor& tensor, bool reads, bool writes) {
   const uint8_t access = (reads ? kRead : 0) | (writes ? kWritten : 0);
-  uint8_t& seen = seen_[accesses::storage_of(tensor)];
-  if ((seen & access) == access || Unobserved::is_active()) {
+  const c10::StorageImpl* storage = accesses::storage_of(tensor);
+  if ((seen_[storage] & access) == access || Unobserved::is_active()) {
     return;
   }
-  seen |= access;
   py::gil_scoped_acquire gil;
   py::error_scope pending_error;
   try {
     Unobserved unobserved;
-    listener_(tensor, reads, writes);
+    if (!listener_(tensor, reads, writes).cast<bool>()) {
+      seen_[storage] |= access;
+    }
   } catch (...) {
     error_ = error_ ? error_ : std::current_exception();
   }

@@ -2,6 +2,7 @@
 //
 // Like `observer.h`, it uses `RecordFunction` callbacks. It only filters: the listener, in
 // `_restore/writes.py`, hears of a storage's first read and its first write, before they happen.
+// If it returns true, it hears of the next one too.
 
 #pragma once
 
@@ -21,7 +22,7 @@ class AccessObserver {
   void stop();
   // Every storage counts as from outside again, and as neither read nor written.
   void forget() { seen_.clear(); }
-  // The steps own that tensor's storage, so the listener does not hear of it.
+  // The steps own that tensor. If it fills its storage, the listener does not hear of that.
   void ignore(const at::Tensor& tensor);
 
   void note_result(const at::Tensor& tensor);

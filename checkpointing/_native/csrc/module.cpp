@@ -170,6 +170,7 @@ void bind_loop_helpers(py::module_& module) {
       .def("stop", &AccessObserver::stop)
       .def("forget", &AccessObserver::forget)
       .def("ignore", &AccessObserver::ignore)
+      .def("note_result", &AccessObserver::note_result)
       .def("note", &AccessObserver::note);
   type.attr("is_neutral") = true;
 }

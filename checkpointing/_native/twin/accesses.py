@@ -9,12 +9,15 @@ import torch
 from torch import Tensor
 
 from ..._operators import Operator, describe, tensors_among
-from ..._torch.dispatch import DispatchMode, as_without_a_mode, hidden_from_dynamo
+from ..._tensors import is_plain, storage_behind
+from ..._torch.dispatch import DispatchMode, as_without_a_mode, call_kernel, hidden_from_dynamo
 from ..._torch.modes import (
     autocast_state_without_a_mode,
     autocasting,
     push_dispatch_mode,
+    pushed_dispatch_mode,
     remove_dispatch_mode,
+    without_function_modes,
 )
 from ..._torch.objects import dispatches_in_python, storage_address
 
@@ -35,7 +38,7 @@ class AccessObserver(DispatchMode):
     def ignore_compile_internals(cls) -> bool:
         return True
 
-    def start(self, listener: Callable[[Tensor, bool, bool], None]) -> None:
+    def start(self, listener: Callable[[Tensor, bool, bool], bool]) -> None:
         self._listener = listener
         push_dispatch_mode(self)
 
@@ -47,14 +50,20 @@ class AccessObserver(DispatchMode):
         self._seen.clear()
 
     def ignore(self, tensor: Tensor) -> None:
-        self._seen[storage_address(tensor)] = _READ | _WRITTEN
+        with without_function_modes():
+            storage = storage_behind(tensor)
+            if storage is not None and tensor.nbytes >= storage.nbytes():
+                self._seen[storage_address(tensor)] = _READ | _WRITTEN
+
+    def note_result(self, tensor: Tensor) -> None:
+        self._seen.setdefault(storage_address(tensor), _READ | _WRITTEN)
 
     def note(self, tensor: Tensor, reads: bool, writes: bool) -> None:
         access = reads * _READ | writes * _WRITTEN
         seen = self._seen.get(address := storage_address(tensor), 0)
         if seen & access != access:
-            self._seen[address] = seen | access
-            self._listener(tensor, reads, writes)
+            is_wanted_again = self._listener(tensor, reads, writes)
+            self._seen[address] = seen if is_wanted_again else seen | access
 
     @hidden_from_dynamo
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -75,9 +84,14 @@ class AccessObserver(DispatchMode):
             is_custom = operator.names and not operator.is_builtin
             autocast = autocast_state_without_a_mode(op) if is_custom else []
             with autocasting(autocast), as_without_a_mode(op):
-                returned = operator.call(*args, **kwargs)
+                if is_custom and given and not operator.has_effects and all(map(is_plain, given)):
+                    # Its kernel may write to a tensor that it was not given.
+                    with pushed_dispatch_mode(self):
+                        returned = call_kernel(op, given, args, kwargs)
+                else:
+                    returned = operator.call(*args, **kwargs)
         for result in [returned] if type(returned) is Tensor else tensors_among(returned):
-            self._seen.setdefault(storage_address(result), _READ | _WRITTEN)
+            self.note_result(result)
         return returned
 
     def _note_writing_call(
