@@ -245,6 +245,7 @@ class ForwardPass:
             replay=self.replay,
             guards=self._kept,
             foreign_nodes=captures.outside_nodes(),
+            shapes=self._walks.shapes,
             has_convolution=self._walks.has_convolution or self.replay.state.calls_a_convolution,
             tail_hooks=self.boundaries.hooks.taken,
             has_surrogate=self._walks.log.has_surrogate,

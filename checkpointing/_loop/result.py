@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -34,6 +35,7 @@ class ForwardResult:
     replay: Replay
     guards: Kept
     foreign_nodes: Collection[Node]  # The nodes of all captured tensors. See `Ownership`.
+    shapes: dict[Any, int | None]  # See `Walks`. The replays go on with the forward pass's.
     has_convolution: bool
     tail_hooks: TakenHooks | None
     has_surrogate: bool
@@ -57,7 +59,9 @@ class ForwardResult:
     def walks(self, log: StepLog) -> Walks:
         """For the replays of one backward pass."""
         graphs = self.guards.graphs
-        return Walks(self.foreign_nodes, log, () if graphs is None else graphs.constants)
+        walks = Walks(self.foreign_nodes, log, () if graphs is None else graphs.constants)
+        walks.shapes = self.shapes
+        return walks
 
     def value_verifier(self, *, has_tail: bool = False) -> ValueVerifier | None:
         if (values := self.guards.values) is None:

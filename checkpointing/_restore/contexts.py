@@ -33,7 +33,7 @@ class Contexts:
 
     def finish(self) -> None:
         """On some GPUs, the process's first attention call reorders the kernels before choosing."""
-        self._flags = self._flags._replace(attention_order=modes.kernel_flags().attention_order)
+        self._flags = self._flags._replace(attention_order=modes.attention_order())
 
     @property
     def autocast_dtype(self) -> torch.dtype | None:

@@ -111,7 +111,7 @@ class ModuleSaver(Saver):
         return _among(self.had_hooks, FORWARD_HOOKS)
 
     def has_backward_hooks(self) -> bool:
-        return bool(_among(self.had_hooks, BACKWARD_HOOKS))
+        return bool(self.had_hooks and _among(self.had_hooks, BACKWARD_HOOKS))
 
     def hooks_have_changed(self) -> bool:
         return (module := self.module()) is not None and _hooks(module) != self.had_hooks
@@ -175,7 +175,8 @@ class ModuleSaver(Saver):
         for name in self._added_buffers - saved.buffers.keys():
             buffers.pop(name, None)
         for table, bindings in zip((own, parameters, buffers), saved[:3]):
-            if all(map(operator.is_, map(table.get, bindings, _ALL_UNBOUND), bindings.values())):
+            now = map(table.get, bindings, _ALL_UNBOUND)
+            if not bindings or all(map(operator.is_, now, bindings.values())):
                 continue
             for name, held in bindings.items():
                 if (value := value_held(held)) is UNBOUND or table.get(name, UNBOUND) is value:

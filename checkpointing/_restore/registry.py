@@ -83,6 +83,8 @@ class Registry:
 
         Such a saver is loaded without waiting for an operator, so it also serves other readers.
         """
+        if (saver := self._known(target)) is not None and saver.is_copied:
+            return True
         address, written, is_copied = storage_address(target), byte_span(target), False
         for key in self._on_storages.get(address, ()):
             tensor = self.tensors.get(key)

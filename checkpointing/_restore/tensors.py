@@ -60,14 +60,15 @@ class TensorSaver(Saver):
 
     def settle(self) -> None:
         """Notices that its `.data` has been assigned to, or its shape changed in place."""
-        tensor, old = self._tensor(), self._last.memory
-        if tensor is None or old is None or (place := _place(tensor)) == self._place:
+        if (old := self._last.memory) is None or (tensor := self._tensor()) is None:
+            return
+        if (place := _place(tensor)) == self._place:
             return
         self._place = place
         # A weight that is swapped or partitioned only moves, and the replay's hooks move it again.
         is_away = any(not t.numel() or is_freed(t) for t in (old, tensor))
         may_move = not (self._is_changed or self._expects_writes)
-        if may_move and (is_away or old.device != tensor.device or _same(old, tensor.detach())):
+        if may_move and (is_away or old.device != tensor.device or _same(old, tensor)):
             self._last.memory = tensor.data
         else:
             self._last, self._is_changed = _Value(version(tensor), tensor.data), True
@@ -107,7 +108,8 @@ class TensorSaver(Saver):
         return dataclasses.replace(self._last, grad=tensor.grad) if is_with_grad else self._last
 
     def load(self, saved: _Value) -> None:
-        if (tensor := self._readable()) is None:
+        is_idle = saved.copy is None and not (self._is_changed or self._accumulates)
+        if is_idle or (tensor := self._readable()) is None:
             return
         if self._accumulates:  # The body calls `backward`, and that must count only once.
             tensor.grad = saved.grad
@@ -117,7 +119,7 @@ class TensorSaver(Saver):
         # Versions are rewound, so an equal one proves nothing about a tensor that is written to.
         elif saved.copy is None or (not self._is_changed and _holds(tensor, saved)):
             return
-        elif _layout(tensor) == _layout(saved.copy):
+        elif _is_alike(tensor, saved.copy):
             tensor.data.copy_(saved.copy)
         else:
             tensor.data = saved.copy.clone()
@@ -138,15 +140,15 @@ def _holds(tensor: Tensor, value: _Value) -> bool:
     if value.copy is None or version(tensor) != value.version:
         return False
     # Batch norm raises no version, and a small copy costs less than a wait for an accelerator.
-    return (tensor.is_cpu or tensor.nbytes > SMALL) and _same(tensor.detach(), value.copy)
+    return (tensor.is_cpu or tensor.nbytes > SMALL) and _same(tensor, value.copy)
 
 
-def _layout(tensor: Tensor) -> tuple[Any, ...]:
-    return tensor.shape, tensor.dtype, tensor.device
+def _is_alike(one: Tensor, other: Tensor) -> bool:
+    return one.shape == other.shape and one.dtype is other.dtype and one.device == other.device
 
 
 def _same(one: Tensor, other: Tensor) -> bool:
-    if _layout(one) != _layout(other):
+    if not _is_alike(one, other):
         return False
     # A constant that holds a NaN is equal to no copy, yet a large one must not be copied again.
     return torch.equal(one, other) or (

@@ -69,13 +69,14 @@ class Writes(Saver):
     def working_bytes(self) -> int:
         return sum(saver.working_bytes for saver in self._savers.values())
 
-    @contextlib.contextmanager
-    def observing(self, carry: Any, *, may_be_new: bool) -> Iterator[None]:
-        """The context in which steps run from `carry`. Compiled steps write to nothing new."""
+    def observing(self, carry: Any, *, may_be_new: bool) -> contextlib.AbstractContextManager[None]:
+        """The context in which steps run from `carry`. Replays and kernels write to nothing new."""
         # An observer that changes the graph must be there in every pass, for the graphs to agree.
-        if not (may_be_new or self._savers) and self._observer.is_neutral:
-            yield
-            return
+        is_needed = may_be_new or self._savers or not self._observer.is_neutral
+        return self._observing(carry) if is_needed else contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def _observing(self, carry: Any) -> Iterator[None]:
         for tensor in tensors_in(carry):
             self._observer.ignore(layers(tensor)[-1])
         try:
@@ -86,18 +87,21 @@ class Writes(Saver):
             self._is_observing = False
             self._observer.stop()
 
-    @contextlib.contextmanager
-    def listening(self) -> Iterator[None]:
+    def listening(self) -> contextlib.AbstractContextManager[None]:
         """Shows the observer what is no operator: NumPy, raw pointers and compiled code."""
-        patches, listeners = _foreign_patches(), list[Listener]()
-        if self._savers or not self._is_finished:
-            listeners += [
-                (patches.numpy_calls, self._give_pointer),
-                (patches.pointer_calls, self._give_pointer),
-                (patches.version_raises, self._raise_versions),
-            ]
-            if patches.inductor_calls.module in sys.modules:
-                listeners.append((patches.inductor_calls, self._call_graph))
+        is_needed = self._savers or not self._is_finished
+        return self._listening() if is_needed else contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def _listening(self) -> Iterator[None]:
+        patches = _foreign_patches()
+        listeners: list[Listener] = [
+            (patches.numpy_calls, self._give_pointer),
+            (patches.pointer_calls, self._give_pointer),
+            (patches.version_raises, self._raise_versions),
+        ]
+        if patches.inductor_calls.module in sys.modules:
+            listeners.append((patches.inductor_calls, self._call_graph))
         try:
             for patch, callback in listeners:
                 patch.listen(callback)
@@ -192,7 +196,7 @@ class Writes(Saver):
                 if self._is_finished or not writes or is_for_transfers(tensor):
                     return False
                 if self._registry.copies_before_write(tensor):
-                    return not covers_its_storage(tensor)
+                    return tensor.nbytes < storage.nbytes()
                 saver = self._savers[storage] = StorageSaver(tensor)
                 saver.is_read = storage_address(tensor) in self._read
                 if saver.is_read or self._keeps_all:

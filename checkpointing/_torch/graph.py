@@ -175,7 +175,8 @@ def saved_tensors(node: Node) -> Iterator[Tensor]:
         for slot in slots if isinstance(slots, tuple) else (slots,):
             if slot is not None and isinstance(data := slot.data, Tensor):
                 yield data
-    yield from (v for v in getattr(node, "__dict__", {}).values() if isinstance(v, Tensor))
+    if type(node).__dictoffset__:  # It is a Python Function's, which may keep tensors on `ctx`.
+        yield from (value for value in vars(node).values() if isinstance(value, Tensor))
 
 
 def backpropagate(

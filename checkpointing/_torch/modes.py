@@ -93,6 +93,10 @@ def kernel_flags() -> KernelFlags:
     return KernelFlags._make([get() for get, _ in _flags()])
 
 
+def attention_order() -> list[int]:
+    return torch._C._get_sdp_priority_order()  # type: ignore[attr-defined]
+
+
 def rounding_of(flags: KernelFlags, *, has_convolution: bool) -> torch.dtype | None:
     """Half precision, which has as many digits as TF32, if those flags let CUDA's kernels use TF32.
 

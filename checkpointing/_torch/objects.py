@@ -188,8 +188,7 @@ def has_no_memory(tensor: Tensor) -> bool:
 
 def storage_address(tensor: Tensor) -> int | None:
     """Tells its storage from all others that are alive, without making a Python object of it."""
-    native: Any = torch._C
-    return native._storage_address(tensor) if native._has_storage(tensor) else None
+    return torch._C._storage_address(tensor) if torch._C._has_storage(tensor) else None  # type: ignore[attr-defined]
 
 
 def owners_of(storage: torch.UntypedStorage) -> int:

@@ -55,13 +55,18 @@ class History:
     def __init__(self, initial: Sequence[Tensor], xs: Sequence[Tensor] = ()) -> None:
         self.of_xs = History(xs) if xs else None  # A window of `xs` depends on no earlier step.
         tensors = [*initial, *xs]
-        self.link = _Link.apply(anchor(), *tensors)
+        self._link, self._added = _Link.apply(anchor(), *tensors), list[Tensor]()
         # The nodes that the state depends on. This leaves out those used only for a `y`.
         self.sources = {edge_of(tensor)[0] for tensor in tensors}
 
     def add(self, tensors: Sequence[Tensor]) -> None:
-        if tensors:
-            self.link = _Link.apply(self.link, *tensors)
+        self._added += tensors
+
+    @property
+    def link(self) -> Tensor:
+        if self._added:
+            self._link, self._added = _Link.apply(self._link, *self._added), []
+        return self._link
 
 
 class Phase(enum.Enum):

@@ -18,9 +18,9 @@ def lineage_of(tensors: Sequence[Tensor], ownership: Ownership) -> Lineage | Non
 
     A set of tensors is written as an integer, with one bit for each index into `tensors`.
     """
-    edges = {index: edge_of(t) for index, t in enumerate(tensors) if t.requires_grad}
-    if len(edges) < 2:
+    if len(indices := [index for index, t in enumerate(tensors) if t.requires_grad]) < 2:
         return None
+    edges = {index: edge_of(tensors[index]) for index in indices}
     if not any(is_leaf_node(node) for node, _ in edges.values()):
         earliest = min(node_number(node) for node, _ in edges.values())
         ownership = ownership._replace(first=max(ownership.first, earliest))

@@ -68,7 +68,7 @@ class Stacker:
     def begin(self) -> None:
         """A call of the block begins."""
         self._may_be_slices = True
-        self._has_storages = not (
+        self._has_storages = self.structure is not _NOTHING and not (
             torch.compiler.is_compiling() or torch.jit.is_tracing() or is_transformed()
         )
 
