@@ -94,7 +94,7 @@ def kernel_flags() -> KernelFlags:
 
 
 def attention_order() -> list[int]:
-    return torch._C._get_sdp_priority_order()  # type: ignore[attr-defined]
+    return torch._C._get_sdp_priority_order()
 
 
 def rounding_of(flags: KernelFlags, *, has_convolution: bool) -> torch.dtype | None:
