@@ -83,10 +83,11 @@ class Registry:
 
         Such a saver is loaded without waiting for an operator, so it also serves other readers.
         """
-        if (saver := self._known(target)) is not None and saver.is_copied:
+        keys = self._on_storages.get(address := storage_address(target), ())
+        if len(keys) == 1 and (saver := self._known(target)) is not None and saver.is_copied:
             return True
-        address, written, is_copied = storage_address(target), byte_span(target), False
-        for key in self._on_storages.get(address, ()):
+        written, is_copied = byte_span(target), False
+        for key in keys:
             tensor = self.tensors.get(key)
             if tensor is None or storage_address(tensor) != address or not self.knows(tensor):
                 continue
