@@ -11,7 +11,7 @@ import checkpointing
 from tests.compile.scenarios import compiled_matches, through
 from tests.oracle import leaf, plain_scan
 
-pytestmark = pytest.mark.usefixtures("compiled_graphs", "no_fallback")
+pytestmark = [pytest.mark.usefixtures("compiled_graphs", "no_fallback"), pytest.mark.slow]
 
 
 def definite(h):

@@ -12,7 +12,7 @@ import checkpointing
 from tests.compile.scenarios import compiled_matches, through
 from tests.oracle import grads, leaf
 
-pytestmark = pytest.mark.usefixtures("compiled_graphs", "no_fallback")
+pytestmark = [pytest.mark.usefixtures("compiled_graphs", "no_fallback"), pytest.mark.slow]
 
 
 @torch.library.custom_op("checkpointing_tests::sine", mutates_args=())

@@ -7,6 +7,7 @@ from torch.nn.functional import dropout, pad, relu
 from tests.oracle import grads, leaf, scan_matches
 
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.usefixtures("compiled_graphs"),
     pytest.mark.filterwarnings("error:compile=True"),
 ]
