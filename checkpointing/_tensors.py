@@ -131,11 +131,16 @@ def may_repeat_elements(tensor: Tensor) -> bool:
     return False
 
 
+def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """How many elements of a storage lie from a tensor's first to its last, if it has any."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides))
+
+
 def byte_span(tensor: Tensor) -> range:
     """The bytes of its storage from a plain tensor's first element to its last."""
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    count = extent(tensor.shape, tensor.stride()) if tensor.numel() else 0
     start, itemsize = int(tensor.storage_offset()), tensor.element_size()
-    return range(start * itemsize, (start + last + 1 if tensor.numel() else start) * itemsize)
+    return range(start * itemsize, (start + count) * itemsize)
 
 
 def dense_span(tensor: Tensor) -> range | None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .._errors import warn
+from .._tensors import extent
 from .._torch.objects import copy_all
 
 Kernel = Callable[..., Sequence[Tensor]]
@@ -67,5 +68,5 @@ class _Capture:
 
 def _span(tensor: Tensor) -> Tensor:
     """The stretch of memory that `tensor` covers: copying it keeps any strides, zero included."""
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
-    return tensor.as_strided((last + 1 if tensor.numel() else 0,), (1,))
+    count = extent(tensor.shape, tensor.stride()) if tensor.numel() else 0
+    return tensor.as_strided((count,), (1,))

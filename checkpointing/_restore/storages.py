@@ -60,7 +60,7 @@ class StoredContents:
             differences.append(difference)
         if (copy := contents._copy) is not None and copy.nbytes <= storage.nbytes():
             words = whole(storage, copy.dtype)[: len(copy)]
-            assign(words, copy)
+            _assign(words, copy)
             for indices, values in reversed(differences):
                 words[indices] = values
 
@@ -78,9 +78,9 @@ class StorageSaver(Saver):
         self.is_read = False
         self.counter = version_alias_below_autograd(tensor)
         self.contents, self._is_changed = StoredContents(), False
-        self._overwritten: list[range] = []  # These bytes have been, since the latest snapshot.
+        self._overwritten: list[range] = []  # The bytes overwritten since the latest snapshot.
         self._most_overwritten = 0
-        self._earlier: StoredContents | None = None  # These were the latest to be copied.
+        self._earlier: StoredContents | None = None  # The contents that were copied last.
         self._copies, self._nbytes, self._was_sparse = 0, 0, True
         self.baseline = SavedStorage(self.contents, version(tensor))
 
@@ -180,10 +180,10 @@ class Undo:
         else:
             set_version(self._counter, self._version)
         for part, values in reversed(parts):
-            assign(part, values)
+            _assign(part, values)
 
 
-def assign(target: Tensor, values: Tensor) -> None:
+def _assign(target: Tensor, values: Tensor) -> None:
     """Leaves NumPy's memory alone if it is equal, since it may be a read-only mapped file."""
     if target.untyped_storage().resizable() or not torch.equal(_bytes(target), _bytes(values)):
         target.copy_(values)

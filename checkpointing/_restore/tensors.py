@@ -1,4 +1,4 @@
-"""Saves a tensor that a body can name, against the changes that no operator shows."""
+"""Saves a tensor that a body can name: its `.grad`, its `.data`, and its values if it is small."""
 
 import dataclasses
 import weakref

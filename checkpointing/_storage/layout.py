@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._tensors import is_plain
+from .._tensors import extent, is_plain
 
 # A slice is stored with its gaps while that costs at most this many times its elements.
 MAX_SPREAD = 4
@@ -31,9 +31,9 @@ class Layout(NamedTuple):
         span = 0
         if tensor.numel():
             elements = math.prod(size for size, stride in zip(shape, strides) if stride)
-            if _span(shape, strides) > MAX_SPREAD * elements:
+            if extent(shape, strides) > MAX_SPREAD * elements:
                 strides = _narrow_gaps(shape, strides)
-            span = _span(shape, strides)
+            span = extent(shape, strides)
         return cls(shape, strides, span, tensor.dtype, tensor.device)
 
     @property
@@ -74,10 +74,6 @@ def _narrow_gaps(shape: torch.Size, strides: tuple[int, ...]) -> tuple[int, ...]
             compact[dim] = step + (strides[dim] != seamless)
             seamless, step = strides[dim] * shape[dim], compact[dim] * shape[dim]
     return tuple(compact)
-
-
-def _span(shape: torch.Size, strides: tuple[int, ...]) -> int:
-    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides))
 
 
 def duplicate(tensor: Tensor) -> Tensor:
