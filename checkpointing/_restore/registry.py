@@ -54,6 +54,11 @@ class Registry:
                 savers += self._module(item, None if found.everything else found.names)
             elif is_stateful(item):
                 savers += self._other(item, insist=False)
+        # NumPy writes without an operator, so a tensor on a named array's memory is copied now.
+        if pointers := _writable_arrays(found.items):
+            for saver in savers:
+                if isinstance(saver, TensorSaver) and saver.has_any_of(pointers):
+                    saver.keep_copy()
         return savers
 
     def preserve(self, item: Any) -> list[Saver]:
@@ -74,6 +79,9 @@ class Registry:
 
     def knows(self, item: Any) -> bool:
         return self._known(item) is not None
+
+    def names_storage_of(self, tensor: Tensor) -> bool:
+        return storage_address(tensor) in self._on_storages
 
     def modules(self) -> list[ModuleSaver]:
         return [saver for _, saver in self._met.values() if isinstance(saver, ModuleSaver)]
@@ -161,6 +169,13 @@ class Registry:
                 return []
             self._met[id(item)] = item, saver
         return [saver]
+
+
+def _writable_arrays(items: Iterable[Any]) -> list[int]:
+    """Where the memory begins of each NumPy array among `items` that can be written to."""
+    kind = getattr(sys.modules.get("numpy"), "ndarray", ())
+    arrays = [item for item in items if issubclass(type(item), kind)]
+    return [array.ctypes.data for array in arrays if array.flags.writeable]
 
 
 def contents_savers(hooks: list[Any], modules: list[nn.Module]) -> list[Saver]:

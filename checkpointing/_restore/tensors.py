@@ -48,6 +48,13 @@ class TensorSaver(Saver):
         """The observer has seen a write to its storage."""
         self._expects_writes = True
 
+    def has_any_of(self, pointers: list[int]) -> bool:
+        """Whether its storage holds one of those addresses of the host."""
+        if (tensor := self._tensor()) is None or not tensor.is_cpu:
+            return False
+        start, size = (storage := tensor.untyped_storage()).data_ptr(), storage.nbytes()
+        return any(start <= pointer < start + size for pointer in pointers)
+
     def keep_copy(self) -> "TensorSaver":
         self.settle()
         tensor = self._readable()

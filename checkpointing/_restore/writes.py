@@ -19,6 +19,7 @@ from .._tensors import (
     SMALL,
     covers_its_storage,
     is_taken_for_constant,
+    is_weight,
     storage_behind,
     whole,
 )
@@ -216,7 +217,10 @@ class Writes(Saver):
         if self._is_observing:
             with without_function_modes(), without_dispatch_modes():
                 storage = storage_behind(tensor) if tensor.is_cpu else None
-                may_write = storage is not None and not is_taken_for_constant(tensor)
+                may_write = storage is not None and (
+                    not is_taken_for_constant(tensor)
+                    or (not is_weight(tensor) and self._registry.names_storage_of(tensor))
+                )
                 if may_write and storage is not None and storage.nbytes() > LARGE:
                     may_write = storage in self._savers
                     if not (may_write or self._is_finished or storage in self._suspects):

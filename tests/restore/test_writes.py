@@ -259,7 +259,7 @@ def test_the_state_holds_a_view_of_the_tensor(schedule):
 
 
 @pytest.mark.host
-@pytest.mark.parametrize("way", ["thread", "pointer"])
+@pytest.mark.parametrize("way", ["thread", "pointer", "pointer to a part"])
 def test_a_write_that_the_observer_misses_still_happens_once(way, schedule):
     def scenario(loop):
         w, total = rotation(), torch.zeros(1 << 18)
@@ -269,7 +269,7 @@ def test_a_write_that_the_observer_misses_still_happens_once(way, schedule):
                 if way == "thread":
                     pool.submit(total.add_, 1).result()
                 else:
-                    total.numpy()[0] += 1
+                    (total if way == "pointer" else total[:4]).numpy()[0] += 1
                 return torch.sin(h @ w)
 
             return grads(loop(leaf(4), body, 9).sum(), w), total
@@ -287,6 +287,22 @@ def test_a_file_that_is_mapped_read_only_is_not_written_to(tmp_path):
         return grads(loop(leaf(4), lambda h: torch.sin(h @ w + table.numpy()[0]), 9).sum(), w)
 
     matches(scenario)
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("is_read", [True, False])
+def test_a_write_through_an_array_from_before_the_loop(is_read, schedule):
+    def scenario(loop):
+        w, table = rotation(), torch.zeros(LARGE)
+        array = table.numpy()
+
+        def body(h):
+            array[:4] += 0.1
+            return torch.sin(h @ w + (table[:4] if is_read else 0))
+
+        return grads(loop(leaf(4), body, 9).sum(), w), table
+
+    matches(scenario, **schedule)
 
 
 def test_a_custom_operator_that_writes_to_a_tensor_that_it_was_not_given():
