@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 VENV ?= .venv
 BIN := $(VENV)/bin
-TWIN_TESTS := tests/tape tests/contract tests/restore tests/compile/test_purity.py \
+TWIN_TESTS := tests/region tests/tape tests/contract tests/restore tests/compile/test_purity.py \
 	tests/fuzz/test_programs.py::test_any_rematerialized_program_matches_the_plain_loop
 
 .PHONY: demo test test-twin test-slow test-simulator test-ecosystem test-gpu lint benchmark

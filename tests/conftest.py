@@ -29,7 +29,7 @@ def pytest_configure(config):
 
 
 # The tests in these places hold on any device, except those that are marked `host`.
-ANYWHERE = ("contract", "loop", "derivatives", "fuzz", "tape", "restore", "tree")
+ANYWHERE = ("contract", "loop", "derivatives", "fuzz", "tape", "restore", "tree", "region")
 
 
 @pytest.hookimpl(tryfirst=True)

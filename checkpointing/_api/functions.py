@@ -10,7 +10,7 @@ from .._loop.node import LoopNode
 from .._tree import flatten, leaves_of, nest_like
 from .launch import launch, repeating
 from .options import count, require_callable
-from .region import run_region
+from .region import run_as_loop
 
 
 class GradientCheckpointBlock(LoopNode):
@@ -41,4 +41,4 @@ class GradientCheckpointWrapper(LoopNode):
     def apply(cls, body_fn: Callable[..., Any], *args: Any) -> tuple[Tensor, ...]:
         """Returns the tensors among the results of `body_fn(*args)`."""
         require_callable(body_fn, "body_fn")
-        return tuple(flatten(run_region(body_fn, args, {}, Settings(), cls), share=False).tensors)
+        return tuple(flatten(run_as_loop(body_fn, args, {}, Settings(), cls), share=False).tensors)

@@ -5,13 +5,25 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
-from .._errors import CheckpointError, add_note
+from .._errors import CheckpointError, add_remedy
 from .._loop.axis import Axis
+from .._loop.loop import Settings
 from .launch import launch, make_loop, outside_dynamo, repeating
-from .options import CommonOptions, Options, count, integer, require_callable, settings_of
-from .region import Checkpointed
+from .modules import checkpointed_module
+from .options import (
+    CommonOptions,
+    Options,
+    count,
+    flag,
+    integer,
+    lenient_flag,
+    require_callable,
+    settings_of,
+)
+from .region import Checkpointed, call_as_region
 from .sequences import sequence_of
 
 if TYPE_CHECKING:
@@ -21,6 +33,7 @@ State = TypeVar("State")
 P = ParamSpec("P")
 R = TypeVar("R")
 
+_DEFAULTS = Settings()
 _TAKEN_FOR_A_NEST = (
     "scan took xs, a list or tuple of tensors, for a nest, so each step got one slice of every "
     "tensor. To go over the tensors themselves, pass iter(xs)."
@@ -52,10 +65,9 @@ def gradient_checkpointing(
     """
     require_callable(body_fn, "body_fn")
     length = count(total_iterations, "total_iterations")
-    if checkpoint_last_iter not in (True, False):
-        raise TypeError(f"checkpoint_last_iter must be True or False, not {checkpoint_last_iter!r}")
+    keep_last = not lenient_flag(checkpoint_last_iter, "checkpoint_last_iter")
     loop = repeating(body_fn, length, settings_of({**options, "block_size": block_size}))
-    return launch(loop, state, keep_last=not checkpoint_last_iter)[0]
+    return launch(loop, state, keep_last=keep_last)[0]
 
 
 @outside_dynamo
@@ -100,16 +112,15 @@ def scan(
     require_callable(step_fn, "step_fn")
     settings = settings_of(options)
     dim = integer(dim, "dim")
-    if not isinstance(stack, bool):
-        raise TypeError(f"stack must be True or False, not {stack!r}")
-    inputs = sequence_of(xs, length, dim, reverse=bool(reverse))
-    axis = Axis(inputs.length, dim, bool(reverse))
+    stack, reverse = flag(stack, "stack"), lenient_flag(reverse, "reverse")
     try:
+        inputs = sequence_of(xs, length, dim, reverse=reverse)
+        axis = Axis(inputs.length, dim, reverse)
         return launch(make_loop(step_fn, step_fn, inputs, axis, settings, stack=stack), init)
     except Exception as error:
-        is_flat = type(xs) in (list, tuple) and all(isinstance(x, Tensor) for x in xs)
-        if is_flat and not isinstance(error, CheckpointError):
-            add_note(error, _TAKEN_FOR_A_NEST)
+        is_flat = type(xs) in (list, tuple) and xs and all(isinstance(x, Tensor) for x in xs)
+        if is_flat and not isinstance(error, CheckpointError) and "iter(xs)" not in str(error):
+            add_remedy(error, _TAKEN_FOR_A_NEST)
         raise
 
 
@@ -144,18 +155,30 @@ def checkpoint(
 ) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
 
 
-def checkpoint(fn: Any = None, **options: Unpack[Options]) -> Any:
+def checkpoint(fn: Any = None, *arguments: Any, **options: Unpack[Options]) -> Any:
     """Returns `fn` as one region that keeps only its arguments and is recomputed in backward.
 
     Works as `@checkpoint` and as `@checkpoint(offload=None)`. The options are those of `scan`,
-    without `compile`.
+    without `compile`. A module gives a module with the same parameters, buffers and mode.
     """
-    settings = settings_of(options)
+    if arguments:
+        raise TypeError(
+            "checkpoint takes only the function, and returns one that takes the arguments. Write "
+            "checkpoint(fn)(x) in place of checkpoint(fn, x)."
+        )
+    settings = settings_of(options) if options else _DEFAULTS
     if settings.compile:
         raise ValueError("compile applies to loops; for a region use checkpoint(torch.compile(fn))")
 
     def wrap(fn: Any) -> Any:
         require_callable(fn, "fn")
+        if torch.compiler.is_dynamo_compiling():
+            return lambda *args, **kwargs: call_as_region(fn, args, kwargs, settings)
+        if isinstance(fn, nn.Module):
+            return checkpointed_module(fn, settings)
         return Checkpointed(fn, settings)
 
     return wrap if fn is None else wrap(fn)
+
+
+checkpoint.__module__ = "checkpointing"  # A model that has been pickled refers to it.

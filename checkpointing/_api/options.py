@@ -29,9 +29,21 @@ class Options(CommonOptions, total=False):
     block_size: int | None
 
 
+_FROM_PYTORCH = {
+    "use_reentrant": "Leave it out: there is one mode here, and the call is checkpoint(fn)(x).",
+    "preserve_rng_state": "Leave it out: random generators are always restored.",
+    "determinism_check": "Leave it out, or give verify=False to turn the check off.",
+    "context_fn": "Leave it out: autocast and the modes around the call are entered again.",
+    "early_stop": "Leave it out: the function is always replayed to its end.",
+    "debug": "Leave it out: every replay is verified.",
+}
+
+
 def settings_of(options: Mapping[str, Any]) -> Settings:
     given = dict(options)
     for name in given.keys() - Options.__annotations__.keys():
+        if name in _FROM_PYTORCH:
+            raise TypeError(f"{name} is an option of torch.utils.checkpoint. {_FROM_PYTORCH[name]}")
         raise TypeError(f"unknown option {name!r}; the options are {', '.join(vars(Settings()))}")
     for name, least in (("block_size", 0), ("checkpoints", 1)):
         if given.get(name) is not None:
@@ -41,8 +53,7 @@ def settings_of(options: Mapping[str, Any]) -> Settings:
         if given.get("checkpoints") is not None:
             raise ValueError("give either checkpoints or memory_budget, not both")
     for name in ("verify", "static", "progress"):
-        if not isinstance(given.get(name, False), bool):
-            raise TypeError(f"{name} must be True or False, not {given[name]!r}")
+        flag(given.get(name, False), name)
     if not isinstance(mode := given.get("compile", False), bool) and mode != "cuda-graphs":
         error = ValueError if isinstance(mode, str) else TypeError
         raise error(f"compile must be True, False or 'cuda-graphs', not {mode!r}")
@@ -66,6 +77,17 @@ def _preserved(items: Any) -> tuple[Any, ...]:
                 f"and load_state_dict; it is {type(item).__name__}"
             )
     return items
+
+
+def flag(value: Any, name: str) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+    return value
+
+
+def lenient_flag(value: Any, name: str) -> bool:
+    """It also takes 0, 1 and NumPy's booleans. Text such as "false" would count as true."""
+    return bool(value) if value in (True, False) else flag(value, name)
 
 
 def integer(value: Any, name: str) -> int:

@@ -1,4 +1,4 @@
-"""One call of a function, as a loop of one step."""
+"""One call of a function, as a region of its own or as a loop of one step."""
 
 import functools
 import operator
@@ -7,22 +7,26 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import nn
 
 from .._errors import CheckpointError
+from .._loop import scope
 from .._loop.axis import Axis
 from .._loop.loop import Settings
 from .._loop.node import LoopNode
+from .._region.loops import has_run_a_loop
+from .._tape.region import open_region
+from .._torch.compiler import checkpoint_in_graph, only_inlined
+from .._torch.modes import allows_saved_tensor_hooks, saved_tensor_hooks
+from .._torch.objects import is_capturing_a_graph, is_transformed
 from .._tree import Nest, Part, flatten
 from .launch import launch, make_loop, outside_dynamo
 from .sequences import Xs
 
 
 class Checkpointed:
-    """What `checkpoint` returns. Unlike a closure, it is copied and pickled with its function.
-
-    It is no module, so a model that holds it keeps the keys of its state dict.
-    """
+    """A function as a region. Unlike a closure, it is copied and pickled with its function."""
 
     def __init__(self, fn: Callable[..., Any], settings: Settings) -> None:
         functools.update_wrapper(
@@ -31,7 +35,7 @@ class Checkpointed:
         self.__wrapped__, self._settings = fn, settings
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return run_region(self.__wrapped__, args, kwargs, self._settings)
+        return call_as_region(self.__wrapped__, args, kwargs, self._settings)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -44,8 +48,60 @@ class Checkpointed:
         return name if found is self else (object.__new__, (type(self),), vars(self))
 
 
+@only_inlined
+def call_as_region(
+    fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], settings: Settings
+) -> Any:
+    """Dynamo traces this only as a part of its caller, so after a graph break it runs eagerly."""
+    if settings.block_size == 0 or not torch.is_grad_enabled():
+        return fn(*args, **kwargs)
+    if torch.compiler.is_dynamo_compiling():
+        return checkpoint_in_graph(fn, args, kwargs)
+    return _call_eagerly(fn, args, kwargs, settings)
+
+
 @outside_dynamo
-def run_region(
+@scope.untraceable("runs a checkpointed loop or region", runs_a_body=True)
+def _call_eagerly(
+    fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], settings: Settings
+) -> Any:
+    if torch.compiler.is_exporting():
+        return fn(*args, **kwargs)
+    if _needs_a_node(fn, settings):
+        return run_as_loop(fn, args, kwargs, settings)
+    return _region_class()(fn, settings).run(args, kwargs)
+
+
+def _needs_a_node(fn: Callable[..., Any], settings: Settings) -> bool:
+    """Whether the call must be one autograd node, or is one that the loops' engine knows better.
+
+    `torch.func` takes no saved-tensor hooks. In a loop's body, a node keeps a gradient with a graph
+    small too. `rematerialize` replays a node as one operation.
+    """
+    return (
+        scope.current().log is not None
+        or is_transformed()
+        or open_region() is not None
+        # An enclosing checkpoint's replay must make the call in the way that it was first made.
+        or (has_run_a_loop(fn) and saved_tensor_hooks() is None)
+        or not allows_saved_tensor_hooks()
+        or torch.is_inference_mode_enabled()
+        or torch.jit.is_tracing()
+        or is_capturing_a_graph()
+        or settings.memory_budget is not None
+        or settings.progress
+    )
+
+
+@functools.cache
+def _region_class() -> Any:
+    from .._region.region import Region  # It uses private names of PyTorch's as it is imported.
+
+    return Region
+
+
+@outside_dynamo
+def run_as_loop(
     fn: Callable[..., Any],
     args: tuple[Any, ...],
     kwargs: dict[str, Any],

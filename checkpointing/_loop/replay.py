@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .._errors import CheckpointError, add_note
+from .._region.loops import outside_the_region
 from .._restore.generators import ConditionDraws
 from .._restore.state import ReplayState
 from .._tape.region import suspended
@@ -105,6 +106,7 @@ def running_steps(inner: scope.Scope) -> Iterator[None]:
     # would be numbered separately, and so look like captured tensors.
     with (
         scope.entered(inner),
+        outside_the_region(),
         suspended(),
         torch.enable_grad(),
         torch.autograd.set_multithreading_enabled(False),

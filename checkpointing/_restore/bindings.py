@@ -81,6 +81,7 @@ class Variables:
     def __init__(self) -> None:
         self._first: dict[tuple[int, str], tuple[Variable, Any]] = {}
         self._assigned: set[str] = set()
+        self._swapped: list[tuple[Variable, Any, Any]] = []  # Each has its old and its new value.
 
     def add(self, variables: Iterable[Variable], assigned: set[str]) -> None:
         self._assigned |= assigned
@@ -98,19 +99,23 @@ class Variables:
 
     @contextlib.contextmanager
     def as_before(self) -> Iterator[None]:
-        swapped = [
+        self._swapped = [
             (variable, value_held(held), now)
             for variable, held in self._first.values()
             if not holds(held, now := _get(variable))
         ]
         try:
-            for variable, then, _ in swapped:
+            for variable, then, _ in self._swapped:
                 _set(variable, then)
             yield
         finally:
-            for variable, then, now in swapped:
-                if _get(variable) is then:  # Otherwise another thread has assigned to it meanwhile.
-                    _set(variable, now)
+            self.restore()
+
+    def restore(self) -> None:
+        for variable, then, now in self._swapped:
+            if _get(variable) is then:  # Otherwise another thread has assigned to it meanwhile.
+                _set(variable, now)
+        self._swapped = []
 
 
 def _get(variable: Variable) -> Any:

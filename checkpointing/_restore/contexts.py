@@ -2,13 +2,14 @@
 
 import contextlib
 import contextvars
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._torch import modes
+from .._torch import modes, precision
 from .._torch.modes import parametrization_cache, set_parametrization_cache
 from .._torch.patches import OWN_HOOK_KEY
 from .._tree.objects import is_library
@@ -24,12 +25,14 @@ class Contexts:
 
     def __init__(self) -> None:
         self._autocast = modes.autocast_state()
-        self._flags = modes.kernel_flags()
+        self._flags, self._precisions = modes.kernel_flags(), precision.general_flags()
         self._function_modes = _users_function_modes()
         self._dispatch_modes = [mode for mode in modes.dispatch_modes() if _is_users(type(mode))]
         hooks = modes.saved_tensor_hooks()
-        self._saved_tensor_hooks = hooks if hooks and _is_users(hooks[0]) else None
+        self.saved_tensor_hooks = hooks if hooks and _is_users(hooks[0]) else None
         self._module_hooks = _global_hooks()
+        # What puts back the settings of the whole process, while a replay has changed those.
+        self._undo: list[Callable[[], None]] = []
 
     def finish(self) -> None:
         """On some GPUs, the process's first attention call reorders the kernels before choosing."""
@@ -57,23 +60,36 @@ class Contexts:
     def entered(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             stack.enter_context(modes.autocasting(self._autocast))
-            if (flags := modes.kernel_flags()) != self._flags:
-                stack.callback(modes.set_kernel_flags, flags)
-                modes.set_kernel_flags(self._flags)
+            stack.callback(self.restore)
+            flags = modes.kernel_flags()
+            if flags != self._flags or precision.general_flags() != self._precisions:
+                own = precision.general_flags(insist=True)
+                self._undo.append(functools.partial(_set_flags, own, flags))
+                _set_flags(self._precisions, self._flags)
             if _users_function_modes() != self._function_modes:
                 stack.callback(modes.set_function_modes, modes.function_modes())
                 modes.set_function_modes(self._function_modes)
             for mode in self._dispatch_modes:
                 if mode not in modes.dispatch_modes():
                     stack.enter_context(modes.pushed_dispatch_mode(mode))
-            if modes.saved_tensor_hooks() != self._saved_tensor_hooks:
+            if modes.saved_tensor_hooks() != self.saved_tensor_hooks:
                 stack.enter_context(modes.without_saved_tensor_hooks())
-                if hooks := self._saved_tensor_hooks:
+                if hooks := self.saved_tensor_hooks:
                     stack.enter_context(torch.autograd.graph.saved_tensors_hooks(*hooks))
             if (module_hooks := _global_hooks()) != self._module_hooks:
-                stack.callback(_set_global_hooks, module_hooks)
+                self._undo.append(functools.partial(_set_global_hooks, module_hooks))
                 _set_global_hooks(self._module_hooks)
             yield
+
+    def restore(self) -> None:
+        while self._undo:
+            self._undo[-1]()
+            self._undo.pop()
+
+
+def _set_flags(precisions: precision.GeneralFlags, flags: modes.KernelFlags) -> None:
+    precision.set_general_flags(precisions)  # These come first, since they set the others too.
+    modes.set_kernel_flags(flags)
 
 
 def _is_users(code: Any) -> bool:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
+from .._errors import is_refusal
 from .._storage.streams import accelerator_in_use
 from .._torch.modes import mode_switches
 from .._torch.patches import watching_module_calls
@@ -182,8 +183,13 @@ class ReplayState:
         for saver in [saver for saver in self._savers if not saver.finish()]:
             self._forget(saver)
 
+    def after_failure(self, error: BaseException) -> None:
+        """A loop that is refused leaves no trace. If the body raises, what it has done stands."""
+        if is_refusal(error):
+            self.roll_back()
+
     def roll_back(self) -> None:
-        """Restores the start of the loop, after a forward pass that has failed."""
+        """Restores the start of the loop."""
         self.finish()
         # No snapshot holds gradients, so loading one would clear those that the body adds to.
         grads = [(t, t.grad) for t in self.registry.tensors.values() if t.is_leaf]
@@ -232,7 +238,6 @@ class ReplayState:
         It undoes the freezing and unfreezing of weights since the forward pass. If it fails, it
         leaves the generators as it found them.
         """
-        outer, self._collectors = self._collectors, self._find_collectors()
         flags = [
             (leaf, leaf.requires_grad, then)
             for ref, then in self._trainable
@@ -240,25 +245,33 @@ class ReplayState:
         ]
         with generator_lock():
             generators = [(saver, saver.save()) for saver in self.registry.generators]
+        outer = self._collectors
         try:
+            self._collectors = self._find_collectors()
             for leaf, _, then in flags:
                 leaf.requires_grad_(then)
             with sharing_the_generator_lock():
-                try:
-                    yield
-                finally:
-                    self.restore()
-                    self.writes.end_backward()
+                yield
+            self._end_backward(outer, flags)
         except BaseException:
+            self._end_backward(outer, flags)  # An interrupt may have cut the call above short.
             with generator_lock():  # A hook or a surrogate loss may have drawn.
                 for generator, snapshot in generators:
                     generator.load(snapshot)
             raise
-        finally:
-            self._collectors = outer
-            for leaf, now, _ in flags:  # The body may have frozen a weight, too.
-                if leaf.is_leaf:
-                    leaf.requires_grad_(now)
+
+    def _end_backward(
+        self, collectors: list[Saver], flags: list[tuple[Tensor, bool, bool]]
+    ) -> None:
+        """It does no harm to call this again."""
+        self.restore()
+        self.writes.end_backward()
+        self.registry.variables.restore()
+        self.contexts.restore()
+        self._collectors = collectors
+        for leaf, now, _ in flags:  # The body may have frozen a weight, too.
+            if leaf.is_leaf:
+                leaf.requires_grad_(now)
 
     def _find_collectors(self) -> list[Saver]:
         """Savers that take out again what some hooks collect when a replay calls them.
@@ -287,14 +300,19 @@ class ReplayState:
             self._load(saver, snapshot)
 
     def restore(self) -> None:
-        """Puts the caller's own state back."""
-        replay, self._replay, self._on_demand.used = self._replay, None, {}
-        if replay is not None:
+        """Puts the caller's own state back. After an interrupt, another call does the rest."""
+        self._on_demand.used = {}
+        if (replay := self._replay) is None:
+            return
+        for saver in reversed(list(replay.displaced)):
             try:
-                for saver, value in reversed(replay.displaced.items()):
-                    saver.load(value)
-            finally:
-                replay.lock.release()
+                saver.load(replay.displaced[saver])
+            except Exception:  # It would fail again, and the others are still to be restored.
+                del replay.displaced[saver]
+                raise
+            del replay.displaced[saver]
+        self._replay = None
+        replay.lock.release()
 
     @contextlib.contextmanager
     def replaying(self) -> Iterator[None]:

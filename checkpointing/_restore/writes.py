@@ -61,6 +61,8 @@ class Writes(Saver):
         self._rewound: set[StorageSaver] = set()  # These have been rewound since the last `load`.
         self._undos: dict[StorageSaver, Undo] = {}  # These are for the replay that is under way.
         self._deferred: list[Undo] = []
+        # It is told of each tensor from outside that is first read, or with True, written to.
+        self.on_access: Callable[[Tensor, bool], None] | None = None
 
     @property
     def nbytes(self) -> int:
@@ -153,8 +155,7 @@ class Writes(Saver):
                 for saver in self._of_first_step or ():
                     self._rewind(saver)
                 return
-            undos, self._undos = self._undos, {}
-            for saver, undo in undos.items():
+            for saver, undo in list(self._undos.items()):
                 # A storage that no step reads may be a pool in which the replay has left tensors
                 # for its own backward. So that one is restored afterwards.
                 if saver.is_read:
@@ -162,12 +163,14 @@ class Writes(Saver):
                 else:
                     undo.end_replay()
                     self._deferred.append(undo)
+                del self._undos[saver]  # It comes last, since an interrupt may come at any time.
 
     def end_backward(self) -> None:
         """Autograd has reversed what the latest replay has recorded."""
         while self._deferred:
             with without_modes():
-                self._deferred.pop().apply()
+                self._deferred[-1].apply()
+            self._deferred.pop()
 
     def roll_back(self) -> None:
         with without_modes():
@@ -186,6 +189,8 @@ class Writes(Saver):
 
     def _before_access(self, tensor: Tensor, reads: bool, writes: bool) -> bool:
         """Returns whether it needs to hear of the storage's next such access too."""
+        if self.on_access is not None and not self._is_finished:
+            self.on_access(tensor, writes)
         if not writes:
             self._read.add(storage_address(tensor))
             if not self._savers:

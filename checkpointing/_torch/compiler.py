@@ -5,10 +5,13 @@ import functools
 import sys
 import types
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+import torch.utils.checkpoint
 from torch import Tensor
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 _COMPILED_MODULES = ("torch._inductor", "torch._functorch._aot_autograd")
 
@@ -158,6 +161,19 @@ def inductor_kernel(module: Any, options: dict[str, Any]) -> Callable[..., Seque
     context = torch._guards.tracing(torch._guards.TracingContext(mode))
     with config.patch(cache_key_tag=tag), context, inductor_patches.applied():
         return torch._inductor.compile(fresh, inputs, options)
+
+
+def only_inlined(function: F) -> F:
+    """Dynamo may trace `function` within its caller, but does not start a graph from it."""
+    frames: Any = torch._C._dynamo.eval_frame
+    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+    frames.set_code_exec_strategy(function.__code__, strategy)
+    return function
+
+
+def checkpoint_in_graph(fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """For code that Dynamo is tracing. The compiler recomputes the call in its backward graph."""
+    return torch.utils.checkpoint.checkpoint(lambda: fn(*args, **kwargs), use_reentrant=False)
 
 
 def break_the_graph(why: str) -> None:

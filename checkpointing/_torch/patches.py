@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from .patching import Patch, replace
 
@@ -99,6 +100,26 @@ def rewriting_function_arguments(
     patch can go once those calls consult function modes.
     """
     return _function_arguments.listening(rewrite)
+
+
+def _install_hook_watch(undo: contextlib.ExitStack) -> None:
+    def initialise(handle: RemovableHandle, /, *args: Any, **kwargs: Any) -> None:
+        native(handle, *args, **kwargs)
+        for callback in _new_hooks.thread.callbacks:
+            callback(handle)
+
+    native = RemovableHandle.__init__
+    replace(undo, RemovableHandle, "__init__", native, initialise)
+
+
+_new_hooks = Patch(_install_hook_watch)
+
+
+def watching_new_hooks(
+    callback: Callable[[RemovableHandle], None],
+) -> contextlib.AbstractContextManager[None]:
+    """Shows `callback` the handle of each hook that this thread puts on anything."""
+    return _new_hooks.listening(callback)
 
 
 GradientWatcher = Callable[[Sequence[Any], Sequence[Tensor], Sequence[Any], bool], None]

@@ -16,7 +16,7 @@ SIGNATURES = {
     "checkpoint_last_iter=True, **options)",
     "scan": "(step_fn, init, xs=None, *, length=None, dim=0, reverse=False, stack=True, **options)",
     "while_loop": "(cond_fn, body_fn, state, *, max_steps=None, **options)",
-    "checkpoint": "(fn=None, **options)",
+    "checkpoint": "(fn=None, *arguments, **options)",
     "surrogate_loss": "(loss_fn, state, *, weight=1.0)",
     "rematerialize": "(target=None, /, *, memory_budget=None, keep=None, block_size=None, "
     "offload='cpu', verify=True)",

@@ -1,0 +1,42 @@
+"""Which tensors from outside a region its function reads and writes, as the observer sees them."""
+
+import weakref
+
+from torch import Tensor
+
+from .._errors import CheckpointError
+from .._torch.dispatch import hidden_from_dynamo
+from .._torch.modes import without_function_modes
+from .._torch.objects import base_of, storage_address, version
+
+
+class Accesses:
+    def __init__(self) -> None:
+        # These are addresses of storages. A stale one costs only memory.
+        self.outside: set[int | None] = set()
+        self.written: set[int | None] = set()
+        # The tensors that are written to, each with whether it required grad before that.
+        self.targets: dict[int, tuple[weakref.ref[Tensor], bool]] = {}
+        self._weights: list[tuple[weakref.ref[Tensor], int, int | None]] = []
+
+    @hidden_from_dynamo
+    def note(self, tensor: Tensor, writes: bool) -> None:
+        with without_function_modes():
+            base = base_of(tensor)
+            self.outside.add(address := storage_address(tensor))
+            if writes:
+                self.written.add(address)
+                self.targets.setdefault(id(base), (weakref.ref(base), base.requires_grad))
+            elif base.requires_grad and base.is_leaf:
+                self._weights.append((weakref.ref(base), version(base), address))
+
+    def check_weights(self) -> None:
+        """In half precision, verification would take an optimiser's step for rounding."""
+        for reference, then, address in self._weights:
+            weight = reference()
+            if weight is not None and version(weight) != then and address not in self.written:
+                raise CheckpointError(
+                    f"a weight of shape {tuple(weight.shape)} that a checkpoint uses was updated "
+                    "in place before backward, so the call cannot be replayed. Call backward "
+                    "before the update (an optimiser step, say)."
+                )

@@ -1,0 +1,288 @@
+"""One call of a function: its forward pass, the dropping of its saved tensors, and its replay."""
+
+import contextlib
+import dataclasses
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._errors import CheckpointError, add_note
+from .._loop import scope
+from .._loop.loop import Settings
+from .._memory.savings import saves_little, warn_of_little_saving
+from .._restore.state import ReplayState, Snapshot
+from .._storage import open_tier
+from .._tape.region import suspended
+from .._tensors import SMALL, is_plain, nbytes
+from .._torch import modes
+from .._torch.dispatch import methods_hidden_from_dynamo
+from .._torch.foreign_patches import returning_saved_originals
+from .._torch.graph import Ownership, after_backward, backward_id, retains_graph
+from .._torch.objects import base_of, storage_address
+from .._torch.patches import function_calls
+from .._torch.rerunning import as_a_forward_pass, running_node, saving_alike
+from .._tree import flatten, tensors_in
+from .._verify.compare import Comparison
+from . import attributes, verification
+from .accesses import Accesses
+from .arguments import Argument
+from .loops import note_loop_in
+from .recording import Recording
+from .saved import Saved
+from .side_effects import keeping_histories, removing_new_hooks
+
+_ONLY_IN_A_REPLAY = (
+    "This was raised in backward, while a checkpoint ran its function again. The forward pass ran "
+    "without it, so the function may use something that is used up or has changed, such as an "
+    "iterator. checkpointing.rematerialize runs the Python only once."
+)
+_KEPT_BY_A_GRAPH = (
+    "a backward with create_graph=True keeps what it recomputes. To drop that too, put "
+    "checkpointing.rematerialize around both the forward pass and that backward."
+)
+
+
+class _Backward:
+    """What the regions of one running backward share. Its callback keeps it alive."""
+
+    def __init__(self) -> None:
+        self.comparison, self.kept_bytes = Comparison(), 0
+        self.refilled: list[weakref.ref[Saved]] = []
+        self.latest: list[weakref.ref[Saved]] = []  # Those that the running node has unpacked.
+
+    def finish(self) -> None:
+        _release(self.refilled)
+        self.comparison.finish()  # A model may have hundreds of regions, and each wait stalls it.
+        if saves_little(self.kept_bytes, self.kept_bytes):
+            warn_of_little_saving("checkpoint", _KEPT_BY_A_GRAPH)
+
+
+_backwards: weakref.WeakValueDictionary[int, _Backward] = weakref.WeakValueDictionary()
+
+
+def _running_backward() -> _Backward:
+    if (key := backward_id()) < 0:  # The program reads a node's saved tensor itself.
+        return _Backward()
+    if (backward := _backwards.get(key)) is None:
+        backward = _backwards[key] = _Backward()
+        after_backward(backward.finish)
+    return backward
+
+
+def _release(references: list[weakref.ref[Saved]]) -> None:
+    while references:
+        if (saved := references.pop()()) is not None:
+            saved.tensor = None
+
+
+@methods_hidden_from_dynamo
+class Region:
+    """Autograd's nodes keep it alive through its unpack hook."""
+
+    def __init__(self, fn: Callable[..., Any], settings: Settings) -> None:
+        self._fn, self._settings, self._scope = fn, settings, scope.current()
+        self._lock = threading.RLock()  # Backward has a thread for each device.
+        self._dropped: list[tuple[int, weakref.ref[Saved]]] = []  # Each comes with its position.
+
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        tensors, self._structure, _ = flatten((args, kwargs), open_modules=False)
+        values = self._structure.values()
+        state = self._state = ReplayState([self._fn, *values], self._settings.preserve)
+        state.adopt(values)
+        arguments, ownership = list(map(Argument, tensors)), Ownership.from_now()
+        accesses = self._accesses = Accesses()
+        state.writes.on_access = accesses.note
+        with state.learning(), state.writes.observing(None, may_be_new=True):
+            result, recording = self._call(args, kwargs)
+        state.finish()
+        if recording.has_loop:
+            note_loop_in(self._fn)
+        with modes.without_function_modes():
+            alive, results = recording.alive(), _differentiable(result)
+            self._keep(arguments, [saved.tensor for _, saved in alive], results)
+            given = {one.address for one in self._arguments if not one.holds_the_memory}
+            self._drop(recording, alive, ownership, accesses.outside - given, results)
+        return result
+
+    def _call(self, args: Any, kwargs: Any) -> tuple[Any, Recording]:
+        recording = Recording(self._state.contexts.saved_tensor_hooks)
+        outer = next(reversed(function_calls.thread.callbacks), None)
+        with (
+            saving_alike((recording.pack, self.unpack)),
+            function_calls.listening(functools.partial(recording.call_function, outer)),
+        ):
+            return self._fn(*args, **kwargs), recording
+
+    def _keep(self, arguments: list[Argument], saved: list[Any], results: list[Tensor]) -> None:
+        """Autograd forbids an update of a tensor that it has saved, so that one needs no copy."""
+
+        def may_be_updated(argument: Argument, values: Tensor) -> bool:
+            if argument.address is not None and argument.address in addresses:
+                return False
+            # A large constant is worth a copy only if a result may be added to it.
+            is_constant = argument.is_leaf and nbytes([values]) > SMALL
+            return not is_constant or any(result.shape == values.shape for result in results)
+
+        addresses, tier = set(map(storage_address, saved)), open_tier(self._settings.offload)
+        outer = None if self._state.contexts.saved_tensor_hooks else modes.saved_tensor_hooks()
+        for argument in arguments:
+            argument.is_rewound = argument.address in self._accesses.written
+        self._arguments = [
+            one.settle(tier, outer, may_be_updated=functools.partial(may_be_updated, one))
+            if saved or outer
+            else one
+            for one in arguments
+        ]
+        tier.flush()
+
+    def _drop(
+        self,
+        recording: Recording,
+        alive: Sequence[tuple[int, Saved]],
+        ownership: Ownership,
+        outside: set[int | None],
+        results: list[Tensor],
+    ) -> None:
+        """`outside` has the addresses of the storages that stay in memory in any case."""
+        dropped: list[tuple[int, Saved, Tensor]] = []
+        for position, saved in alive:
+            tensor = saved.tensor
+            assert tensor is not None
+            original = saved.original()
+            base = base_of(tensor if original is None else original)
+            if original is None or ownership.owns(base.grad_fn):
+                is_own = original is not None or storage_address(tensor) not in outside
+            else:
+                is_own = is_plain(tensor) and storage_address(tensor) not in outside
+            if is_own and not isinstance(base, torch.nn.Parameter):
+                dropped.append((position, saved, tensor))
+        self._count, self._results = len(recording.saved), []
+        if dropped and self._settings.verify:
+            # Not all that a custom Function saves can be compared, so then the results are too.
+            results = results if recording.functions else []
+            sketches = verification.sketches_of([*(entry[2] for entry in dropped), *results])
+            for (_, saved, _), sketch in zip(dropped, sketches):
+                saved.sketch = sketch
+            self._results = list(zip([t.shape for t in results], sketches[len(dropped) :]))
+        for position, saved, _ in dropped:
+            saved.drop()
+            self._dropped.append((position, weakref.ref(saved)))
+        if not dropped:
+            del self._fn, self._state, self._arguments, self._structure
+        if recording.functions:
+            returning_saved_originals(self, self._ignore)
+        for node, named in recording.functions:
+            getters = {
+                n: functools.partial(self.unpack, s) for n, s in named.items() if s.is_dropped
+            }
+            if getters and node() is not None:
+                attributes.lend(node(), getters)  # type: ignore[arg-type]
+
+    # A custom Function gets back the very tensors that it has saved, where those are alive.
+
+    def identity(self, saved: Saved) -> Any:
+        original = saved.original()
+        return saved.identity if original is None else original
+
+    def revive(self, saved: Saved, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def _ignore(self, function: type, tensor: Tensor) -> None:
+        pass
+
+    # Backward.
+
+    def unpack(self, saved: Saved) -> Tensor:
+        saved.check_version()
+        if not saved.is_dropped:
+            assert saved.tensor is not None
+            return saved.tensor
+        with self._lock:
+            backward = _running_backward()
+            with modes.without_function_modes():
+                tensor = saved.survivor()
+            if tensor is None:
+                if saved.tensor is None:
+                    self._replay(backward)
+                tensor = saved.tensor
+                assert tensor is not None
+                self._verify(saved, backward)
+            if backward_id() < 0:
+                backward.finish()
+            elif retains_graph():  # Otherwise autograd lets go of it.
+                if backward.latest and getattr(backward.latest[0](), "number", -1) != saved.number:
+                    _release(backward.latest)
+                backward.latest.append(weakref.ref(saved))
+                backward.kept_bytes += nbytes([tensor]) * torch.is_grad_enabled()
+        return tensor
+
+    def _verify(self, saved: Saved, backward: _Backward) -> None:
+        now, saved.replayed_sketch = saved.replayed_sketch, None
+        if now is not None and not verification.may_be_uninitialised(saved, running_node()):
+            backward.comparison.rounding = self._rounding
+            dtype = saved.metadata[1]
+            verification.compare(backward.comparison, saved.sketch, now, dtype, "saved tensor")
+
+    def _replay(self, backward: _Backward) -> None:
+        state = self._state
+        for argument in self._arguments:
+            argument.check_unchanged()
+        self._accesses.check_weights()
+        replaying = dataclasses.replace(self._scope, recomputing=True)
+        with as_a_forward_pass(), suspended():
+            tensors = [argument.get() for argument in self._arguments]
+            args, kwargs = self._structure.build(tensors)
+            with contextlib.ExitStack() as stack:
+                if self._accesses.targets:
+                    stack.enter_context(keeping_histories(self._accesses.targets.values()))
+                stack.enter_context(state.backward_pass())
+                state.load(Snapshot())
+                try:
+                    with (
+                        scope.entered(replaying),
+                        removing_new_hooks(),
+                        state.replaying(),
+                        state.writes.observing(None, may_be_new=False),
+                    ):
+                        result, recording = state.in_context(self._call, args, kwargs)
+                except Exception as error:
+                    if not isinstance(error, CheckpointError):
+                        add_note(error, _ONLY_IN_A_REPLAY)
+                    raise
+                with modes.without_function_modes():
+                    self._refill(recording, _differentiable(result), backward)
+
+    def _refill(self, recording: Recording, results: list[Tensor], backward: _Backward) -> None:
+        if len(recording.saved) != self._count:
+            raise verification.mismatch("autograd graph")
+        pairs: list[tuple[Saved, Tensor]] = []
+        for position, reference in self._dropped:
+            if (saved := reference()) is not None:
+                again = recording.saved[position]()
+                tensor = None if again is None else again.tensor
+                if tensor is None or (tensor.shape, tensor.dtype, tensor.device) != saved.metadata:
+                    raise verification.mismatch("autograd graph")
+                pairs.append((saved, tensor.detach()))
+        if self._settings.verify:
+            results = results if self._results else []
+            if [t.shape for t in results] != [shape for shape, _ in self._results]:
+                raise verification.mismatch("autograd graph")
+            sketches = verification.sketches_of([*(tensor for _, tensor in pairs), *results])
+            self._rounding = self._state.contexts.rounding(has_convolution=True)
+            backward.comparison.rounding = self._rounding
+            for result, (_, then), now in zip(results, self._results, sketches[len(pairs) :]):
+                verification.compare(backward.comparison, then, now, result.dtype, "result")
+            for (saved, _), sketch in zip(pairs, sketches):
+                saved.replayed_sketch = sketch
+        for saved, tensor in pairs:
+            saved.tensor = tensor
+            backward.refilled.append(weakref.ref(saved))
+
+
+def _differentiable(result: Any) -> list[Tensor]:
+    return [tensor for tensor in tensors_in(result) if tensor.grad_fn is not None]

@@ -1,0 +1,70 @@
+"""What autograd holds in place of a tensor that it has saved inside a region."""
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._errors import CheckpointError
+from .._tensors import is_plain
+from .._torch.graph import is_saving_its_tensors, next_node_number, node_number
+from .._torch.objects import version, version_alias
+
+
+def without_cycle(tensor: Tensor, number: int) -> Tensor:
+    """What the node before `number` may keep of `tensor`. Its own result would be a cycle."""
+    node = tensor.grad_fn
+    if node is not None and (node_number(node) + 1 >= number or is_saving_its_tensors(node)):
+        return tensor.detach()
+    return tensor
+
+
+class Saved:
+    """Holds `tensor` until it is dropped, and again from the replay until backward has used it."""
+
+    counter: Tensor | None = None  # Once it is dropped, this shares its version counter.
+    sketch: Any = None
+    replayed_sketch: Any = None  # It is compared when a node asks for the tensor.
+    identity: Any = None  # Its class and attributes, if a custom Function could miss them.
+    is_dropped = False
+    _memory: tuple[Any, ...] | None = None
+
+    def __init__(self, tensor: Tensor, *, checks_version: bool = True) -> None:
+        self.number = next_node_number()  # The tensors of one node share this.
+        self.tensor: Tensor | None = without_cycle(tensor, self.number)
+        self.version = version(tensor) if checks_version else None
+        self.requires_grad, self.original = tensor.requires_grad, weakref.ref(tensor)
+
+    def drop(self) -> None:
+        tensor, self.tensor, self.is_dropped = self.tensor, None, True
+        assert tensor is not None
+        self.metadata = tensor.shape, tensor.dtype, tensor.device
+        if not is_plain(tensor):
+            return
+        if vars(tensor):
+            self.identity = type(tensor), vars(tensor)
+        if not (tensor.is_conj() or tensor.is_neg()):
+            storage = weakref.ref(tensor.untyped_storage())
+            self._memory = storage, tensor.storage_offset(), tensor.shape, tensor.stride()
+        if self.version is not None:
+            self.counter = version_alias(tensor)
+
+    def survivor(self) -> Tensor | None:
+        """The dropped tensor, if the program still has its memory and may have written to that."""
+        if self._memory is None or (storage := self._memory[0]()) is None or not storage.nbytes():
+            return None
+        _, dtype, device = self.metadata
+        return torch.empty(0, dtype=dtype, device=device).set_(storage, *self._memory[1:])
+
+    def check_version(self) -> None:
+        """Autograd makes this check only where there are no hooks."""
+        counter = self.counter if self.is_dropped else self.tensor
+        if counter is not None and self.version is not None and version(counter) != self.version:
+            shape = tuple(self.metadata[0] if self.is_dropped else counter.shape)
+            raise CheckpointError(
+                "one of the variables needed for gradient computation has been modified by an "
+                f"inplace operation: a tensor of shape {shape} that was saved in a checkpoint is "
+                f"at version {version(counter)}, and was at version {self.version}. Autograd "
+                "refuses that without a checkpoint too. Update it out of place, or after backward."
+            )

@@ -1,0 +1,3 @@
+from tests.fixtures import double_precision
+
+__all__ = ["double_precision"]
