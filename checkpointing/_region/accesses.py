@@ -18,6 +18,8 @@ class Accesses:
         # The tensors that are written to, each with whether it required grad before that.
         self.targets: dict[int, tuple[weakref.ref[Tensor], bool]] = {}
         self._weights: list[tuple[weakref.ref[Tensor], int, int | None]] = []
+        self.accumulating: list[weakref.ref[Tensor]] = []  # The function adds to their `.grad`.
+        self._grads: list[tuple[Tensor, Tensor | None, int]] = []
 
     @hidden_from_dynamo
     def note(self, tensor: Tensor, writes: bool) -> None:
@@ -29,6 +31,13 @@ class Accesses:
                 self.targets.setdefault(id(base), (weakref.ref(base), base.requires_grad))
             elif base.requires_grad and base.is_leaf:
                 self._weights.append((weakref.ref(base), version(base), address))
+                self._grads.append((base, grad := base.grad, 0 if grad is None else version(grad)))
+
+    def finish(self) -> None:
+        for leaf, grad, then in self._grads:
+            if leaf.grad is not grad or (grad is not None and version(grad) != then):
+                self.accumulating.append(weakref.ref(leaf))
+        self._grads = []
 
     def check_weights(self) -> None:
         """In half precision, verification would take an optimiser's step for rounding."""

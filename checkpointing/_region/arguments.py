@@ -12,9 +12,38 @@ from .._storage import Held, Tier, duplicate
 from .._tensors import SMALL, is_plain, is_weight
 from .._torch.modes import Hooks
 from .._torch.objects import alias, storage_address, version
+from .._tree import SCALARS, Structure, flatten
+
+_SIMPLE, _TENSOR = SCALARS | {Tensor}, object()
 
 # The copies that regions hold, by the id of the tensor. Many regions may be given the same one.
 _copies: weakref.WeakValueDictionary[int, "Argument"] = weakref.WeakValueDictionary()
+
+
+class Inputs:
+    """What a call was given, without its tensors. A replay gets new containers around those."""
+
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._structure: Structure | None = None
+        self.values: list[Any] = []  # The leaves that may be generators or modules.
+        if kwargs or not _SIMPLE.issuperset(map(type, args)):
+            self._tensors, self._structure, _ = flatten((args, kwargs), open_modules=False)
+            self.values = self._structure.values()
+        else:
+            self._tensors = [item for item in args if isinstance(item, Tensor)]
+            self._args = [_TENSOR if isinstance(item, Tensor) else item for item in args]
+            if len(set(map(id, self._tensors))) < len(self._tensors):
+                self._tensors, self._structure, _ = flatten((args, kwargs))
+
+    def take_arguments(self) -> list["Argument"]:
+        tensors, self._tensors = self._tensors, []
+        return list(map(Argument, tensors))
+
+    def build(self, tensors: list[Tensor]) -> tuple[Any, dict[str, Any]]:
+        if self._structure is not None:
+            return self._structure.build(tensors)
+        rest = iter(tensors)
+        return [next(rest) if item is _TENSOR else item for item in self._args], {}
 
 
 class Argument:

@@ -1,7 +1,5 @@
 """One call of a function: its forward pass, the dropping of its saved tensors, and its replay."""
 
-import contextlib
-import dataclasses
 import functools
 import threading
 import weakref
@@ -15,32 +13,35 @@ from .._errors import CheckpointError, add_note
 from .._loop import scope
 from .._loop.loop import Settings
 from .._memory.savings import saves_little, warn_of_little_saving
-from .._restore.state import ReplayState, Snapshot
+from .._restore.call import CallState
 from .._storage import open_tier
 from .._tape.region import suspended
 from .._tensors import SMALL, is_plain, nbytes
 from .._torch import modes
 from .._torch.dispatch import methods_hidden_from_dynamo
-from .._torch.foreign_patches import returning_saved_originals
+from .._torch.foreign_patches import (
+    returning_saved_originals,
+)
 from .._torch.graph import Ownership, after_backward, backward_id, retains_graph
 from .._torch.objects import base_of, storage_address
 from .._torch.patches import function_calls
-from .._torch.rerunning import as_a_forward_pass, running_node, saving_alike
-from .._tree import flatten, tensors_in
+from .._torch.rerunning import call_as_a_forward_pass, call_saving_alike, running_node
+from .._tree import tensors_in
 from .._verify.compare import Comparison
 from . import attributes, verification
 from .accesses import Accesses
-from .arguments import Argument
+from .arguments import Argument, Inputs
 from .loops import note_loop_in
 from .recording import Recording
 from .saved import Saved
-from .side_effects import keeping_histories, removing_new_hooks
+from .side_effects import sparing_the_callers_graph
 
 _ONLY_IN_A_REPLAY = (
     "This was raised in backward, while a checkpoint ran its function again. The forward pass ran "
     "without it, so the function may use something that is used up or has changed, such as an "
     "iterator. checkpointing.rematerialize runs the Python only once."
 )
+_REPLAYING = scope.Scope(recomputing=True)
 _KEPT_BY_A_GRAPH = (
     "a backward with create_graph=True keeps what it recomputes. To drop that too, put "
     "checkpointing.rematerialize around both the forward pass and that backward."
@@ -85,21 +86,19 @@ class Region:
     """Autograd's nodes keep it alive through its unpack hook."""
 
     def __init__(self, fn: Callable[..., Any], settings: Settings) -> None:
-        self._fn, self._settings, self._scope = fn, settings, scope.current()
+        self._fn, self._settings = fn, settings
         self._lock = threading.RLock()  # Backward has a thread for each device.
         self._dropped: list[tuple[int, weakref.ref[Saved]]] = []  # Each comes with its position.
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        tensors, self._structure, _ = flatten((args, kwargs), open_modules=False)
-        values = self._structure.values()
-        state = self._state = ReplayState([self._fn, *values], self._settings.preserve)
-        state.adopt(values)
-        arguments, ownership = list(map(Argument, tensors)), Ownership.from_now()
+        self._inputs = Inputs(args, kwargs)
         accesses = self._accesses = Accesses()
-        state.writes.on_access = accesses.note
-        with state.learning(), state.writes.observing(None, may_be_new=True):
-            result, recording = self._call(args, kwargs)
-        state.finish()
+        self._state = CallState(
+            self._fn, self._inputs.values, self._settings.preserve, accesses.note
+        )
+        arguments, ownership = self._inputs.take_arguments(), Ownership.from_now()
+        result, recording = self._state.run(functools.partial(self._call, args, kwargs))
+        accesses.finish()
         if recording.has_loop:
             note_loop_in(self._fn)
         with modes.without_function_modes():
@@ -112,11 +111,13 @@ class Region:
     def _call(self, args: Any, kwargs: Any) -> tuple[Any, Recording]:
         recording = Recording(self._state.contexts.saved_tensor_hooks)
         outer = next(reversed(function_calls.thread.callbacks), None)
-        with (
-            saving_alike((recording.pack, self.unpack)),
-            function_calls.listening(functools.partial(recording.call_function, outer)),
-        ):
-            return self._fn(*args, **kwargs), recording
+        listener = functools.partial(recording.call_function, outer)
+        try:
+            function_calls.listen(listener)
+            hooks = recording.pack, self.unpack
+            return call_saving_alike(hooks, self._fn, args, kwargs), recording
+        finally:
+            function_calls.stop_listening(listener)
 
     def _keep(self, arguments: list[Argument], saved: list[Any], results: list[Tensor]) -> None:
         """Autograd forbids an update of a tensor that it has saved, so that one needs no copy."""
@@ -173,7 +174,7 @@ class Region:
             saved.drop()
             self._dropped.append((position, weakref.ref(saved)))
         if not dropped:
-            del self._fn, self._state, self._arguments, self._structure
+            del self._fn, self._state, self._arguments, self._inputs
         if recording.functions:
             returning_saved_originals(self, self._ignore)
         for node, named in recording.functions:
@@ -208,7 +209,7 @@ class Region:
                 tensor = saved.survivor()
             if tensor is None:
                 if saved.tensor is None:
-                    self._replay(backward)
+                    call_as_a_forward_pass(functools.partial(self._replay, backward))
                 tensor = saved.tensor
                 assert tensor is not None
                 self._verify(saved, backward)
@@ -229,33 +230,21 @@ class Region:
             verification.compare(backward.comparison, saved.sketch, now, dtype, "saved tensor")
 
     def _replay(self, backward: _Backward) -> None:
-        state = self._state
         for argument in self._arguments:
             argument.check_unchanged()
         self._accesses.check_weights()
-        replaying = dataclasses.replace(self._scope, recomputing=True)
-        with as_a_forward_pass(), suspended():
-            tensors = [argument.get() for argument in self._arguments]
-            args, kwargs = self._structure.build(tensors)
-            with contextlib.ExitStack() as stack:
-                if self._accesses.targets:
-                    stack.enter_context(keeping_histories(self._accesses.targets.values()))
-                stack.enter_context(state.backward_pass())
-                state.load(Snapshot())
-                try:
-                    with (
-                        scope.entered(replaying),
-                        removing_new_hooks(),
-                        state.replaying(),
-                        state.writes.observing(None, may_be_new=False),
-                    ):
-                        result, recording = state.in_context(self._call, args, kwargs)
-                except Exception as error:
-                    if not isinstance(error, CheckpointError):
-                        add_note(error, _ONLY_IN_A_REPLAY)
-                    raise
-                with modes.without_function_modes():
-                    self._refill(recording, _differentiable(result), backward)
+        with suspended(), sparing_the_callers_graph(self._accesses):
+            args, kwargs = self._inputs.build([argument.get() for argument in self._arguments])
+            try:
+                with scope.entered(_REPLAYING):
+                    call = functools.partial(self._call, args, kwargs)
+                    result, recording = self._state.replay(call)
+            except Exception as error:
+                if not isinstance(error, CheckpointError):
+                    add_note(error, _ONLY_IN_A_REPLAY)
+                raise
+            with modes.without_function_modes():
+                self._refill(recording, _differentiable(result), backward)
 
     def _refill(self, recording: Recording, results: list[Tensor], backward: _Backward) -> None:
         if len(recording.saved) != self._count:

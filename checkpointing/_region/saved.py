@@ -12,14 +12,6 @@ from .._torch.graph import is_saving_its_tensors, next_node_number, node_number
 from .._torch.objects import version, version_alias
 
 
-def without_cycle(tensor: Tensor, number: int) -> Tensor:
-    """What the node before `number` may keep of `tensor`. Its own result would be a cycle."""
-    node = tensor.grad_fn
-    if node is not None and (node_number(node) + 1 >= number or is_saving_its_tensors(node)):
-        return tensor.detach()
-    return tensor
-
-
 class Saved:
     """Holds `tensor` until it is dropped, and again from the replay until backward has used it."""
 
@@ -32,7 +24,11 @@ class Saved:
 
     def __init__(self, tensor: Tensor, *, checks_version: bool = True) -> None:
         self.number = next_node_number()  # The tensors of one node share this.
-        self.tensor: Tensor | None = without_cycle(tensor, self.number)
+        # A node that held its own result would be a cycle.
+        is_result = (node := tensor.grad_fn) is not None and (
+            node_number(node) + 1 >= self.number or is_saving_its_tensors(node)
+        )
+        self.tensor: Tensor | None = tensor.detach() if is_result else tensor
         self.version = version(tensor) if checks_version else None
         self.requires_grad, self.original = tensor.requires_grad, weakref.ref(tensor)
 

@@ -1,52 +1,53 @@
-"""Undoes what a replay does to the caller's own graph: hooks, and updated tensors' histories."""
+"""Undoes what a replay does to the caller's own graph: hooks, histories and gradients."""
 
 import contextlib
-import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import Function
 
+from .._torch.graph import Node
 from .._torch.objects import set_version, version
-from .._torch.patches import watching_new_hooks
+from .._torch.patches import new_hooks
+from .accesses import Accesses
 
 
 @contextlib.contextmanager
-def removing_new_hooks() -> Iterator[None]:
-    """The forward pass has registered these already, perhaps on an argument or a weight."""
+def sparing_the_callers_graph(accesses: Accesses) -> Iterator[None]:
+    """The forward pass has registered the hooks already, perhaps on an argument or a weight.
+
+    An update in place would leave a tensor with a node of the replay, and a backward inside the
+    function would add to `.grad` a second time.
+    """
     handles: list[Any] = []
+    histories: list[tuple[Tensor, Node, Tensor]] = []
+    leaves = [leaf for reference in accesses.accumulating if (leaf := reference()) is not None]
+    grads, listener = [leaf.grad for leaf in leaves], lambda handle: handles.append(handle)
     try:
-        with watching_new_hooks(handles.append):
-            yield
-    finally:
-        for handle in handles:
-            handle.remove()
-
-
-@contextlib.contextmanager
-def keeping_histories(targets: Iterable[tuple[weakref.ref[Tensor], bool]]) -> Iterator[None]:
-    """An update in place gives a tensor a node of the replay, which must not outlive the replay."""
-    histories = []
-    try:
-        for reference, required_grad in targets:
-            if (tensor := reference()) is None or (tensor.is_leaf and tensor.requires_grad):
-                continue
-            histories.append((tensor, tensor.grad_fn, _History.apply(tensor)))
-            if tensor.requires_grad and not required_grad:
-                tensor.detach_()
+        new_hooks.listen(listener)
+        for leaf in leaves:
+            leaf.grad = None
+        for reference, required_grad in accesses.targets.values():
+            if (tensor := reference()) is not None and not (
+                tensor.is_leaf and tensor.requires_grad
+            ):
+                histories.append((tensor, tensor.grad_fn, _History.apply(tensor)))
+                if tensor.requires_grad and not required_grad:
+                    tensor.detach_()
         yield
     finally:
+        new_hooks.stop_listening(listener)
+        for handle in handles:
+            handle.remove()
+        for leaf, grad in zip(leaves, grads):
+            leaf.grad = grad
         for tensor, node, history in histories:
-            if tensor.grad_fn is node:
-                continue
-            if node is None:
-                tensor.detach_()
-            else:
-                count = version(tensor)
-                _Rebase.apply(tensor.detach_(), history)
-                set_version(tensor, count)  # Its values have not changed.
+            if tensor.grad_fn is not node:
+                count = version(tensor.detach_())
+                if node is not None:
+                    set_version(_Rebase.apply(tensor, history), count)  # It has the same values.
 
 
 class _History(Function):

@@ -30,16 +30,17 @@ def mismatch(what: str) -> CheckpointError:
 
 def sketches_of(tensors: Sequence[Tensor]) -> list[list[Sketch]]:
     """For each tensor, a sketch of each of its parts."""
-    with torch.no_grad():
-        parts = [_parts(tensor) for tensor in tensors]
-        batches = _batches([part for some in parts for part in some])
-        sketches = iter([sketch for batch in batches for sketch in sketch_each(batch)])
+    if all(tensor.is_cpu and is_plain(tensor) for tensor in tensors):
+        return [[sketch] for sketch in sketch_each([tensor.detach() for tensor in tensors])]
+    parts = [_parts(tensor.detach()) for tensor in tensors]
+    batches = _batches([part for some in parts for part in some])
+    sketches = iter([sketch for batch in batches for sketch in sketch_each(batch)])
     return [[next(sketches) for _ in some] for some in parts]
 
 
 def _parts(tensor: Tensor) -> Sequence[Tensor]:
     if not is_plain(tensor):
-        tensor = dense_part(tensor.detach())
+        tensor = dense_part(tensor)
     if tensor.is_cpu or tensor.nbytes <= _BATCH_BYTES:
         return [tensor]
     count = min(_MOST_PARTS, -(-tensor.nbytes // _BATCH_BYTES))

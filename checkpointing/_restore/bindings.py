@@ -1,9 +1,8 @@
 """Remembers which object a name is bound to: a closure's variable, a global or an attribute."""
 
-import contextlib
 import types
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -97,19 +96,15 @@ class Variables:
             if variable.name not in self._assigned and holds(held, _get(variable))
         }
 
-    @contextlib.contextmanager
-    def as_before(self) -> Iterator[None]:
+    def rewind(self) -> None:
+        """Binds each as it was in the forward pass, until `restore`."""
         self._swapped = [
             (variable, value_held(held), now)
             for variable, held in self._first.values()
             if not holds(held, now := _get(variable))
         ]
-        try:
-            for variable, then, _ in self._swapped:
-                _set(variable, then)
-            yield
-        finally:
-            self.restore()
+        for variable, then, _ in self._swapped:
+            _set(variable, then)
 
     def restore(self) -> None:
         for variable, then, now in self._swapped:

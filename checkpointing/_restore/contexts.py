@@ -56,8 +56,19 @@ class Contexts:
             return [*pre_hooks.values(), *hooks.values()]
         return []
 
+    def entered(self) -> contextlib.AbstractContextManager[None]:
+        is_in_force = (
+            not (self._function_modes or self._dispatch_modes or modes.function_modes())
+            and modes.saved_tensor_hooks() == self.saved_tensor_hooks
+            and modes.autocast_state() == self._autocast
+            and modes.kernel_flags() == self._flags
+            and precision.general_flags() == self._precisions
+            and _global_hooks() == self._module_hooks
+        )
+        return contextlib.nullcontext() if is_in_force else self._entered()
+
     @contextlib.contextmanager
-    def entered(self) -> Iterator[None]:
+    def _entered(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             stack.enter_context(modes.autocasting(self._autocast))
             stack.callback(self.restore)
@@ -101,7 +112,10 @@ def _users_function_modes() -> list[Any]:
 
 
 def _global_hooks() -> list[dict[int, Any]]:
-    tables = list(map(dict, modes.global_hook_tables()))
+    live = modes.global_hook_tables()
+    if sum(map(len, live)) == (OWN_HOOK_KEY in live[0]):
+        return [{}] * len(live)
+    tables = list(map(dict, live))
     tables[0].pop(OWN_HOOK_KEY, None)
     return tables
 

@@ -1,7 +1,6 @@
 """Saves and restores random generators, and tells cheaply whether one has been drawn from."""
 
 import contextlib
-import copy
 import ctypes
 import functools
 import random
@@ -23,6 +22,7 @@ from .._torch.objects import (
     is_uninitialised,
     raw_fields,
 )
+from .._torch.patches import watching_module_calls
 from .savers import Saver
 
 _MT19937_BYTES = 624 * 4 + 4
@@ -50,9 +50,10 @@ class GeneratorSaver(Saver):
 
     def renewed(self) -> "GeneratorSaver":
         """A saver of the same generator for another loop. It shares an unchanged snapshot."""
-        self.save()
-        other = copy.copy(self)
-        other.baseline, other._moved = other._last, False
+        other = object.__new__(GeneratorSaver)
+        other.mark, other._get, other._put = self.mark, self._get, self._put
+        other.baseline = other._last = self.save()
+        other._nbytes, other._moved = self._nbytes, False
         return other
 
     @property
@@ -254,6 +255,9 @@ class InitialisationDraws:
 
         after_initialisation(module, initialised)
         return True
+
+    def repeating(self) -> contextlib.AbstractContextManager[None]:
+        return watching_module_calls(self.repeat) if self._draws else contextlib.nullcontext()
 
     def repeat(self, module: nn.Module) -> None:
         """Moves the generators on, if the replay is at the call that initialised `module`."""

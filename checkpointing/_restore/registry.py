@@ -3,7 +3,7 @@
 import collections
 import sys
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import Tensor, nn
@@ -16,10 +16,13 @@ from .._tree import is_stateful
 from .._tree.named import NamedObjects
 from .._tree.objects import is_library, parts
 from .bindings import Variables
+from .contexts import Contexts
 from .generators import GeneratorSaver, default_generators, generator_saver
 from .modules import ModuleSaver
 from .savers import ContentsSaver, Saver, StateDictSaver
 from .tensors import TensorSaver
+
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 
 class Registry:
@@ -28,8 +31,10 @@ class Registry:
     Modules and tensors are held weakly, since a step may have made them.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, takes: Callable[[nn.Module], bool] = lambda _: False) -> None:
+        """`takes` is offered the containers of modules, and returns True if it saves one itself."""
         self.generators: list[GeneratorSaver] = default_generators()
+        self._takes = takes
         self.tensors: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self.variables = Variables()
         # By the id of each object: a weak reference to it or the object itself, and its saver.
@@ -51,6 +56,8 @@ class Registry:
             if isinstance(item, Tensor):
                 savers += self._tensor(item)
             elif isinstance(item, nn.Module):
+                if type(item) in _CONTAINERS and self._takes(item):
+                    continue
                 savers += self._module(item, None if found.everything else found.names)
             elif is_stateful(item):
                 savers += self._other(item, insist=False)
@@ -178,7 +185,21 @@ def _writable_arrays(items: Iterable[Any]) -> list[int]:
     return [array.ctypes.data for array in arrays if array.flags.writeable]
 
 
-def contents_savers(hooks: list[Any], modules: list[nn.Module]) -> list[Saver]:
+def collectors_of(contexts: Contexts, registry: Registry) -> list[Saver]:
+    """Savers that take out again what some hooks collect when a replay calls them.
+
+    Those are the hooks that have been removed since, or that collect for a backward hook.
+    """
+    hooks, modules = contexts.collecting_hooks(), []
+    for saver in registry.modules():
+        collects = saver.had_hooks and (saver.hooks_have_changed() or saver.has_backward_hooks())
+        if collects and (module := saver.module()) is not None:
+            hooks += saver.forward_hooks()
+            modules.append(module)
+    return _contents_savers(hooks, modules) if hooks else []
+
+
+def _contents_savers(hooks: list[Any], modules: list[nn.Module]) -> list[Saver]:
     """Savers for all that `hooks` can collect in, such as a list on their module."""
     found = NamedObjects([*hooks, *modules], limit=sys.maxsize)
     cells = [v.home for v in found.variables if v.name in found.assigned]

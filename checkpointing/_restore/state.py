@@ -22,7 +22,7 @@ from .generators import (
     sharing_the_generator_lock,
 )
 from .modules import require_replayable
-from .registry import Registry, contents_savers
+from .registry import Registry, collectors_of
 from .savers import Saver
 from .writes import Writes
 
@@ -247,7 +247,9 @@ class ReplayState:
             generators = [(saver, saver.save()) for saver in self.registry.generators]
         outer = self._collectors
         try:
-            self._collectors = self._find_collectors()
+            self._collectors = collectors_of(self.contexts, self.registry)
+            # A module looks up its hooks before ours is called, so it cannot be loaded on demand.
+            self._join(saver for saver in self.registry.modules() if saver.hooks_have_changed())
             for leaf, _, then in flags:
                 leaf.requires_grad_(then)
             with sharing_the_generator_lock():
@@ -272,20 +274,6 @@ class ReplayState:
         for leaf, now, _ in flags:  # The body may have frozen a weight, too.
             if leaf.is_leaf:
                 leaf.requires_grad_(now)
-
-    def _find_collectors(self) -> list[Saver]:
-        """Savers that take out again what some hooks collect when a replay calls them.
-
-        Those are the hooks that have been removed since, or that collect for a backward hook.
-        """
-        hooks, modules = self.contexts.collecting_hooks(), []
-        for saver in self.registry.modules():
-            if changed := saver.hooks_have_changed():
-                self._always[saver] = None  # A module looks up its hooks before ours is called.
-            if (changed or saver.has_backward_hooks()) and (module := saver.module()) is not None:
-                hooks += saver.forward_hooks()
-                modules.append(module)
-        return contents_savers(hooks, modules) if hooks else []
 
     def load(self, snapshot: Snapshot) -> None:
         """Puts `snapshot` in place until `restore`."""
@@ -319,13 +307,16 @@ class ReplayState:
         """The context in which steps are replayed from the loaded snapshot."""
         # An earlier segment's replay may have filled the cache with tensors of its own.
         self.parametrizations.load(self.parametrizations.save())
-        with (
-            self.contexts.entered(),
-            self.registry.variables.as_before(),
-            watching_module_calls(self._load_on_demand),
-            self.writes.listening(),
-        ):
-            yield
+        try:
+            self.registry.variables.rewind()
+            with (
+                self.contexts.entered(),
+                watching_module_calls(self._load_on_demand),
+                self.writes.listening(),
+            ):
+                yield
+        finally:
+            self.registry.variables.restore()
 
     def in_context(self, function: Callable[..., T], *args: Any) -> T:
         """Calls `function` with the context variables of the loaded snapshot."""

@@ -43,9 +43,12 @@ class Writes(Saver):
 
     The `registry` is asked first, since it looks after small named tensors itself. With
     `keeps_all`, every storage is copied before its first write, so `roll_back` restores them all.
+    `on_access` is given each tensor that the forward pass uses, and whether it writes to that.
     """
 
-    def __init__(self, registry: Registry, keeps_all: bool) -> None:
+    def __init__(
+        self, registry: Registry, keeps_all: bool, on_access: Callable[..., None] | None = None
+    ) -> None:
         self.baseline = {}
         self._observer = _native.implementation().AccessObserver()
         self._registry, self._keeps_all = registry, keeps_all
@@ -61,8 +64,7 @@ class Writes(Saver):
         self._rewound: set[StorageSaver] = set()  # These have been rewound since the last `load`.
         self._undos: dict[StorageSaver, Undo] = {}  # These are for the replay that is under way.
         self._deferred: list[Undo] = []
-        # It is told of each tensor from outside that is first read, or with True, written to.
-        self.on_access: Callable[[Tensor, bool], None] | None = None
+        self._on_access = on_access
 
     @property
     def nbytes(self) -> int:
@@ -189,8 +191,8 @@ class Writes(Saver):
 
     def _before_access(self, tensor: Tensor, reads: bool, writes: bool) -> bool:
         """Returns whether it needs to hear of the storage's next such access too."""
-        if self.on_access is not None and not self._is_finished:
-            self.on_access(tensor, writes)
+        if self._on_access is not None and not self._is_finished:
+            self._on_access(tensor, writes)
         if not writes:
             self._read.add(storage_address(tensor))
             if not self._savers:

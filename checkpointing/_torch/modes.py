@@ -26,12 +26,14 @@ HOOK_TABLES = (
     *(f"_{name}" for name in _HOOK_OPTIONS),
     "_forward_pre_hooks_with_kwargs",
 )
+_global_tables = operator.attrgetter(
+    *(f"_global_{name}" for name in (*_FORWARD_HOOKS, *_BACKWARD_HOOKS, *_HOOK_OPTIONS))
+)
 
 
 def global_hook_tables() -> list[dict[int, Any]]:
     """The live tables of the hooks that are called for every module."""
-    table = vars(nn.modules.module)
-    return [table[f"_global_{n}"] for n in (*_FORWARD_HOOKS, *_BACKWARD_HOOKS, *_HOOK_OPTIONS)]
+    return list(_global_tables(nn.modules.module))
 
 
 class KernelFlags(NamedTuple):

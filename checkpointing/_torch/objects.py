@@ -3,6 +3,8 @@
 import contextlib
 import ctypes
 import functools
+import itertools
+import operator
 import random
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +16,8 @@ from .functorch import has_dual_level, is_wrapped, layers
 
 # A distribution and a TensorDict keep the leading dimensions of their tensors under these names.
 BATCH_SHAPE_ATTRIBUTES = ("_batch_shape", "_batch_size")
+_COMPILED = frozenset({"dynamo_ctx", "_compiled_call_impl"})
+_inner_tables = operator.itemgetter("_parameters", "_buffers", "_modules")
 
 
 def tensor_hooks(tensor: Tensor) -> dict[int, Callable[..., Any]]:
@@ -88,6 +92,18 @@ def has_attribute(module: nn.Module, names: set[str]) -> bool:
         if name in own or name in children or name in own["_parameters"] or name in own["_buffers"]:
             return True
     return "_compiled_call_impl" in own
+
+
+def any_has_attribute(modules: list[nn.Module], names: set[str]) -> bool:
+    """`has_attribute` for any of them, with no Python for each: a model may have hundreds."""
+    tables = list(map(vars, modules))
+    try:
+        inner = list(itertools.chain.from_iterable(map(_inner_tables, tables)))
+    except KeyError:  # TorchScript keeps them elsewhere.
+        return True
+    if set(map(type, inner)) != {dict}:
+        return True
+    return not (names | _COMPILED).isdisjoint(set().union(*tables, *filter(None, inner)))
 
 
 def runs_on_cudnn(module: nn.Module) -> bool:

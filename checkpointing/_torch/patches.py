@@ -25,7 +25,7 @@ _QUIET = ("ignore", re.compile(r"Using `torch.compile\(module\)` when there"), U
 
 def _before_module_call(module: nn.Module, _: Any) -> None:
     if not torch.compiler.is_compiling():
-        for callback in _module_calls.thread.callbacks:
+        for callback in module_calls.thread.callbacks:
             callback(module)
 
 
@@ -39,14 +39,14 @@ def _install_module_hook(undo: contextlib.ExitStack) -> None:
     undo.callback(lambda: _QUIET in filters and filters.remove(_QUIET))
 
 
-_module_calls = Patch(_install_module_hook)
+module_calls = Patch(_install_module_hook)
 
 
 def watching_module_calls(
     callback: Callable[[nn.Module], None],
 ) -> contextlib.AbstractContextManager[None]:
     """Shows `callback` each module that this thread calls outside compiled code, before it runs."""
-    return _module_calls.listening(callback)
+    return module_calls.listening(callback)
 
 
 def _rewritten(args: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -105,22 +105,15 @@ def rewriting_function_arguments(
 def _install_hook_watch(undo: contextlib.ExitStack) -> None:
     def initialise(handle: RemovableHandle, /, *args: Any, **kwargs: Any) -> None:
         native(handle, *args, **kwargs)
-        for callback in _new_hooks.thread.callbacks:
+        for callback in new_hooks.thread.callbacks:
             callback(handle)
 
     native = RemovableHandle.__init__
     replace(undo, RemovableHandle, "__init__", native, initialise)
 
 
-_new_hooks = Patch(_install_hook_watch)
-
-
-def watching_new_hooks(
-    callback: Callable[[RemovableHandle], None],
-) -> contextlib.AbstractContextManager[None]:
-    """Shows `callback` the handle of each hook that this thread puts on anything."""
-    return _new_hooks.listening(callback)
-
+# A listener is given the handle of each hook that its thread puts on a tensor, a node or a module.
+new_hooks = Patch(_install_hook_watch)
 
 GradientWatcher = Callable[[Sequence[Any], Sequence[Tensor], Sequence[Any], bool], None]
 

@@ -41,11 +41,15 @@ class Patch:
 
     def listen(self, callback: Callable[..., Any]) -> None:
         self.acquire(callback)
-        self.thread.callbacks = (*self.thread.callbacks, callback)
+        self.thread.callbacks += (callback,)
 
     def stop_listening(self, callback: Callable[..., Any]) -> None:
         """It does no harm to call this again, or after `listen` was interrupted."""
-        self.thread.callbacks = tuple(c for c in self.thread.callbacks if c is not callback)
+        thread = self.thread
+        is_alone = thread.callbacks == (callback,)
+        thread.callbacks = (
+            () if is_alone else tuple(c for c in thread.callbacks if c is not callback)
+        )
         self.release(callback)
 
     @contextlib.contextmanager

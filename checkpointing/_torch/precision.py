@@ -22,7 +22,7 @@ class GeneralFlags(NamedTuple):
 
 
 def general_flags(*, insist: bool = False) -> GeneralFlags:
-    """With `insist` it reads the legacy flags in any case, and changes the kernels' own for that."""
+    """With `insist` it reads the legacy flags in any case, by changing the kernels' own."""
     matmul = _read(_native._get_float32_matmul_precision)
     cudnn = _read(_native._get_cudnn_allow_tf32)
     backends = [_native._get_fp32_precision_getter(name, "all") for name in _BACKENDS]

@@ -4,15 +4,18 @@ import contextlib
 import functools
 import re
 import sys
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 
 from .functorch import outside_transforms
 from .graph import Node
 from .modes import Hooks
+from .objects import is_under_torch_func
 from .patching import Patch
+
+T = TypeVar("T")
 
 _native: Any = torch._C
 _LEGACY_VMAP = _native.DispatchKeySet(_native._dispatch_key_parse("VmapMode"))
@@ -27,9 +30,8 @@ def _install_first_match(undo: contextlib.ExitStack) -> None:
 _first_match = Patch(_install_first_match)
 
 
-@contextlib.contextmanager
-def saving_alike(hooks: Hooks) -> Iterator[None]:
-    """Enters saved-tensor hooks, and keeps the compilers from switching to another graph."""
+def call_saving_alike(hooks: Hooks, fn: Callable[..., T], args: Any, kwargs: Any) -> T:
+    """Calls `fn` under saved-tensor hooks, and keeps the compilers from switching graphs."""
     was_optimising, user = _native._get_graph_executor_optimize(), object()
     has_dynamo = "torch._dynamo" in sys.modules
     _native._autograd._push_saved_tensors_default_hooks(*hooks)
@@ -37,7 +39,7 @@ def saving_alike(hooks: Hooks) -> Iterator[None]:
         _native._set_graph_executor_optimize(False)
         if has_dynamo:
             _first_match.acquire(user)
-        yield
+        return fn(*args, **kwargs)
     finally:
         _native._autograd._pop_saved_tensors_default_hooks()
         _native._set_graph_executor_optimize(was_optimising)
@@ -45,15 +47,14 @@ def saving_alike(hooks: Hooks) -> Iterator[None]:
             _first_match.release(user)
 
 
-@contextlib.contextmanager
-def as_a_forward_pass() -> Iterator[None]:
+def call_as_a_forward_pass(call: Callable[[], T]) -> T:
     """A backward may be batched or in inference mode, and has grad disabled."""
     with (
-        outside_transforms(),
+        outside_transforms() if is_under_torch_func() else contextlib.nullcontext(),
         _native._ExcludeDispatchKeyGuard(_LEGACY_VMAP),
         _native._InferenceMode(False),
     ):
-        yield
+        return call()
 
 
 def running_node() -> Node | None:

@@ -9,7 +9,13 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from .._torch.modes import BACKWARD_HOOKS, FORWARD_HOOKS
-from .._torch.objects import compiled_original, has_attribute, hides_its_calls, module_tables
+from .._torch.objects import (
+    any_has_attribute,
+    compiled_original,
+    has_attribute,
+    hides_its_calls,
+    module_tables,
+)
 from .code import defining_classes, mentions_of
 from .objects import WIDEST_CONTAINER, is_library, is_wider, parts, reachable
 
@@ -85,6 +91,9 @@ class NamedObjects:
     def _elements(self, items: Collection[Any]) -> list[Any]:
         """Sets aside the modules in a container, since a step mostly uses only a few of them."""
         others: list[Any] = []
+        if len(items) > 4 and all(issubclass(kind, nn.Module) for kind in set(map(type, items))):
+            self._skipped += itertools.islice(items, 2 * WIDEST_CONTAINER)
+            return others
         for item in itertools.islice(items, 2 * WIDEST_CONTAINER):  # A dict has keys too.
             (self._skipped if issubclass(type(item), nn.Module) else others).append(item)
         return others
@@ -132,6 +141,8 @@ class NamedObjects:
             kind: any(not table.keys().isdisjoint(names) for table, _ in defining_classes(kind))
             for kind in set(map(type, modules))
         }
+        if not (any(of_class.values()) or any_has_attribute(modules, names)):
+            return []
         return [m for m in modules if of_class[type(m)] or has_attribute(m, names)]
 
 
