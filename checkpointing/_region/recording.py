@@ -1,7 +1,7 @@
 """Runs a region's function once, and lists what autograd saves meanwhile."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -21,11 +21,12 @@ class Recording(Packer):
     `users` are the user's own saved-tensor hooks around the region, which may change the values.
     """
 
-    def __init__(self, users: Hooks | None) -> None:
+    def __init__(self, users: Hooks | None, wanted: Container[int] = ()) -> None:
         self.saved: list[weakref.ref[Saved]] = []
         # The nodes of custom Functions, each with the tensors that it keeps as attributes.
         self.functions: list[tuple[weakref.ref[Node], dict[str, Saved]]] = []
-        self._users = users
+        self.held: dict[int, Saved] = {}  # Those at the `wanted` positions.
+        self._users, self._wanted = users, wanted
 
     def pack(self, tensor: Tensor) -> Saved:
         if self._users is None:
@@ -33,6 +34,11 @@ class Recording(Packer):
         else:
             saved = Saved(self._users[1](self._users[0](tensor)), checks_version=False)
             saved.requires_grad = tensor.requires_grad
+        return self._add(saved)
+
+    def _add(self, saved: Saved) -> Saved:
+        if len(self.saved) in self._wanted:
+            self.held[len(self.saved)] = saved
         self.saved.append(weakref.ref(saved))
         return saved
 
@@ -42,10 +48,9 @@ class Recording(Packer):
         result = run() if outer is None else outer(run, function, args)
         if not self.is_suspended and (node := node_of_call(function, result)) is not None:
             attributes = {
-                name: Saved(tensor, checks_version=False)
+                name: self._add(Saved(tensor, checks_version=False))
                 for name, tensor in tensor_attributes(node).items()
             }
-            self.saved += map(weakref.ref, attributes.values())
             self.functions.append((weakref.ref(node), attributes))
         return result
 

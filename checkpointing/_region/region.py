@@ -6,13 +6,11 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._errors import CheckpointError, add_note
 from .._loop import scope
 from .._loop.loop import Settings
-from .._memory.savings import saves_little, warn_of_little_saving
 from .._restore.call import CallState
 from .._storage import open_tier
 from .._tape.region import suspended
@@ -22,15 +20,15 @@ from .._torch.dispatch import methods_hidden_from_dynamo
 from .._torch.foreign_patches import (
     returning_saved_originals,
 )
-from .._torch.graph import Ownership, after_backward, backward_id, retains_graph
+from .._torch.graph import Ownership
 from .._torch.objects import base_of, storage_address
 from .._torch.patches import function_calls
 from .._torch.rerunning import call_as_a_forward_pass, call_saving_alike, running_node
 from .._tree import tensors_in
-from .._verify.compare import Comparison
 from . import attributes, verification
 from .accesses import Accesses
 from .arguments import Argument, Inputs
+from .backward import Backward, running_backward
 from .loops import note_loop_in
 from .recording import Recording
 from .saved import Saved
@@ -42,43 +40,6 @@ _ONLY_IN_A_REPLAY = (
     "iterator. checkpointing.rematerialize runs the Python only once."
 )
 _REPLAYING = scope.Scope(recomputing=True)
-_KEPT_BY_A_GRAPH = (
-    "a backward with create_graph=True keeps what it recomputes. To drop that too, put "
-    "checkpointing.rematerialize around both the forward pass and that backward."
-)
-
-
-class _Backward:
-    """What the regions of one running backward share. Its callback keeps it alive."""
-
-    def __init__(self) -> None:
-        self.comparison, self.kept_bytes = Comparison(), 0
-        self.refilled: list[weakref.ref[Saved]] = []
-        self.latest: list[weakref.ref[Saved]] = []  # Those that the running node has unpacked.
-
-    def finish(self) -> None:
-        _release(self.refilled)
-        self.comparison.finish()  # A model may have hundreds of regions, and each wait stalls it.
-        if saves_little(self.kept_bytes, self.kept_bytes):
-            warn_of_little_saving("checkpoint", _KEPT_BY_A_GRAPH)
-
-
-_backwards: weakref.WeakValueDictionary[int, _Backward] = weakref.WeakValueDictionary()
-
-
-def _running_backward() -> _Backward:
-    if (key := backward_id()) < 0:  # The program reads a node's saved tensor itself.
-        return _Backward()
-    if (backward := _backwards.get(key)) is None:
-        backward = _backwards[key] = _Backward()
-        after_backward(backward.finish)
-    return backward
-
-
-def _release(references: list[weakref.ref[Saved]]) -> None:
-    while references:
-        if (saved := references.pop()()) is not None:
-            saved.tensor = None
 
 
 @methods_hidden_from_dynamo
@@ -88,7 +49,7 @@ class Region:
     def __init__(self, fn: Callable[..., Any], settings: Settings) -> None:
         self._fn, self._settings = fn, settings
         self._lock = threading.RLock()  # Backward has a thread for each device.
-        self._dropped: list[tuple[int, weakref.ref[Saved]]] = []  # Each comes with its position.
+        self._dropped: dict[int, weakref.ref[Saved]] = {}  # The keys are their positions.
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._inputs = Inputs(args, kwargs)
@@ -109,7 +70,7 @@ class Region:
         return result
 
     def _call(self, args: Any, kwargs: Any) -> tuple[Any, Recording]:
-        recording = Recording(self._state.contexts.saved_tensor_hooks)
+        recording = Recording(self._state.contexts.saved_tensor_hooks, self._dropped)
         outer = next(reversed(function_calls.thread.callbacks), None)
         listener = functools.partial(recording.call_function, outer)
         try:
@@ -154,13 +115,7 @@ class Region:
         for position, saved in alive:
             tensor = saved.tensor
             assert tensor is not None
-            original = saved.original()
-            base = base_of(tensor if original is None else original)
-            if original is None or ownership.owns(base.grad_fn):
-                is_own = original is not None or storage_address(tensor) not in outside
-            else:
-                is_own = is_plain(tensor) and storage_address(tensor) not in outside
-            if is_own and not isinstance(base, torch.nn.Parameter):
+            if _is_made_inside(saved, tensor, ownership, outside):
                 dropped.append((position, saved, tensor))
         self._count, self._results = len(recording.saved), []
         if dropped and self._settings.verify:
@@ -172,12 +127,13 @@ class Region:
             self._results = list(zip([t.shape for t in results], sketches[len(dropped) :]))
         for position, saved, _ in dropped:
             saved.drop()
-            self._dropped.append((position, weakref.ref(saved)))
+            self._dropped[position] = weakref.ref(saved)
         if not dropped:
             del self._fn, self._state, self._arguments, self._inputs
         if recording.functions:
             returning_saved_originals(self, self._ignore)
-        for node, named in recording.functions:
+        while recording.functions:
+            node, named = recording.functions.pop()
             getters = {
                 n: functools.partial(self.unpack, s) for n, s in named.items() if s.is_dropped
             }
@@ -204,7 +160,7 @@ class Region:
             assert saved.tensor is not None
             return saved.tensor
         with self._lock:
-            backward = _running_backward()
+            backward = running_backward()
             with modes.without_function_modes():
                 tensor = saved.survivor()
             if tensor is None:
@@ -213,23 +169,17 @@ class Region:
                 tensor = saved.tensor
                 assert tensor is not None
                 self._verify(saved, backward)
-            if backward_id() < 0:
-                backward.finish()
-            elif retains_graph():  # Otherwise autograd lets go of it.
-                if backward.latest and getattr(backward.latest[0](), "number", -1) != saved.number:
-                    _release(backward.latest)
-                backward.latest.append(weakref.ref(saved))
-                backward.kept_bytes += nbytes([tensor]) * torch.is_grad_enabled()
+                backward.note_unpacked(saved, tensor)
         return tensor
 
-    def _verify(self, saved: Saved, backward: _Backward) -> None:
+    def _verify(self, saved: Saved, backward: Backward) -> None:
         now, saved.replayed_sketch = saved.replayed_sketch, None
         if now is not None and not verification.may_be_uninitialised(saved, running_node()):
             backward.comparison.rounding = self._rounding
             dtype = saved.metadata[1]
             verification.compare(backward.comparison, saved.sketch, now, dtype, "saved tensor")
 
-    def _replay(self, backward: _Backward) -> None:
+    def _replay(self, backward: Backward) -> None:
         for argument in self._arguments:
             argument.check_unchanged()
         self._accesses.check_weights()
@@ -237,26 +187,27 @@ class Region:
             args, kwargs = self._inputs.build([argument.get() for argument in self._arguments])
             try:
                 with scope.entered(_REPLAYING):
-                    call = functools.partial(self._call, args, kwargs)
-                    result, recording = self._state.replay(call)
+                    self._state.replay(lambda: self._refill(*self._call(args, kwargs), backward))
             except Exception as error:
                 if not isinstance(error, CheckpointError):
                     add_note(error, _ONLY_IN_A_REPLAY)
                 raise
-            with modes.without_function_modes():
-                self._refill(recording, _differentiable(result), backward)
 
-    def _refill(self, recording: Recording, results: list[Tensor], backward: _Backward) -> None:
+    def _refill(self, result: Any, recording: Recording, backward: Backward) -> None:
+        with modes.without_function_modes():
+            self._take(recording, _differentiable(result), backward)
+
+    def _take(self, recording: Recording, results: list[Tensor], backward: Backward) -> None:
         if len(recording.saved) != self._count:
             raise verification.mismatch("autograd graph")
         pairs: list[tuple[Saved, Tensor]] = []
-        for position, reference in self._dropped:
+        for position, reference in self._dropped.items():
             if (saved := reference()) is not None:
-                again = recording.saved[position]()
-                tensor = None if again is None else again.tensor
+                tensor = recording.held.pop(position).tensor
                 if tensor is None or (tensor.shape, tensor.dtype, tensor.device) != saved.metadata:
                     raise verification.mismatch("autograd graph")
                 pairs.append((saved, tensor.detach()))
+        recording.held, recording.functions = {}, []  # A graph that is kept holds the recording.
         if self._settings.verify:
             results = results if self._results else []
             if [t.shape for t in results] != [shape for shape, _ in self._results]:
@@ -271,6 +222,18 @@ class Region:
         for saved, tensor in pairs:
             saved.tensor = tensor
             backward.refilled.append(weakref.ref(saved))
+
+
+def _is_made_inside(
+    saved: Saved, tensor: Tensor, ownership: Ownership, outside: set[int | None]
+) -> bool:
+    """A wrong answer costs memory or time, and no gradient."""
+    if (original := saved.original()) is None:  # It is a result that only its node has held.
+        return storage_address(tensor) not in outside
+    if isinstance(base := base_of(original), nn.Parameter):
+        return False
+    is_new = is_plain(tensor) and storage_address(tensor) not in outside
+    return is_new or ownership.owns(base.grad_fn)
 
 
 def _differentiable(result: Any) -> list[Tensor]:

@@ -1,0 +1,46 @@
+"""Generated loops give what the plain loop gives when each step is under `checkpoint`."""
+
+import collections
+from unittest import mock
+
+from hypothesis import given, seed, settings
+
+from checkpointing import CheckpointError, checkpoint
+from tests.fuzz import programs
+from tests.fuzz.test_programs import _CASES, _SEED, _assert_close, _settings, _short, pytestmark
+from tests.oracle import seeded
+
+__all__ = ["pytestmark"]
+
+
+def check(program):
+    observe = lambda _: programs.observe(program, plain=True)
+    try:
+        expected = seeded(observe, None)
+    except RuntimeError:
+        return "the plain loop raises"
+    step = programs._step
+    region = lambda program, world, *args: checkpoint(lambda *args: step(program, world, *args))(
+        *args
+    )
+    try:
+        with mock.patch.object(programs, "_step", region):
+            actual = seeded(observe, None)
+    except CheckpointError:
+        if program.change in ("gate", "adapter") and program.uses(program.change):
+            return "refused: an entry of a dict has changed"
+        raise
+    _assert_close(actual, expected)
+    return "same"
+
+
+def test_any_program_of_regions_matches_the_plain_loop():
+    @seed(_SEED)
+    @settings(_settings, max_examples=_CASES // 2)
+    @given(_short)
+    def check_one(program):
+        outcomes[check(program)] += 1
+
+    outcomes = collections.Counter()
+    check_one()
+    assert outcomes["same"] > 0.8 * outcomes.total()
