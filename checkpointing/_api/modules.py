@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 import sys
 import types
 import weakref
@@ -31,15 +32,30 @@ def checkpointed_module(module: nn.Module, settings: Settings) -> nn.Module:
         module = module._checkpointed[0]
     kind: Any = type(module)
     if (subclass := _classes.get(id(kind))) is None:
-        body = {"__slots__": ("_checkpointed",), "__module__": __name__}
-        subclass = _classes[id(kind)] = type(kind)(
-            f"Checkpointed{kind.__name__}", (_View, kind), body
-        )
+        # Libraries write a model's class name into its configuration, to load it by.
+        body = {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
+        body |= {"__slots__": ("_checkpointed",), "forward": _Forward(kind)}
+        subclass = _classes[id(kind)] = type(kind)(kind.__name__, (_View, kind), body)
     _watch_assignments()
     view: nn.Module = object.__new__(subclass)
     object.__setattr__(view, "__dict__", vars(module))
     object.__setattr__(view, "_checkpointed", (module, settings))
     return view
+
+
+class _Forward:
+    """Unlike a method, it is not hidden by a `forward` in the shared `__dict__`."""
+
+    def __init__(self, kind: Any) -> None:
+        self._kind = kind
+
+    def __get__(self, view: Any, owner: type | None = None) -> Any:
+        if view is None:  # Libraries read the signature from the class.
+            return inspect.getattr_static(self._kind, "forward")
+        return view._checkpointed_forward()
+
+    def __set__(self, view: Any, method: Any) -> None:
+        view._checkpointed[0].forward = method
 
 
 class _View:
@@ -56,8 +72,19 @@ class _View:
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass
 
-    @property
-    def forward(self) -> Any:
+    def __init_subclass__(cls, **options: Any) -> None:
+        """The module's own version of this may wrap `forward`, or register the class."""
+
+    def __eq__(self, other: object) -> bool:
+        """Sharding and hooks look up their own state by the module."""
+        return self._checkpointed[0] is (
+            other._checkpointed[0] if isinstance(other, _View) else other
+        )
+
+    def __hash__(self) -> int:
+        return hash(self._checkpointed[0])
+
+    def _checkpointed_forward(self) -> Any:
         module, settings = self._checkpointed
         # A parametrization that is registered on this view gives only the view another class.
         is_own = "parametrizations" in self.__dict__["_modules"] and not _has_properties(module)
@@ -65,10 +92,6 @@ class _View:
         if torch.compiler.is_compiling():
             return lambda *args, **kwargs: call_as_region(method, args, kwargs, settings)
         return Checkpointed(method, settings)
-
-    @forward.setter
-    def forward(self, method: Any) -> None:
-        self._checkpointed[0].forward = method
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module, settings = self._checkpointed
@@ -83,6 +106,9 @@ class _View:
 
         module, settings = self._checkpointed
         return functools.partial.__call__, (functools.partial(checkpoint, **vars(settings)), module)
+
+    def __copy__(self) -> nn.Module:
+        return checkpointed_module(copy.copy(self._checkpointed[0]), self._checkpointed[1])
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
         return checkpointed_module(*copy.deepcopy(self._checkpointed, memo))
@@ -112,6 +138,6 @@ def _unless_registered(parent: nn.Module, name: str, child: nn.Module | None) ->
     ):
         return
     children = module_tables(parent)[2]
-    if name not in children and any(one is child._checkpointed[0] for one in parent.modules()):
+    if name not in children and any(one is child._checkpointed[0] for one in children.values()):
         # A hook cannot cancel the registration, which goes on in the table that is left behind.
         vars(parent).update({"_modules": dict(children), name: child})

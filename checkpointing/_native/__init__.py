@@ -10,14 +10,22 @@ storages the steps read and write, and to tell whether a step's graph repeats th
 
 import functools
 import os
+import threading
 from typing import Any
 
 from .._errors import warn
 
+_lock = threading.Lock()
 
-@functools.cache
+
 def implementation() -> Any:
     """The extension if it can be had, and otherwise its twin."""
+    with _lock:  # Importing the extension on two threads at once would give one of them half of it.
+        return _load()
+
+
+@functools.cache
+def _load() -> Any:
     from . import build
 
     choice = os.environ.get("CHECKPOINTING_RECORDER") or None

@@ -33,8 +33,8 @@ class Accesses:
                 self._weights.append((weakref.ref(base), version(base), address))
                 self._grads.append((base, grad := base.grad, 0 if grad is None else version(grad)))
 
-    def finish(self) -> None:
-        for leaf, grad, then in self._grads:
+    def finish(self, *, changes_gradients: bool) -> None:
+        for leaf, grad, then in self._grads if changes_gradients else ():
             if leaf.grad is not grad or (grad is not None and version(grad) != then):
                 self.accumulating.append(weakref.ref(leaf))
         self._grads = []

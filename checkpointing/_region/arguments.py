@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._errors import CheckpointError
 from .._storage import Held, Tier, duplicate
@@ -119,9 +119,10 @@ class Argument:
         tensor = values.detach().requires_grad_(requires_grad)
         if not is_leaf:  # It may be updated in place.
             tensor = alias(tensor) if is_plain(tensor) else tensor.clone()
-        if is_plain(tensor):
+        if kind is nn.Parameter:
             tensor.__class__ = kind
-        vars(tensor).update(attributes | vars(tensor))
+        if type(tensor) is kind:  # A wrapper, such as a collective's result, may detach to another.
+            vars(tensor).update(attributes | vars(tensor))
         return tensor
 
     def _is_intact(self, original: Tensor) -> bool:

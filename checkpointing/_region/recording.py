@@ -54,5 +54,9 @@ class Recording(Packer):
             self.functions.append((weakref.ref(node), attributes))
         return result
 
+    def end(self) -> None:
+        """A graph that the function has kept from a replay holds this object through its hooks."""
+        self.held, self.functions, self._wanted = {}, [], ()
+
     def alive(self) -> Sequence[tuple[int, Saved]]:
         return [(i, saved) for i, ref in enumerate(self.saved) if (saved := ref()) is not None]

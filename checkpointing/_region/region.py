@@ -58,8 +58,8 @@ class Region:
             self._fn, self._inputs.values, self._settings.preserve, accesses.note
         )
         arguments, ownership = self._inputs.take_arguments(), Ownership.from_now()
-        result, recording = self._state.run(functools.partial(self._call, args, kwargs))
-        accesses.finish()
+        result, recording = self._state.run(lambda: self._call(args, kwargs, self.unpack))
+        accesses.finish(changes_gradients=self._state.changes_gradients)
         if recording.has_loop:
             note_loop_in(self._fn)
         with modes.without_function_modes():
@@ -69,14 +69,15 @@ class Region:
             self._drop(recording, alive, ownership, accesses.outside - given, results)
         return result
 
-    def _call(self, args: Any, kwargs: Any) -> tuple[Any, Recording]:
+    def _call(
+        self, args: Any, kwargs: Any, unpack: Callable[[Saved], Tensor]
+    ) -> tuple[Any, Recording]:
         recording = Recording(self._state.contexts.saved_tensor_hooks, self._dropped)
         outer = next(reversed(function_calls.thread.callbacks), None)
         listener = functools.partial(recording.call_function, outer)
         try:
             function_calls.listen(listener)
-            hooks = recording.pack, self.unpack
-            return call_saving_alike(hooks, self._fn, args, kwargs), recording
+            return call_saving_alike((recording.pack, unpack), self._fn, args, kwargs), recording
         finally:
             function_calls.stop_listening(listener)
 
@@ -155,10 +156,9 @@ class Region:
     # Backward.
 
     def unpack(self, saved: Saved) -> Tensor:
-        saved.check_version()
         if not saved.is_dropped:
-            assert saved.tensor is not None
-            return saved.tensor
+            return saved.held()
+        saved.check_version()
         with self._lock:
             backward = running_backward()
             with modes.without_function_modes():
@@ -185,9 +185,11 @@ class Region:
         self._accesses.check_weights()
         with suspended(), sparing_the_callers_graph(self._accesses):
             args, kwargs = self._inputs.build([argument.get() for argument in self._arguments])
+            # The function may keep a tensor of the replay, whose graph must not keep this region.
+            call = functools.partial(self._call, args, kwargs, Saved.held)
             try:
                 with scope.entered(_REPLAYING):
-                    self._state.replay(lambda: self._refill(*self._call(args, kwargs), backward))
+                    self._state.replay(lambda: self._refill(*call(), backward))
             except Exception as error:
                 if not isinstance(error, CheckpointError):
                     add_note(error, _ONLY_IN_A_REPLAY)
@@ -207,7 +209,7 @@ class Region:
                 if tensor is None or (tensor.shape, tensor.dtype, tensor.device) != saved.metadata:
                     raise verification.mismatch("autograd graph")
                 pairs.append((saved, tensor.detach()))
-        recording.held, recording.functions = {}, []  # A graph that is kept holds the recording.
+        recording.end()
         if self._settings.verify:
             results = results if self._results else []
             if [t.shape for t in results] != [shape for shape, _ in self._results]:

@@ -32,6 +32,11 @@ class Saved:
         self.version = version(tensor) if checks_version else None
         self.requires_grad, self.original = tensor.requires_grad, weakref.ref(tensor)
 
+    def held(self) -> Tensor:
+        self.check_version()
+        assert self.tensor is not None
+        return self.tensor
+
     def drop(self) -> None:
         tensor, self.tensor, self.is_dropped = self.tensor, None, True
         assert tensor is not None

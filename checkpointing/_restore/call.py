@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from .._storage.streams import accelerator_in_use
 from .._torch.modes import mode_switches
-from .._torch.patches import module_calls
+from .._torch.patches import module_calls, watching_gradients
 from .._tree import is_stateful
 from .contexts import Contexts, ParametrizationSaver
 from .generators import InitialisationDraws, device_generators, generator_lock
@@ -51,7 +51,11 @@ class CallState:
         registry, writes, meet = self._registry, self._writes, self._meet
         try:
             module_calls.listen(meet)
-            with writes.listening(), writes.observing(None, may_be_new=True):
+            with (
+                writes.listening(),
+                writes.observing(None, may_be_new=True),
+                watching_gradients(registry.note_backward),
+            ):
                 result = call()
         finally:
             module_calls.stop_listening(meet)
@@ -61,14 +65,18 @@ class CallState:
         for saver in self._savers:
             saver.settle()
         self.contexts.finish()
-        registry.variables.finish()
+        registry.finish()
         generators = set(registry.generators)
         self._savers = {s: None for s in self._savers if s not in generators and s.finish()}
         if writes.finish():  # It comes last, since a small named tensor may lie on such a storage.
             self._savers[writes] = None
-        leaves = (*self._layers.weights, *registry.tensors.values())
+        leaves = {id(t): t for t in (*self._layers.weights, *registry.tensors.values())}.values()
         self._trainable = [(weakref.ref(t), t.requires_grad) for t in leaves if t.is_leaf]
         return result
+
+    @property
+    def changes_gradients(self) -> bool:
+        return self._registry.changes_gradients
 
     def _meet(self, module: nn.Module) -> None:
         if self._layers.add(module) or (reference := weakref.ref(module)) in self._met:

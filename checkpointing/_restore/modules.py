@@ -221,7 +221,8 @@ def require_replayable(module: nn.Module) -> None:
         raise CheckpointError(
             f"the body calls {type(module).__name__}, which is sharded on its own, so every replay "
             "would gather and reduce its weights again. Apply fully_shard to a module around the "
-            "loop and not to those inside it."
+            "loop or the checkpoint and not to those inside it, or use "
+            "checkpointing.rematerialize."
         )
     has_dropout = isinstance(module, nn.RNNBase) and module.dropout and module.num_layers > 1
     if has_dropout and module.training and runs_on_cudnn(module):

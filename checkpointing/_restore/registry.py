@@ -37,6 +37,8 @@ class Registry:
         self._takes = takes
         self.tensors: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self.variables = Variables()
+        # Whether the code may assign a `.grad` or add to it. If not, a change is another thread's.
+        self.changes_gradients = False
         # By the id of each object: a weak reference to it or the object itself, and its saver.
         self._met: dict[int, tuple[Any, Saver]] = {}
         self._dead: list[tuple[int, Saver]] = []
@@ -51,6 +53,7 @@ class Registry:
         # A function that a later step meets may be a step's own, whose cells may hold a graph.
         variables = [v for v in found.variables if not is_later or isinstance(v.home, dict)]
         self.variables.add(variables, found.assigned)
+        self.changes_gradients |= "grad" in found.names or "zero_grad" in found.names
         savers: list[Saver] = []
         for item in found.items:
             if isinstance(item, Tensor):
@@ -83,6 +86,16 @@ class Registry:
         else:
             savers += self._other(item, insist=True)
         return savers
+
+    def note_backward(self, *_: Any) -> None:
+        self.changes_gradients = True
+
+    def finish(self) -> None:
+        """The forward pass is over, and the savers are about to be told."""
+        self.variables.finish()
+        for _, saver in self._met.values() if self.changes_gradients else ():
+            if isinstance(saver, TensorSaver):
+                saver.check_gradient()
 
     def knows(self, item: Any) -> bool:
         return self._known(item) is not None

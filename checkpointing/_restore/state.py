@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from .._errors import is_refusal
 from .._storage.streams import accelerator_in_use
 from .._torch.modes import mode_switches
-from .._torch.patches import watching_module_calls
+from .._torch.patches import watching_gradients, watching_module_calls
 from .._tree import is_stateful
 from .contexts import Contexts, ContextSaver, ParametrizationSaver
 from .generators import (
@@ -122,7 +122,11 @@ class ReplayState:
     @contextlib.contextmanager
     def learning(self) -> Iterator[None]:
         """Starts to save each module that this thread calls, before the call can change it."""
-        with watching_module_calls(self._meet), self.writes.listening():
+        with (
+            watching_module_calls(self._meet),
+            watching_gradients(self.registry.note_backward),
+            self.writes.listening(),
+        ):
             yield
 
     def _meet(self, module: nn.Module) -> None:
@@ -178,7 +182,7 @@ class ReplayState:
         tensors = (*self.registry.tensors.values(), *captured)
         leaves = {id(tensor): tensor for tensor in tensors if tensor.is_leaf}
         self._trainable = [(weakref.ref(leaf), leaf.requires_grad) for leaf in leaves.values()]
-        self.registry.variables.finish()
+        self.registry.finish()
         self.writes.finish()
         for saver in [saver for saver in self._savers if not saver.finish()]:
             self._forget(saver)

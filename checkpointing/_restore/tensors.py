@@ -82,13 +82,16 @@ class TensorSaver(Saver):
             if self._is_finished:  # `Writes` does not follow the memory that a replay has made.
                 self._last.copy, self._place = duplicate(tensor.detach()), ()
 
+    def check_gradient(self) -> None:
+        if (tensor := self._readable()) is not None:
+            self._accumulates |= _grad_mark(tensor) != self._grad
+
     def finish(self) -> bool:
         self.settle()
         self._is_finished = True
         if (tensor := self._readable()) is None:
             self._last = self.baseline = _Value(0)
             return False
-        self._accumulates |= _grad_mark(tensor) != self._grad
         if version(tensor) != self.baseline.version and (
             self.is_copied or not self._expects_writes
         ):

@@ -8,7 +8,6 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
 
 import torch
-import torch.utils.checkpoint
 from torch import Tensor
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -169,11 +168,6 @@ def only_inlined(function: F) -> F:
     strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
     frames.set_code_exec_strategy(function.__code__, strategy)
     return function
-
-
-def checkpoint_in_graph(fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    """For code that Dynamo is tracing. The compiler recomputes the call in its backward graph."""
-    return torch.utils.checkpoint.checkpoint(lambda: fn(*args, **kwargs), use_reentrant=False)
 
 
 def break_the_graph(why: str) -> None:

@@ -107,7 +107,7 @@ def test_without_a_build_the_twin_runs_and_warns_once(machine, cause):
     machine.compile_with("echo 'error: Python.h is missing' >&2; exit 1")
     if "compiler" in cause:
         machine.compiler.unlink()
-    _native.implementation.cache_clear()
+    _native._load.cache_clear()
     try:
         with pytest.warns(UserWarning, match=f"{cause}.*Install a C") as caught:
             for _ in range(2):
@@ -117,7 +117,7 @@ def test_without_a_build_the_twin_runs_and_warns_once(machine, cause):
         assert not list(machine.cache.glob("*.build-*"))
     finally:
         machine.compiler.unlink(missing_ok=True)
-        _native.implementation.cache_clear()
+        _native._load.cache_clear()
 
 
 def test_two_ranks_start_after_a_build_was_killed(machine):

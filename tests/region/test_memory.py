@@ -116,3 +116,13 @@ def test_a_backward_that_builds_a_graph_says_what_it_keeps():
     out = checkpoint(lambda h: h.sin().sin().sin())(x)
     with pytest.warns(UserWarning, match="create_graph=True keeps"):
         torch.autograd.grad(out.sum(), x, create_graph=True)
+
+
+def test_a_list_that_the_function_appends_to_does_not_keep_the_region():
+    def train():
+        losses = []
+        fn = lambda h: losses.append(h.sin().sin().sum()) or h.exp().sin()
+        (checkpoint(fn)(leaf(4)).sum() + losses[0]).backward()
+        return weakref.ref(fn)
+
+    assert train()() is None

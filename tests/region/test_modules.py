@@ -104,6 +104,7 @@ def test_a_list_of_modules_is_named():
 
 
 @pytest.mark.host
+@pytest.mark.filterwarnings("error:.*saves no memory")
 @pytest.mark.parametrize("spelling", ["module", "function", "inline", "graph break"])
 def test_inside_a_compiled_function(spelling):
     def scenario(wrap):
@@ -132,3 +133,48 @@ def test_a_compiled_region_saves_only_its_arguments():
         return len(set(shapes))
 
     assert_same((saved(checkpoint), saved(lambda fn: fn) > 1), (1, True))
+
+
+class Averaging(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.average = nn.Linear(4, 4), nn.Buffer(torch.ones(4))
+
+    def forward(self, h):
+        return (self.linear(h).tanh() + self.average).sin()
+
+    def update(self, h):
+        self.average.data.lerp_(h.detach().mean(0), 0.5)
+        return h
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("case", ["inside", "after", "eager backend"])
+def test_a_compiled_region_is_not_recomputed_from_an_updated_buffer(case):
+    def scenario(wrap):
+        layer, norm = Averaging(), nn.BatchNorm1d(4)
+        region = {
+            "inside": wrap(lambda h: layer(layer.update(h))),
+            "after": lambda h: layer.update(wrap(layer)(h)),
+            "eager backend": wrap(lambda h: layer(norm(h))),
+        }[case]
+        torch.compiler.reset()
+        backend = "eager" if case == "eager backend" else "aot_eager"
+        loss = torch.compile(lambda h: region(h).sum(), backend=backend, fullgraph=True)(leaf(3, 4))
+        return grads(loss, layer.linear.weight), layer.average, norm.state_dict()
+
+    with pytest.warns(UserWarning, match="inside torch.compile saves no memory"):
+        agrees(scenario)
+
+
+def test_libraries_see_the_modules_own_class():
+    class Registered(Block):
+        def __init_subclass__(cls):
+            raise AssertionError
+
+    block = Registered()
+    view = checkpoint(block)
+    assert type(view).__name__ == "Registered" and type(view).forward is Block.forward
+    assert {block: "its state"}[view] == "its state"
+    copy.copy(view).eval()
+    assert view.training

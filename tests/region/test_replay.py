@@ -1,7 +1,9 @@
 """A region's replay finds what its forward pass found, leaves no trace, and is verified."""
 
+import collections
 import contextlib
 import random
+import threading
 
 import numpy as np
 import pytest
@@ -10,7 +12,14 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint as torch_checkpoint
 
-from checkpointing import CheckpointError, checkpoint, is_recomputing, scan, surrogate_loss
+from checkpointing import (
+    CheckpointError,
+    checkpoint,
+    gradient_checkpointing,
+    is_recomputing,
+    scan,
+    surrogate_loss,
+)
 from tests.oracle import grads, leaf, plain_scan, rotation
 from tests.region.cases import agrees
 
@@ -208,3 +217,41 @@ def test_an_error_in_a_replay_says_so_and_disturbs_nothing():
         out.sum().backward()
     assert "ran its function again" in failure.value.__notes__[0] and not is_recomputing()
     assert all(map(torch.equal, before, (torch.get_rng_state(), norm.running_mean)))
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_weights_that_are_frozen_or_thawed_before_backward(is_frozen):
+    def scenario(wrap):
+        layer, x = nn.Linear(4, 4).requires_grad_(not is_frozen), leaf(4)
+        loss = wrap(lambda h: layer(h.sin()).sin())(x).sum()
+        layer.requires_grad_(is_frozen)
+        return grads(loss, x), layer.weight.requires_grad
+
+    agrees(scenario)
+
+
+def test_a_backward_inside_adds_to_a_gradient_once():
+    def scenario(wrap):
+        probe, x = nn.Sequential(nn.Linear(4, 1)), leaf(4)
+        fn = lambda h: probe(h.detach()).sum().backward() or h.sin().sin()
+        return grads(wrap(fn)(x).sum(), x, *probe.parameters())
+
+    agrees(scenario)
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("way", ["region", "loop"])
+def test_what_another_thread_adds_to_a_gradient_stays(way):
+    w, x = leaf(4), leaf(4)
+
+    def fn(h):
+        h = (h.sin() * w).sin()
+        thread = threading.Thread(target=pending.pop().backward)
+        thread.start()
+        thread.join()
+        return h
+
+    pending = collections.deque([w.sum(), w.sum()] * 200)
+    out = checkpoint(fn)(x) if way == "region" else gradient_checkpointing(x, fn, 1)
+    torch.autograd.grad(out.sum(), x)
+    assert w.grad.tolist() == [2] * 4
