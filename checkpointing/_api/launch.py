@@ -10,6 +10,7 @@ import torch
 from .._loop.axis import Axis
 from .._loop.block import Block
 from .._loop.forward import ForwardPass
+from .._loop.last_terms import LastTerms
 from .._loop.loop import Loop, Settings
 from .._loop.node import LoopNode
 from .._loop.planner import Planner
@@ -84,7 +85,9 @@ def launch(
         planner = _SizedByTheBlock(loop.known_length)
     else:
         planner = Planner(_schedule(settings, loop.known_length, keep_last))
-    return run(loop, init, planner, node)
+    last_terms = LastTerms(loop.block.step_fn)
+    loop.block.step_fn = last_terms.step
+    return last_terms.attach(*run(loop, init, planner, node))
 
 
 class _SizedByTheBlock(Planner):

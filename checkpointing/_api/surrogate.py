@@ -27,8 +27,10 @@ def surrogate_loss(
     """Returns `state`, with gradients as if `weight * loss_fn(state)` were added to the loss.
 
     That holds for the weights that `loss_fn` captures too. The term is added by each backward
-    that passes through the returned state, so go on with the result. Under a `GradScaler`, give
-    `weight=scaler.scale(torch.ones((), device=device))`. Without grad, `loss_fn` is not called.
+    that passes through the returned state, so go on with the result. If the last step of a loop
+    returns that as its state, a backward through the loop's `ys` adds the term too. Under a
+    `GradScaler`, give `weight=scaler.scale(torch.ones((), device=device))`. Without grad, `loss_fn`
+    is not called.
     """
     require_callable(loss_fn, "loss_fn")
     if not (
@@ -71,7 +73,7 @@ class SurrogateLoss(Function):
         for index, tensor in enumerate(tensors):
             if not isinstance(tensor, Tensor):
                 raise TypeError(f"tensors[{index}] must be a tensor, not {type(tensor).__name__}")
-        join_scope(ctx)
+        join_scope(ctx, first_carrier=0)
         ctx.loss_fn = loss_fn
         # A counter is copied, so that the body can go on to update it in place.
         ctx.save_for_backward(*(t if t.requires_grad or t.dim() else t.clone() for t in tensors))

@@ -22,9 +22,10 @@ from .._loop.gradients import Cotangents, Wanted
 from .._loop.graph_walk import GraphWalker
 from .._loop.proxies import detached_proxy
 from .._loop.result import ForwardResult
-from .._loop.scope import StepLog, SurrogateSwitch
+from .._loop.scope import StepLog
 from .._loop.segment import Steps
 from .._loop.targets import UnexpectedCaptures
+from .._loop.terms import Gate, LoopTerms
 from .._loop.unused_inputs import spare_hooks
 from .._restore.state import Snapshot
 from .._schedules import Uniform
@@ -41,27 +42,34 @@ _HOOKS = (
 )
 
 
-def differentiable_backward(
-    result: ForwardResult, cotangents: Cotangents, wanted: Wanted, token: Tensor
+def chained_backward(
+    result: ForwardResult, cotangents: Cotangents, wanted: Wanted, terms: LoopTerms
 ) -> list[Tensor | None]:
-    """Like `BackwardPass.run`, but the gradients have a graph. `token` is the node's own."""
-    if result.loop.settings.memory_budget is not None:
+    """Like `BackwardPass.run`. In grad mode, the gradients have a graph."""
+    create_graph = torch.is_grad_enabled()
+    if create_graph and result.loop.settings.memory_budget is not None:
         warn(
             "memory_budget does not bound a backward with create_graph=True, which holds about "
             "4*sqrt(T) states and the graph of sqrt(T) steps."
         )
-    switch = SurrogateSwitch()
-    inputs, roots = _chain(result, cotangents, switch)
-    grads = gradients(roots, inputs, wanted.flags, create_graph=True)
-    # The plain loop adds a surrogate loss once in each backward that passes it. From now on the
-    # chain never adds it, so the next backward is led through the loop's node, which does.
-    switch.has_added = True
-    is_tied = [result.has_surrogate and g is not None and g.requires_grad for g in grads]
-    return [_Tie.apply(grad, token) if tie else grad for grad, tie in zip(grads, is_tied)]
+    terms.may_repeat, chain = True, _Chain(terms)
+    with torch.inference_mode(False), torch.enable_grad(), terms.as_one_backward():
+        inputs, roots = _build(result, cotangents, chain)
+        grads = gradients(roots, inputs, wanted.flags, create_graph=create_graph)
+    chain.is_reversed = True
+    return grads
 
 
-def _chain(
-    result: ForwardResult, cotangents: Cotangents, switch: SurrogateSwitch
+@dataclass
+class _Chain:
+    """What the links of one chain share."""
+
+    terms: LoopTerms
+    is_reversed: bool = False  # Whether its first backward is over.
+
+
+def _build(
+    result: ForwardResult, cotangents: Cotangents, chain: _Chain
 ) -> tuple[list[Tensor], list[tuple[Tensor, Tensor]]]:
     """Returns an alias of each input of the loop's node, and the results that have a cotangent."""
     loop, inputs, schedule = result.loop, result.inputs, result.schedule
@@ -86,7 +94,7 @@ def _chain(
             snapshot=snapshot,
             captured=list(inputs.captured.values()),
             result=result,
-            switch=switch,
+            chain=chain,
         )
         given = [*state, *(x[number] for x in windows), *captured]
         outputs: Any = _ChainCall(link, len(given), result.has_surrogate, link=link).attach(given)
@@ -112,20 +120,21 @@ class _Link(PureSteps):
     """One block of the chain. It returns the next state's tensors and then the `ys`."""
 
     result: ForwardResult
-    switch: SurrogateSwitch
+    chain: _Chain
+    gate: Gate = field(default_factory=Gate)
     # From its first run: the next state's structure, its number of tensors, its snapshot, the log.
     end: tuple[Structure, int, Snapshot, StepLog] | None = None
     has_hooks: bool = False
 
     def __call__(self, inputs: list[Tensor]) -> Results:
-        result, log = self.result, StepLog()
+        result, log = self.result, StepLog(gate=self.gate)
         result.check_inputs()
         ownership = Ownership.from_now(result.foreign_nodes)
         state, xs, proxies = self.split(inputs)
         walker = GraphWalker(result.walks(log), ownership) if self.end is None else None
         with self.rewound():
             with (
-                self.replay.modes(proxies, log, result.foreign_nodes, (self.switch,)) as mode,
+                self.replay.modes(proxies, log, result.foreign_nodes) as mode,
                 self.loop.block.walked_by(walker),
             ):
                 after, ys, _, saw_hook = self.run(state, xs, mode)
@@ -182,16 +191,18 @@ class _ChainCall(Call):
 
     def _pull_back(self, wanted: Sequence[bool]) -> PullBack:
         link, create_graph = self.link, torch.is_grad_enabled()
-        if (is_muted := link.switch.has_added) and link.has_hooks:
+        is_first = not link.chain.is_reversed
+        if link.has_hooks and not is_first:
             raise CheckpointError(_HOOKS)
+        decision = link.chain.terms.decision(link.steps.start)
 
         def pull_back(inputs: list[Tensor], cotangents: Results) -> Results:
             ownership = Ownership.from_now(link.result.foreign_nodes)
             roots = roots_of(self.fn(inputs), cotangents)
-            if not is_muted:  # The first backward makes sure that the link has no other inputs.
+            if is_first:  # The first backward makes sure that the link has no other inputs.
                 exits = ownership.walk(edges_of(t for t, _ in roots))[1]
                 link.unexpected.note(set(exits).difference(edges_of(inputs)))
-            with link.switch.set_to(is_muted):
+            with link.gate.deciding(decision):
                 return gradients(roots, inputs, wanted, create_graph=create_graph)
 
         return pull_back
@@ -218,15 +229,3 @@ class _Alias(Function):
         if grads[0] is None:
             spare_hooks([ctx.history()], ())
         return grads[0], None
-
-
-class _Tie(Function):
-    """Makes `tensor` depend on `token`, so that a backward through it reaches the loop's node."""
-
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, token: Tensor) -> Tensor:
-        return tensor.detach()
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor]:
-        return grads[0], torch.zeros((), device="cpu")

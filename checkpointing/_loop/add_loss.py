@@ -9,13 +9,15 @@ from torch.autograd import Function
 
 from . import scope
 
+count = 0  # This changes with each surrogate loss, so a loop sees cheaply that a step has none.
+
 
 class AddLoss(Function):
     """Passes `tensors` through, and in backward sends a cotangent of one into `loss`."""
 
     @staticmethod
     def forward(ctx: Any, loss: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
-        join_scope(ctx)
+        join_scope(ctx, first_carrier=1)
         ctx.cotangent = torch.ones_like(loss)
         return tuple(tensor.detach() for tensor in tensors)
 
@@ -35,7 +37,7 @@ class AddLossUnderTransforms(Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Any) -> None:
-        join_scope(ctx)
+        join_scope(ctx, first_carrier=1)
         ctx.save_for_backward(inputs[0])
         ctx.save_for_forward(inputs[0])
 
@@ -48,15 +50,16 @@ class AddLossUnderTransforms(Function):
         return tuple(None if tangent is None else tangent.clone() for tangent in tangents)
 
 
-def join_scope(ctx: Any) -> None:
-    """Tells the running loop of a surrogate loss, and lets the loop mute it later."""
+def join_scope(ctx: Any, *, first_carrier: int) -> None:
+    """Tells the running loop of a surrogate loss. The state starts at that edge of its node."""
+    global count
+    count += 1
     ctx.set_materialize_grads(False)
-    ctx.switches = scope.current().switches
+    ctx.term, ctx.first_carrier = scope.next_term(), first_carrier
     if (log := scope.current().log) is not None:
         log.has_surrogate = True
 
 
 def adds(ctx: Any, grads: Sequence[Tensor | None]) -> bool:
     """Whether a backward that is given `grads` adds the loss."""
-    muted = any(switch.muted for switch in ctx.switches)
-    return not muted and any(grad is not None for grad in grads)
+    return any(grad is not None for grad in grads) and (ctx.term is None or ctx.term.is_due())

@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
+from .terms import Gate, Term
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 # The code of our own functions that a compiled body must not call, with the reason to give and
@@ -36,6 +38,8 @@ class StepLog:
     has_surrogate: bool = False
     losses: list[Tensor] = field(default_factory=list)
     inner_shapes: list[int | None] = field(default_factory=list)
+    gate: Gate | None = None  # The steps have one if they are replayed for a higher derivative.
+    term_count: int = 0
 
     def take(self) -> list[Tensor]:
         """Returns the losses so far, and forgets them and any shapes that nobody took."""
@@ -47,29 +51,12 @@ class StepLog:
         return shapes
 
 
-@dataclass
-class SurrogateSwitch:
-    """While it is muted, the surrogate losses that were made under it add no gradient."""
-
-    muted: bool = False
-    has_added: bool = False  # Whether the one backward that adds them is over.
-
-    @contextlib.contextmanager
-    def set_to(self, muted: bool) -> Iterator[None]:
-        before, self.muted = self.muted, muted
-        try:
-            yield
-        finally:
-            self.muted = before
-
-
 @dataclass(frozen=True)
 class Scope:
     """What the innermost running loop of this thread tells the code in its body."""
 
     recomputing: bool = False
     log: StepLog | None = None
-    switches: tuple[SurrogateSwitch, ...] = ()
     proxies: Mapping[int, Tensor] = field(default_factory=dict)  # Keyed by the original's id.
     # The nodes of captured tensors, while a replay runs on another thread than made them.
     foreign: Collection[Any] = ()
@@ -84,6 +71,14 @@ _thread = _Thread()
 
 def current() -> Scope:
     return _thread.scope
+
+
+def next_term() -> Term | None:
+    """Numbers a surrogate loss of the running steps, or an inner loop, if they have a gate."""
+    if (log := _thread.scope.log) is None or log.gate is None:
+        return None
+    log.term_count += 1
+    return Term(log.gate, log.term_count)
 
 
 def with_proxies(tensors: Iterable[Tensor]) -> list[Tensor]:
