@@ -40,8 +40,12 @@ class Policy(Protocol):
 
     # These are called before an operator runs.
 
-    def on_due(self, context: int) -> None:
-        """The block may end, by a threshold in the `Counts`. `context` identifies the place."""
+    def on_due(self, context: int, in_use: int) -> None:
+        """The block may end, by a threshold in the `Counts`. `context` identifies the place.
+
+        A cut would store about `in_use` bytes or more. That is the size of the latest results, or
+        of the largest argument that the block has made.
+        """
 
     def make_room(self, incoming: int) -> None:
         """The operator is expected to allocate that many bytes, and so to exceed `due_bytes`."""
@@ -86,8 +90,11 @@ class Policy(Protocol):
     def why_not_read(self, tensor: Tensor, result_bytes: int) -> str | None:
         """Without grad, an operator is the first to read a tensor that cannot be computed."""
 
-    def why_not_gathered(self, count: int) -> str | None:
-        """The operator joins tensors, of which that many are from before the latest cut."""
+    def why_not_gathered(self, old: int, again: int) -> str | None:
+        """The operator joins tensors, of which `again` have been joined before.
+
+        Of the others, `old` have not been used since the latest cut.
+        """
 
     def snapshot(self, tensor: Tensor) -> Tensor | None:
         """What to record in place of a tensor that NumPy may share. None trusts it from now on."""

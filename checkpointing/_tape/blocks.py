@@ -52,7 +52,7 @@ class Blocks:
         self._state_in_block += nbytes * is_state
         self.counts.due_total -= nbytes
 
-    def wants_cut(self, context: int, history: History) -> bool:
+    def wants_cut(self, context: int, in_use: int, history: History) -> bool:
         if self.counts.operators >= self.due_position:
             return True
         if (slack := self._stage()[0]) is None:
@@ -60,7 +60,12 @@ class Blocks:
         finder = self.finder
         if not finder.knows(context):
             finder.learn(history, self.counts.operators - self.cuts[-1].position)
-        return slack == math.inf or not finder.knows(context) or finder.is_cheap(context, slack)
+        if slack < math.inf and finder.knows(context):
+            return finder.is_cheap(context, slack)
+        # Where tensors grow from step to step, no place is known and one tensor may fill a block.
+        # The cut still waits for a place where none much larger than a state is in use.
+        most = _PATIENCE * max(self.due_bytes, self.counts.largest)
+        return in_use <= 2 * self.state_bytes or self._size() > most
 
     def set_thresholds(self) -> None:
         """Tells the recorder when the block may end."""
@@ -216,7 +221,7 @@ class EveryFewOperators(Blocks):
         self._operators = block_size
         self.due_position, self.due_bytes = block_size, sys.maxsize
 
-    def wants_cut(self, context: int, history: History) -> bool:
+    def wants_cut(self, context: int, in_use: int, history: History) -> bool:
         return self.counts.operators >= self.due_position
 
     def thin(self) -> None:

@@ -80,9 +80,10 @@ class Tape:
     def attach(self, recorder: "Recorder") -> None:
         self._recorder = self._room.recorder = self._restorer.recorder = weakref.proxy(recorder)
 
-    def on_due(self, context: int) -> None:
+    def on_due(self, context: int, in_use: int) -> None:
         with self._lock, without_function_modes(), without_dispatch_modes():
-            if self._counts.has_emptied or self._blocks.wants_cut(context, self._recorder.history):
+            history = self._recorder.history
+            if self._counts.has_emptied or self._blocks.wants_cut(context, in_use, history):
                 self._cut(context)
             self._blocks.set_thresholds()
 
@@ -171,9 +172,13 @@ class Tape:
             is_larger = tensor.nbytes > max(SMALL, 2 * result_bytes)
             return reasons.SMALLER if is_larger and not is_weight(tensor) else None
 
-    def why_not_gathered(self, count: int) -> str | None:
-        """The result is no larger than the results that were collected for it, and is one value."""
-        return reasons.GATHERED if count > _MANY_RESULTS else None
+    def why_not_gathered(self, old: int, again: int) -> str | None:
+        """The result is no larger than the results that were collected for it, and is one value.
+
+        But results that are joined again and again, as in a DenseNet, are smaller than all that is
+        made of them. They are stored once, like any other state.
+        """
+        return reasons.GATHERED if old > max(_MANY_RESULTS, again) else None
 
     def snapshot(self, tensor: Tensor) -> Tensor | None:
         with without_function_modes(), without_dispatch_modes():

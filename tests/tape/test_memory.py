@@ -10,6 +10,7 @@ import torch
 from checkpointing import CheckpointError, rematerialize
 from tests.fixtures import no_cycle_collector
 from tests.oracle import assert_same, leaf, rotation, seeded
+from tests.tape.stacks import assert_matches
 
 __all__ = ["no_cycle_collector"]
 
@@ -226,3 +227,16 @@ def test_a_vectorised_jacobian_through_dropout():
         return torch.autograd.functional.jacobian(run, leaf(4), vectorize=True)
 
     assert_same(seeded(scenario, 3), seeded(scenario, 0))
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("reach", [None, 16])
+def test_results_that_are_joined_again_and_again_are_stored_once(reach):
+    """Each layer reads all the earlier results, as in a DenseNet, or the latest of them."""
+
+    def layer(maps, weight):
+        joined = torch.stack(maps[-reach:] if reach else maps)
+        return [*maps, maps[-1] + torch.sin(joined.square().mean(0) @ weight)]
+
+    report = assert_matches(layer, share=0.4, wrap=lambda h: [h], unwrap=lambda maps: maps[-1])
+    assert "stacks of results" not in str(report)

@@ -34,7 +34,9 @@ void Recorder::account_for(OpenCall& call, const TensorArguments& tensors) {
     made += call.op->gathers ? static_cast<int64_t>(tensor.nbytes()) : nbytes;
     if (const int64_t since = std::exchange(memory.gradient_since, position); since >= 0) {
       earliest = std::min(earliest, since);
-      gradients_.add_wait(since, position, call.op->gathers ? 0 : nbytes);
+      // The views that several gathers give it are summed in memory of its own.
+      const bool is_a_view = call.op->gathers && (memory.gathers < 2 || tensor.is_view());
+      gradients_.add_wait(since, position, is_a_view ? 0 : nbytes);
       if (memory.is_input && tensor.is_view()) {  // Autograd does not add to a view in place.
         gradients_.add_sum(since, nbytes);
       }

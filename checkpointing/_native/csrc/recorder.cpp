@@ -72,7 +72,7 @@ void Recorder::begin(OpenCall& call, c10::ArrayRef<c10::IValue> arguments,
       if (counts_->running_total >= counts_->due_total ||
           counts_->operators >= counts_->due_position || counts_->has_emptied ||
           (!counts_->due_contexts.empty() && counts_->due_contexts.contains(context_of(op)))) {
-        call_method(policy_, "on_due", context_of(op));
+        call_method(policy_, "on_due", context_of(op), bytes_in_use(tensors));
       }
     }
     if (py::object why = why_not_recorded(op, arguments, tensors)) {
@@ -166,13 +166,21 @@ py::object Recorder::why_not_recorded(const Operator& op, c10::ArrayRef<c10::IVa
     }
   }
   if (op.gathers && tensors.size() > 1) {
-    const auto is_old = [&](const TensorArgument& argument) {
-      const Memory* memory = storages_.find(argument.tensor.storage());
-      const auto value = memory ? memory->value.lock() : c10::intrusive_ptr<Value>();
-      return memory && !memory->is_input && (!value || value->last_read < cut_position_);
-    };
-    if (const auto count = std::ranges::count_if(tensors, is_old); count > 1) {
-      if (py::object why = null_if_none(call_method(policy_, "why_not_gathered", count))) {
+    std::vector<Memory*> made;
+    int64_t old = 0, again = 0;
+    for (const TensorArgument& argument : tensors) {
+      if (Memory* memory = storages_.find(argument.tensor.storage()); memory && !memory->is_input) {
+        const auto value = memory->value.lock();
+        again += memory->gathers > 0;
+        old += memory->gathers == 0 && (!value || value->last_read < cut_position_);
+        made.push_back(memory);
+      }
+    }
+    for (Memory* memory : made) {
+      ++memory->gathers;
+    }
+    if (old > 1) {
+      if (py::object why = null_if_none(call_method(policy_, "why_not_gathered", old, again))) {
         return why;
       }
     }
@@ -464,6 +472,19 @@ void Recorder::note_result(OpenCall& call, const at::Tensor& tensor, int index) 
 }
 
 // A place in the program is recognised by the operators around it and the size of a result.
+int64_t Recorder::bytes_in_use(const TensorArguments& tensors) {
+  int64_t most = previous_bytes_;
+  for (const TensorArgument& argument : tensors) {
+    const Memory* memory =
+        is_plain(argument.tensor) ? storages_.find(argument.tensor.storage()) : nullptr;
+    const auto value = memory ? memory->value.lock() : c10::intrusive_ptr<Value>();
+    if (value && value->position() >= cut_position_) {
+      most = std::max(most, value->nbytes);
+    }
+  }
+  return most;
+}
+
 int64_t Recorder::context_of(const Operator& op) const {
   return static_cast<int64_t>(c10::get_hash(&op, previous_op_, previous_bytes_));
 }

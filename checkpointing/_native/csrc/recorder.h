@@ -95,6 +95,7 @@ class Recorder final : public c10::intrusive_ptr_target {
   void raise_deferred();
   static int raise_interrupt(void* recorder);
   int64_t context_of(const Operator& op) const;
+  int64_t bytes_in_use(const TensorArguments& tensors);  // See `Policy.on_due`.
   void note_streams(c10::ArrayRef<c10::IValue> arguments, const TensorArguments& tensors);
   void find_targets(OpenCall& call, const TensorArguments& tensors);
   py::object why_not_recorded(const Operator& op, c10::ArrayRef<c10::IValue> arguments,

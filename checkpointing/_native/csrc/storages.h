@@ -37,6 +37,7 @@ struct Memory : SmallObject {
   int64_t last_whole_use = -1;  // The latest operation that made it or used a large part of it.
   int64_t last_partial_write = -1;
   int partial_writes = 0;  // The writes to small parts of it since its last whole use.
+  int gathers = 0;         // The times that an operator has joined it to other tensors.
   bool is_buffer = false;  // Such writes are not recorded, and small parts are copied when read.
   bool is_input = false;
   bool is_read = false;           // An operator has read it without grad.

@@ -106,7 +106,9 @@ class Accountant:
             since, memory.gradient_since = memory.gradient_since, position
             if since >= 0:
                 earliest = min(earliest, since)
-                self.gradients.add_wait(since, position, 0 if operator.gathers else nbytes)
+                # The views that several gathers give it are summed in memory of its own.
+                is_a_view = operator.gathers and (memory.gathers < 2 or is_view(tensor))
+                self.gradients.add_wait(since, position, 0 if is_a_view else nbytes)
                 if memory.is_input and is_view(tensor):  # Autograd does not add to a view in place.
                     self.gradients.add_sum(since, nbytes)
         if operator.gathers:  # Each input gets a view of one gradient, which waits for the last.

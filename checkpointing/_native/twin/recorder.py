@@ -173,7 +173,7 @@ class Observer(DispatchMode):
         if (
             is_due or counts.has_emptied or context in counts.due_contexts
         ) and self.why_paused is None:
-            self._policy.on_due(context)
+            self._policy.on_due(context, self._bytes_in_use(tensors))
         why = self._why_not_recorded(operator, arguments, tensors)
         # Compiled code allocates its buffers unseen, and they must not pass for inputs.
         for one in tensors if why == self._policy.COMPILED else ():
@@ -183,6 +183,12 @@ class Observer(DispatchMode):
         is_plain = operator.names and all(storage_behind(t.tensor) is not None for t in tensors)
         account = self._accountant.open(operator, arguments, tensors) if is_plain else None
         return why or self._record(operator, arguments, tensors, context), account
+
+    def _bytes_in_use(self, tensors: list[Argument]) -> int:
+        storages = filter(None, (storage_behind(one.tensor) for one in tensors))
+        values = [memory.value() for memory in map(self._storages.find, storages) if memory]
+        made = [value.nbytes for value in values if value and value.position >= self._cut_position]
+        return max([self._previous[1], *made])
 
     def _why_not_recorded(
         self, operator: Operator, arguments: list[Any], tensors: list[Argument]
@@ -202,8 +208,7 @@ class Observer(DispatchMode):
                 results = self._accountant.result_bytes(operator, arguments, tensors)
                 if why := policy.why_not_read(one.tensor, results):
                     return why
-        old = sum(self._is_old(one.tensor) for one in tensors) if operator.gathers else 0
-        if old > 1 and (why := policy.why_not_gathered(old)):
+        if operator.gathers and len(tensors) > 1 and (why := self._why_not_gathered(tensors)):
             return why
         for target in (one for one in tensors if one.access is Access.UPDATE):
             tensor, storage = target.tensor, target.tensor.untyped_storage()
@@ -247,11 +252,14 @@ class Observer(DispatchMode):
             memory.is_buffer = self._policy.is_buffer(memory.partial_writes, is_long_unused)
         return memory.is_buffer and memory.last_partial_write >= earlier
 
-    def _is_old(self, tensor: Tensor) -> bool:
-        """Whether the region has made it, and has not used it since the latest cut."""
-        if (memory := self._storages.find(tensor.untyped_storage())) is None or memory.is_input:
-            return False
-        return (value := memory.value()) is None or value.last_read < self._cut_position
+    def _why_not_gathered(self, tensors: list[Argument]) -> str | None:
+        found = (self._storages.find(one.tensor.untyped_storage()) for one in tensors)
+        made = [memory for memory in found if memory is not None and not memory.is_input]
+        values = [memory.value() for memory in made if not memory.gathers]
+        old = sum(value is None or value.last_read < self._cut_position for value in values)
+        for memory in made:
+            memory.gathers += 1
+        return self._policy.why_not_gathered(old, len(made) - len(values)) if old > 1 else None
 
     def _record(
         self, operator: Operator, arguments: list[Any], tensors: list[Argument], context: int

@@ -30,6 +30,7 @@ class Memory:
         )
         self.is_input = False
         self.is_read = False  # An operator has read it without grad.
+        self.gathers = 0  # The times that an operator has joined it to other tensors.
         self.is_from_function = (
             False  # A custom Function has made it, whose node is yet to be seen.
         )
