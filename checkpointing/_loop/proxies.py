@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .._torch.patches import rewriting_function_arguments
+from .._torch.script import rewriting_script_calls
 
 
 class ProxyMode(TorchFunctionMode):
@@ -49,7 +50,7 @@ class ProxyMode(TorchFunctionMode):
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        with self, rewriting_function_arguments(self.swap):
+        with self, rewriting_function_arguments(self.swap), rewriting_script_calls(self._table):
             yield
 
 
