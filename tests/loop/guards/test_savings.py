@@ -1,6 +1,7 @@
 """A loop that saves no memory says so, and a message names the place."""
 
 import copy
+import types
 import warnings
 import weakref
 
@@ -43,6 +44,36 @@ def test_under_a_budget_such_a_log_is_refused():
     body = lambda h: log.append((h := torch.sin(h @ w)).sum()) or h
     with pytest.raises(CheckpointError, match=r"cannot be held.* log"):
         gradient_checkpointing(leaf(64, 64), body, 400, memory_budget="2 MiB")
+
+
+def descending(holder, x):
+    """A body that leaves the fast weights on `holder`, so that no result depends on them."""
+
+    def body(count):
+        (slope,) = torch.autograd.grad((x @ holder.w).sin().sum(), holder.w, create_graph=True)
+        holder.w = holder.w - 0.1 * slope
+        return count + 1
+
+    return body
+
+
+@pytest.mark.parametrize("steps", [20, 400])
+def test_fast_weights_on_an_object_are_named_once(steps):
+    holder = types.SimpleNamespace(w=rotation())
+    with pytest.warns(UserWarning, match=r"kept alive by holder\.w.* Carry the weights") as caught:
+        gradient_checkpointing(0, descending(holder, torch.randn(8, 4)), steps)
+    assert len(caught) == 1
+
+
+def test_layers_that_each_keep_a_computed_weight_are_no_cause_for_a_warning():
+    def step(h, layer):
+        layer.scaled = 2 * layer.weight
+        return torch.sin(h @ layer.scaled), None
+
+    layers = nn.ModuleList(nn.Linear(4, 4) for _ in range(20))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        scan(lambda h, n: step(h, layers[n]), leaf(4), range(20))
 
 
 def test_the_last_result_in_an_attribute_is_no_cause_for_a_warning():
