@@ -57,7 +57,7 @@ def chained_backward(
         inputs, roots = _build(result, cotangents, chain)
         grads = gradients(roots, inputs, wanted.flags, create_graph=create_graph)
     chain.is_reversed = True
-    return grads
+    return list(grads)
 
 
 @dataclass
