@@ -39,6 +39,7 @@ class Blocks:
         self.barrier = 0  # No replay reaches back across this position.
         self._needed_in_block = 0  # The bytes of the states and the inputs that it has read first.
         self._state_in_block = 0
+        self._largest_before = 0  # The largest storage that was saved before the latest cut.
         self._latest_states: collections.deque[int] = collections.deque(maxlen=4)
         self._count = self._count_when_thinned = 0  # These are numbers of cuts ever made.
 
@@ -63,9 +64,10 @@ class Blocks:
         if slack < math.inf and finder.knows(context):
             return finder.is_cheap(context, slack)
         # Where tensors grow from step to step, no place is known and one tensor may fill a block.
-        # The cut still waits for a place where none much larger than a state is in use.
-        most = _PATIENCE * max(self.due_bytes, self.counts.largest)
-        return in_use <= 2 * self.state_bytes or self._size() > most
+        # The cut still waits for the end of one that is far larger than a state, unless it is
+        # unlike those of the earlier blocks, as the logits are.
+        is_dear = 2 * self.state_bytes < in_use <= 4 * self._largest_before
+        return not is_dear or self._size() > _PATIENCE * max(self.due_bytes, in_use)
 
     def set_thresholds(self) -> None:
         """Tells the recorder when the block may end."""
@@ -82,6 +84,7 @@ class Blocks:
         self.cuts.append(Cut(self.counts.operators, self.counts.running_total))
         self._latest_states.append(self._state_in_block)
         self._needed_in_block = self._state_in_block = 0
+        self._largest_before = self.counts.largest
         self._count += 1
         if is_fresh:
             del self.cuts[:-1]

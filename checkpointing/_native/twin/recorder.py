@@ -63,7 +63,7 @@ class Observer(DispatchMode):
         self._contexts: list[int] = []
         self._changes = [0]
         self._autocast: modes.AutocastState = []  # What the latest operator's kernel runs under.
-        self._previous = (0, 0)  # The latest operator, and the size of its results.
+        self._previous = (0, 0)  # The latest operator, and its recorded results' size.
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -398,7 +398,7 @@ class Observer(DispatchMode):
             value.is_workspace = index > 0 and (operator.has_workspace or has_gaps)
             workspace += value.nbytes * value.is_workspace
             memory.version = version(result)
-        self._previous = id(operator), nbytes
+        self._previous = id(operator), 0 if isinstance(outcome, str) else nbytes
         if isinstance(outcome, Operation) and outcome.repeat:
             first = results[0] if results and isinstance(results[0], Tensor) else None
             outcome.repeat = self._policy.after_call(outcome.repeat, first)
