@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from .._derivatives.higher_order import differentiable_backward
+from .._derivatives.higher_order import chained_backward
 from .._errors import CheckpointError
 from .._torch.graph import is_wanted, retains_graph
 from .backward import BackwardPass
@@ -16,6 +16,8 @@ from .boundary.entry import anchor
 from .gradients import Cotangents, Wanted
 from .guards.in_place import OverlappingResults
 from .result import ForwardResult
+from .scope import next_term
+from .terms import LoopTerms
 from .unused_inputs import spare_hooks
 
 
@@ -29,7 +31,7 @@ class LoopNode(Function):
     @classmethod
     def attach(cls, result: ForwardResult, values: list[Tensor]) -> Sequence[Tensor]:
         # This skips `cls.apply`, to which the public subclasses give signatures of their own.
-        _, *outputs = super().apply(result, values, *(result.inputs.tensors() or [anchor()]))
+        outputs = super().apply(result, values, *(result.inputs.tensors() or [anchor()]))
         if outputs[0].grad_fn is not None:
             outputs[0].grad_fn.overlaps = OverlappingResults(outputs)
         return outputs
@@ -42,11 +44,8 @@ class LoopNode(Function):
         # A tensor that is captured and carried too may be one input, or two.
         ctx.inputs_vary = True
         ctx.set_materialize_grads(False)
-        # The token is an extra output. Gradients with a graph depend on it, so a second backward
-        # reaches this node and adds the surrogate losses. See `differentiable_backward`.
-        token = torch.zeros((), device="cpu")
-        ctx.save_for_backward(token)
-        return token, *(value.detach() for value in values)
+        ctx.terms = LoopTerms(next_term() if result.has_surrogate else None)
+        return tuple(value.detach() for value in values)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -56,7 +55,7 @@ class LoopNode(Function):
                 "Trying to backward through the graph a second time: the first backward freed the "
                 "loop's stored states. Give it retain_graph=True."
             )
-        ctx.overlaps.check(ctx, grads[1:])
+        ctx.overlaps.check(ctx, grads)
         nodes = [node for node, _ in ctx.next_functions]
         flags = list(map(is_wanted, nodes))
         # An enclosing region may replay the loop to rebuild its stored states, so that comes first.
@@ -81,24 +80,14 @@ class LoopNode(Function):
 def _differentiate(
     ctx: Any, result: ForwardResult, grads: Sequence[Tensor | None], flags: Sequence[bool]
 ) -> list[Tensor | None]:
-    token, *grads = grads
-    if token is not None:  # This backward must add the surrogate losses, even without cotangents.
-        grads = _or_zeros(grads, ctx.cotangent_specs)
     cotangents, wanted = Cotangents.of(result.outputs, grads), Wanted(result.inputs, flags)
     if not (cotangents.state or cotangents.ys):
         return wanted.arrange({}, {}, {})
     result.check_replayable()
-    if torch.is_grad_enabled():  # The caller gave `create_graph=True`.
-        ctx.cotangent_specs = [g if g is None else (g.shape, g.dtype, g.device) for g in grads]
-        input_grads = differentiable_backward(result, cotangents, wanted, *ctx.saved_tensors)
+    # Grad mode means that the caller gave `create_graph=True`.
+    if torch.is_grad_enabled() or (result.has_surrogate and ctx.terms.may_repeat):
+        input_grads = chained_backward(result, cotangents, wanted, ctx.terms)
     else:
         with torch.inference_mode(False), torch.no_grad():  # A replay has to build a graph.
             input_grads = BackwardPass(result, cotangents, wanted).run()
     return input_grads
-
-
-def _or_zeros(grads: Sequence[Tensor | None], specs: Sequence[Any]) -> list[Tensor | None]:
-    return [
-        torch.zeros(spec[0], dtype=spec[1], device=spec[2]) if grad is None and spec else grad
-        for grad, spec in zip(grads, specs)
-    ]

@@ -49,7 +49,6 @@ class Replay:
         proxies: Mapping[int, Tensor],
         log: scope.StepLog,
         foreign: Collection[Node],
-        switches: tuple[scope.SurrogateSwitch, ...] = (),
     ) -> Iterator[ProxyMode]:
         """Enters the modes of the forward pass, and has the body use `proxies`."""
         if outer := self.outer_scope.proxies:
@@ -59,7 +58,6 @@ class Replay:
             self.outer_scope,
             recomputing=True,
             log=log,
-            switches=self.outer_scope.switches + switches,
             proxies=proxies,
             foreign=foreign,
         )
@@ -67,7 +65,7 @@ class Replay:
         with (
             running_steps(inner),
             self.state.replaying(),
-            mode.active() if proxies or switches else contextlib.nullcontext(),
+            mode.active() if proxies or log.gate else contextlib.nullcontext(),
         ):
             yield mode
 

@@ -19,6 +19,7 @@ from .bindings import Variables
 from .contexts import Contexts
 from .generators import GeneratorSaver, default_generators, generator_saver
 from .modules import ModuleSaver
+from .packages import package_savers
 from .savers import ContentsSaver, Saver, StateDictSaver
 from .tensors import TensorSaver
 
@@ -54,7 +55,7 @@ class Registry:
         variables = [v for v in found.variables if not is_later or isinstance(v.home, dict)]
         self.variables.add(variables, found.assigned)
         self.changes_gradients |= "grad" in found.names or "zero_grad" in found.names
-        savers: list[Saver] = []
+        savers: list[Saver] = [] if is_later else package_savers(found.items)
         for item in found.items:
             if isinstance(item, Tensor):
                 savers += self._tensor(item)

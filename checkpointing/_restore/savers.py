@@ -7,6 +7,7 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from .._errors import CheckpointError
 from .._tensors import nbytes
 from .._tree import flatten
 
@@ -63,7 +64,14 @@ class StateDictSaver(Saver):
         return self._nbytes
 
     def save(self, live: bool = False) -> Any:
-        saved = copy.deepcopy(self._owner.state_dict())
+        state = self._owner.state_dict()
+        if any(tensor.grad_fn is not None for tensor in flatten(state).tensors):
+            raise CheckpointError(
+                f"the state_dict of {type(self._owner).__name__} holds tensors with a graph, so a "
+                "replay cannot restore it. Carry that state_dict in the loop's state in place of "
+                "the object, and load it at the start of each step."
+            )
+        saved = copy.deepcopy(state)
         self._nbytes = nbytes(flatten(saved).tensors)
         return saved
 

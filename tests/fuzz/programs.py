@@ -114,11 +114,12 @@ def _force(world, a, b, c):
 
 def _penalty(world, a, b, c):
     loss = lambda state: torch.sin(state + c).sum()
-    return checkpointing.surrogate_loss(loss, a * 1, weight=0.1)
+    # A result that the last step returned itself would add a term that the plain loop loses.
+    return checkpointing.surrogate_loss(loss, a * 1, weight=0.1) * 1
 
 
 def _lazy_penalty(world, a, b, c):
-    return checkpointing.SurrogateLoss.apply(lambda state: state[0].cos().sum(), a * 1)[0]
+    return checkpointing.SurrogateLoss.apply(lambda state: state[0].cos().sum(), a * 1)[0] * 1
 
 
 def _nested(world, a, b, c):

@@ -13,7 +13,7 @@ from .captured import AllCaptured
 from .graphs import GraphReference
 from .in_place import SharedMemory, UnchangedContainers, UnchangedInputs
 from .inner_gradients import InnerGradients
-from .savings import LiveGraphs, StoredBytes
+from .savings import HeldWeights, LiveGraphs, StoredBytes
 from .values import ValueReference
 
 
@@ -46,7 +46,8 @@ def forward_guards(
         *kept.checks,
         kept.values,
         kept.graphs,
-        LiveGraphs(captures, planner.check_room),
+        live := LiveGraphs(captures, planner.check_room),
+        HeldWeights(loop.body, captures, live),
         # A budget holds whatever the states weigh.
         None if planner.measures else StoredBytes(checkpoints, replay.state, captures),
     ]
