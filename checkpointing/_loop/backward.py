@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,12 +13,18 @@ from torch.autograd.graph import GradientEdge
 from .._restore.state import Snapshot
 from .._schedules import Action, Advance, Free, Load, Progress, Record, Reverse, Store
 from .._tensors import blank_like, nbytes
-from .._torch.graph import Edge
+from .._torch.graph import Edge, edge_of, gradient_edge
+from .._torch.hook_tables import watching_retain_grad
+from .._torch.objects import version
 from .._tree import Nest, relocated
 from .block import BlockCall
-from .boundary.hooks import HookMover
-from .gradients import Cotangents, Wanted
+from .boundary.crossing import Crossing
+from .boundary.hooks import Hook, HookMover, TakenHooks
+from .boundary.leaves import RemadeLeaves
+from .boundary.retained import RetainedInReplays
+from .gradients import Cotangents, Sum, Wanted
 from .guards import Guard
+from .guards.in_place import updated_input
 from .guards.lists import replay_guards
 from .result import ForwardResult
 from .scope import StepLog
@@ -34,22 +40,43 @@ class BackwardPass:
     """Computes the gradients of one loop's inputs, without a graph of its own. It is used once.
 
     The cotangents of the state move from the end of the loop to its start, one recording at a time.
+    `hooks` are the caller's on the final state, by the index of the tensor. See `ResultHooks`.
     """
 
-    def __init__(self, result: ForwardResult, cotangents: Cotangents, wanted: Wanted) -> None:
+    def __init__(
+        self,
+        result: ForwardResult,
+        cotangents: Cotangents,
+        wanted: Wanted,
+        hooks: Mapping[int, list[Hook]] = {},
+    ) -> None:
         self._result, self._wanted = result, wanted
         self._state_grads, self._y_grads = cotangents
         self._places = result.outputs.places  # Those of the state that `_state_grads` belong to.
         self._x_grads: dict[int, Tensor] = {}
         self._targets = Targets(result, wanted.captured)
         tail, result.checkpoints.tail = result.checkpoints.tail, None
-        self._tail = tail if tail is not None and self._targets.can_use(tail) else None
-        self._state: Nest | None = None
+        self._retained = RetainedInReplays(result.retained)
+        needs_replay = hooks or self._retained.is_needed
+        self._tail = tail if tail and not needs_replay and self._targets.can_use(tail) else None
+        captures, proxies = result.captures, self._targets.proxies
+        self._remade = RemadeLeaves(captures.first_uses, captures.tensors, proxies)
+        self._remade_sums = {edge: Sum() for edge in wanted.captured if captures.first_uses}
+        # The initial tensors that have been updated since. Only their stored copies may be used.
+        self._outdated = {
+            key: tensor
+            for edge, tensor in captures.initial.items()
+            if version(tensor) != captures.versions[edge]
+            for key in (edge, edge_of(proxies.get(id(tensor), tensor)))
+        }
+        self._state: Crossing | None = None
         self._position = 0
         self._segment: Segment | None = None
         self._walks = result.walks(StepLog())
         self._exits: list[Edge] = []  # The edges that leave the steps recorded so far.
-        self._hooks = HookMover(result.tail_hooks if self._tail else None)
+        self._hooks = HookMover(
+            result.tail_hooks if self._tail else TakenHooks(dict(hooks), self._places)
+        )
         verifier = result.value_verifier(has_tail=self._tail is not None)
         self._advance_guards = replay_guards()
         self._record_guards = replay_guards(
@@ -58,6 +85,19 @@ class BackwardPass:
 
     def run(self) -> list[Tensor | None]:
         """Returns the gradients in the order of the node's inputs."""
+        try:
+            self._follow_schedule()
+        finally:
+            self._result.originals.containers.give_back()
+        for guard in self._record_guards:
+            guard.finish()
+        totals = self._targets.totals()
+        for edge, total in self._remade_sums.items():
+            total.add(totals[edge])
+            totals[edge] = total.result()
+        return self._wanted.arrange(self._state_grads, self._x_grads, totals)
+
+    def _follow_schedule(self) -> None:
         result, checkpoints = self._result, self._result.checkpoints
         recorded_from = self._tail.segment.start if self._tail else None
         progress = Progress(result.length, tuple(checkpoints), recorded_from)
@@ -67,8 +107,7 @@ class BackwardPass:
                     case Load(position):
                         self._load(position)
                     case Store(position):
-                        assert self._state is not None
-                        checkpoints.store(position, self._state, result.replay.state.save())
+                        self._store(position)
                     case Free(position):
                         checkpoints.free(position)
                     case Advance(stop):
@@ -81,19 +120,16 @@ class BackwardPass:
                         advance_bar(stop - start)
                         if not self._needs_steps_before(start):
                             break
-        for guard in self._record_guards:
-            guard.finish()
-        return self._wanted.arrange(self._state_grads, self._x_grads, self._targets.totals())
 
     def start_from(self, initial: Nest) -> None:
         """In place of `run`, the steps are only to be run again, by `state_at`."""
-        self._state = initial
+        self._state = Crossing(initial)
         self._result.replay.state.load(Snapshot())
 
     def state_at(self, position: int) -> Nest:
         self._advance(position)
         assert self._state is not None
-        return self._state
+        return self._state.nest
 
     def backpropagate(
         self, segment: Segment, roots: Roots, targets: list[GradientEdge]
@@ -127,14 +163,23 @@ class BackwardPass:
 
     def _load(self, position: int) -> None:
         self._state = None  # Free the old working state before the new one is allocated.
-        self._state, snapshot = self._result.checkpoints.load(position)
-        self._position = position
-        self._result.replay.state.load(snapshot)
+        result, self._position = self._result, position
+        copies, snapshot = result.checkpoints.load(position)
+        # A snapshot rewinds the tensors that steps write to, which would then seem unchanged.
+        result.replay.state.restore()
+        self._state = result.originals.resume(copies, result.checkpoints.identities_at(position))
+        result.replay.state.load(snapshot)
+
+    def _store(self, position: int) -> None:
+        assert self._state is not None
+        result, identities = self._result, self._result.originals.note(self._state)
+        result.checkpoints.store(position, self._state.nest, result.replay.state.save(), identities)
 
     def _advance(self, stop: int) -> None:
         assert self._state is not None
         block, guards = self._result.loop.block, self._advance_guards
-        size, room = nbytes(self._state.tensors), self._result.schedule.span
+        size, room = nbytes(self._state.nest.tensors), self._result.schedule.span
+        has_kernels = bool(self._result.loop.settings.compile) and block.static
         with self._modes():
             while self._position < stop:
                 segment = self._open(range(0), guards)
@@ -142,23 +187,36 @@ class BackwardPass:
                 self._report(segment, self._extend(segment, block.advance, end), guards)
                 for guard in guards:
                     guard.exit(segment)
-                self._state = segment.detached_state()
+                self._state = segment.leave(segment.crossing_directly(has_kernels=has_kernels))
                 del segment
 
     def _record(self, stop: int) -> None:
         block, guards = self._result.loop.block, self._record_guards
         if (segment := self._segment) is None:
             segment = self._segment = self._open(range(self._position, stop), guards)
+            self._add_leaf_entries(segment)
             self._hooks.enter(segment)
+        is_watched = self._retained.is_needed
         with (
             self._modes(),
             block.walked_by(segment.walker),
+            watching_retain_grad(self._retained.note) if is_watched else contextlib.nullcontext(),
         ):
             steps = self._extend(segment, block.record, stop)
         graph = segment.new_graph(walk=False)
         self._exits += [*graph.state_exits, *graph.y_exits]
+        self._remade.after_steps(graph.steps)
         self._report(segment, steps._replace(graph=graph), guards)
         self._hooks.after_steps(segment)
+
+    def _add_leaf_entries(self, segment: Segment) -> None:
+        """The gradient of a leaf that is no input of the node goes on to the earlier steps."""
+        captured = self._result.inputs.captured
+        with torch.enable_grad():
+            for (index, tensor), edge in zip(segment.direct.items(), segment.direct_edges):
+                if tensor.is_leaf and edge not in captured:
+                    segment.entries[index] = gradient_edge(tensor)
+        self._remade.enter(edge.node for edge in segment.entries.values())
 
     def _modes(self) -> contextlib.AbstractContextManager[Any]:
         return self._result.replay.modes(
@@ -192,9 +250,15 @@ class BackwardPass:
         self._result.replay.state.restore()
         for guard in self._record_guards:
             guard.exit(segment)
+        self._hooks.put(segment)
+        if segment.start > 0:
+            self._retained.connect(segment)
         self._hooks.exit(segment)
+        self._retained.connect(segment)
         with torch.enable_grad():
-            return segment.seal(self._targets.proxies)
+            recording = segment.seal(self._targets.proxies)
+        self._result.originals.containers.give_back()
+        return recording
 
     def _reverse(self) -> None:
         """Backpropagates through the recording, and adds what comes out to the gradients so far."""
@@ -208,11 +272,18 @@ class BackwardPass:
         }
         windows = [window for window in segment.x_windows if window.leaf in self._wanted.xs]
         if tail is None:
-            exits, self._exits = self._exits, []
+            own = {edge[:2] for edge in segment.entries.values()}
+            exits, self._exits = [edge for edge in self._exits if edge not in own], []
             if not (segment.is_walked and self._targets.knows(exits)):
                 # An unknown tensor matters only if a cotangent can reach it.
                 exits = segment.walk([edge[:2] for edge, _ in roots])[1]
-            captured = self._targets.among(exits)
+            for edge in self._outdated.keys() & exits:
+                raise updated_input(self._outdated[edge])
+            captured = self._targets.among(exits) + [
+                (GradientEdge(*edge), self._remade_sums[original])
+                for edge, original in self._remade.take()
+                if original in self._remade_sums
+            ]
         else:
             captured = self._targets.every()
         targets = [*entries.values(), *(w.edge for w in windows), *(t for t, _ in captured)]

@@ -13,6 +13,7 @@ from .._storage import Held, Tier, duplicate, open_tier
 from .._tensors import SMALL, is_plain, nbytes
 from .._torch.objects import storage_address, version
 from .._tree import Nest, Part, Structure
+from .boundary.originals import Identities
 from .segment import Recording
 
 
@@ -23,6 +24,7 @@ class _Checkpoint:
     kept: list[Tensor | None]  # An entry is None if the tier, the cache or a region has it.
     held: Held | None
     snapshot: Snapshot
+    identities: Identities
     # What an enclosing region has packed in place of entries of `kept`, by their indices.
     lent: dict[int, Any] = field(default_factory=dict)
 
@@ -68,7 +70,7 @@ class Checkpoints:
         """What the large tensors of the stored states take on their own devices."""
         return self._nbytes[0]
 
-    def store(self, position: int, state: Nest, snapshot: Snapshot) -> None:
+    def store(self, position: int, state: Nest, snapshot: Snapshot, identities: Identities) -> None:
         tensors = [tensor.detach() for tensor in state.tensors]
         # A large tensor that stays as it is would otherwise cross the bus with every state.
         stays = [not self.tier.offloads(t) or self._unchanged(t) is not None for t in tensors]
@@ -78,7 +80,7 @@ class Checkpoints:
         held = self.tier.put(leaving) if leaving and not is_cached else None
         flags = [tensor.requires_grad for tensor in state.tensors]
         self._at[position] = _Checkpoint(
-            self._sharing_arrays(state.structure), flags, kept, held, snapshot
+            self._sharing_arrays(state.structure), flags, kept, held, snapshot, identities
         )
         self._remember(tensors, kept)
         if is_cached:
@@ -93,6 +95,9 @@ class Checkpoints:
             if flag:
                 tensor.requires_grad_()
         return Nest(tensors, stored.structure, {}), stored.snapshot
+
+    def identities_at(self, position: int) -> Identities:
+        return self._at[position].identities
 
     def layout_at(self, position: int) -> tuple[Structure, list[bool]]:
         return self._at[position].structure, self._at[position].requires_grad
@@ -185,7 +190,7 @@ class Checkpoints:
     def _sharing_arrays(self, structure: Structure) -> Structure:
         """A NumPy array is stored as its bytes. Those of a constant array are kept only once."""
         parts, earlier, self._arrays = list(structure.parts), self._arrays, []
-        for index, (_, value, _) in enumerate(parts):
+        for index, (_, value, _, _) in enumerate(parts):
             if type(value) is bytes and len(value) > SMALL:
                 self._arrays.append(next((same for same in earlier if same == value), value))
                 parts[index] = Part("value", self._arrays[-1])

@@ -13,10 +13,12 @@ from .._restore.state import Snapshot
 from .._schedules import Advance, Free, Progress, Record, Schedule, Store
 from .._storage import open_tier
 from .._tensors import nbytes
+from .._torch.hook_tables import watching_retain_grad
 from .._torch.patches import watching_gradients
 from .._tree import Nest, flatten, keep_whole
 from . import scope
 from .block import BlockCall
+from .boundary.crossing import Crossing
 from .boundary.tracker import Boundaries
 from .checkpoints import Checkpoints
 from .gradients import NodeOutputs
@@ -59,7 +61,7 @@ class ForwardPass:
         )
         self._walks = Walks(self.boundaries.captures.foreign, scope.StepLog())
         self._walks.keeps_nodes = planner.measures
-        self._state: Nest | None = state
+        self._state: Crossing | None = self.boundaries.first
         self._segment: Segment | None = None
         self._position, self._ended = 0, False
 
@@ -68,11 +70,15 @@ class ForwardPass:
 
         A failure frees the stored states and rolls back the replay state.
         """
+        inner = dataclasses.replace(
+            scope.current(), log=self._walks.log, foreign=self._walks.foreign
+        )
         try:
             with (
-                running_steps(dataclasses.replace(scope.current(), log=self._walks.log)),
+                running_steps(inner),
                 self.replay.state.learning(),
                 watching_gradients(self._before_gradient),
+                watching_retain_grad(self.boundaries.retained.note),
                 self.loop.progress_bar("forward", self.loop.known_length) as advance_bar,
             ):
                 self._store()
@@ -81,9 +87,15 @@ class ForwardPass:
                 return self._finish()
         except BaseException:
             self._segment = None
+            self.boundaries.abandon()
             self.checkpoints.close(keep_start=False)
             self.replay.state.roll_back()
             raise
+
+    def hand_back(self, tensors: list[Tensor]) -> Any:
+        """The final state as the caller gets it, once `tensors` have their graph."""
+        assert self._state is not None
+        return self.boundaries.hand_back(self._state, tensors)
 
     def _follow(self, schedule: Schedule, advance_bar: Callable[[int], object]) -> bool:
         """Returns True at the end of the loop, and False if the planner replaces `schedule`."""
@@ -108,10 +120,11 @@ class ForwardPass:
         if self._segment is None or self._segment.recorded:
             state = self._close()
         else:  # The open segment holds static steps only, so it has no graph to drop.
-            state = self._segment.state
-        self.replay.state.adopt(state.structure.values())
+            state = self.boundaries.peek(self._segment)
+        self.replay.state.adopt(state.nest.structure.values())
         snapshot = self.replay.state.save() if self._position else Snapshot()
-        self.checkpoints.store(self._position, state, snapshot)
+        identities = self.boundaries.originals.note(state)
+        self.checkpoints.store(self._position, state.nest, snapshot, identities)
 
     def _step_towards(self, stop: int, *, record: bool) -> int:
         """Makes one call of the block. Returns the number of steps that it ran."""
@@ -175,7 +188,9 @@ class ForwardPass:
 
     def _report(self, segment: Segment, start: int, built_graph: bool) -> None:
         graph = segment.new_graph() if built_graph else Graph()
-        steps = Steps(start, self._walks.log.take(), graph=graph)
+        steps = Steps(
+            start, self._walks.log.take(), graph=self.boundaries.with_carried(segment, graph)
+        )
         self.boundaries.after_steps(segment, steps)
         for guard in self._guards:
             guard.after_steps(segment, steps)
@@ -194,18 +209,17 @@ class ForwardPass:
             guard.enter(segment)
         return segment
 
-    def _close(self, *, as_tail: bool = False) -> Nest:
+    def _close(self, *, as_tail: bool = False) -> Crossing:
         """Ends the open segment, if there is one, and returns the working state without a graph."""
         if self._segment is not None:
             for guard in self._guards:
                 guard.exit(self._segment)
-            self.boundaries.close(self._segment)
-            self._state = self._segment.detached_state()
+            self._state = self.boundaries.close(self._segment)
             if as_tail:
                 self.checkpoints.tail = self._segment.seal(self.replay.outer_scope.proxies)
             self._segment = None
             torch.clear_autocast_cache()
-            self.boundaries.captures.after_release()
+            self.boundaries.after_release(self._state)
             for guard in self._guards:
                 guard.after_release()
         assert self._state is not None
@@ -215,8 +229,13 @@ class ForwardPass:
         loop, segment, captures = self.loop, self._segment, self.boundaries.captures
         has_tail = segment is not None and bool(segment.recorded) and segment.stop > segment.start
         del segment
-        state = self._close(as_tail=has_tail)
+        state, direct, _ = self._close(as_tail=has_tail)
         captures.finish()
+        if (
+            captures.has_written_initial
+        ):  # That graph may lead to a history which the tensor has lost.
+            self.checkpoints.tail = None
+        self.boundaries.originals.finish(captures.tensors)
         for guard in self._guards:
             guard.finish()
         self._planner.finish()
@@ -233,15 +252,19 @@ class ForwardPass:
         # A tensor that has come through every step untouched is returned as it is.
         untouched = self.boundaries.initial.untouched()
         tensors = [untouched.get(index, tensor) for index, tensor in enumerate(state.tensors)]
-        computed = [i for i, t in enumerate(tensors) if t.requires_grad and i not in untouched]
+        computed = self.boundaries.computed(tensors, direct)
         ys = dict(sorted(self.outputs.differentiable.items()))
+        inner = self.boundaries.inner_results(computed, has_ys=bool(ys))
         result = ForwardResult(
             loop=loop,
             schedule=self._planner.schedule,
             length=self._position,
             inputs=self.boundaries.node_inputs(),
-            outputs=NodeOutputs(computed, ys, state.structure.places()),
+            outputs=NodeOutputs(computed, ys, state.structure.places(), inner),
             checkpoints=self.checkpoints,
+            originals=self.boundaries.originals,
+            captures=captures,
+            retained=self.boundaries.retained,
             replay=self.replay,
             guards=self._kept,
             foreign_nodes=captures.outside_nodes(),

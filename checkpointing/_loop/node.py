@@ -11,8 +11,11 @@ from torch.autograd import Function
 from .._derivatives.higher_order import differentiable_backward
 from .._errors import CheckpointError
 from .._torch.graph import is_wanted, retains_graph
+from .._torch.subclass_dispatch import subclasses_as_now
 from .backward import BackwardPass
 from .boundary.entry import anchor
+from .boundary.result_hooks import ResultHooks
+from .boundary.tracker import Boundaries
 from .gradients import Cotangents, Wanted
 from .guards.in_place import OverlappingResults
 from .result import ForwardResult
@@ -27,19 +30,30 @@ class LoopNode(Function):
     """
 
     @classmethod
-    def attach(cls, result: ForwardResult, values: list[Tensor]) -> Sequence[Tensor]:
+    def attach(
+        cls, result: ForwardResult, values: list[Tensor], boundaries: Boundaries
+    ) -> Sequence[Tensor]:
         # This skips `cls.apply`, to which the public subclasses give signatures of their own.
-        _, *outputs = super().apply(result, values, *(result.inputs.tensors() or [anchor()]))
-        if outputs[0].grad_fn is not None:
-            outputs[0].grad_fn.overlaps = OverlappingResults(outputs)
+        _, *outputs = super().apply(result, values, *result.inputs.tensors(), anchor())
+        if (node := outputs[0].grad_fn) is not None:
+            joined = [result.outputs.state.index(index) for index in boundaries.joined]
+            node.overlaps = OverlappingResults(outputs, boundaries.initial.unwritten(), joined)
+            node.result_hooks = ResultHooks(
+                outputs,
+                result.outputs.state,
+                result.outputs.inner,
+                boundaries.last_hooks,
+                can_defer=not (result.loop.settings.compile and result.loop.block.static),
+            )
         return outputs
 
     @staticmethod
     def forward(
         ctx: Any, result: ForwardResult, values: list[Tensor], *_: Tensor
     ) -> tuple[Tensor, ...]:
-        ctx.result = result
-        # A tensor that is captured and carried too may be one input, or two.
+        ctx.result, ctx.subclasses = result, subclasses_as_now()
+        # A tensor that is captured and carried too may be one input, or two. The last input is
+        # always a leaf, so it makes no difference either if a replay has a proxy in the state.
         ctx.inputs_vary = True
         ctx.set_materialize_grads(False)
         # The token is an extra output. Gradients with a graph depend on it, so a second backward
@@ -62,7 +76,7 @@ class LoopNode(Function):
         # An enclosing region may replay the loop to rebuild its stored states, so that comes first.
         result.checkpoints.take_back()
         try:
-            with result.replay.state.backward_pass():
+            with ctx.subclasses(), result.replay.state.backward_pass():
                 input_grads = _differentiate(ctx, result, grads, flags)
         except BaseException:
             # The initial state's own file may be what failed, and that error is raised already.
@@ -70,12 +84,13 @@ class LoopNode(Function):
                 result.checkpoints.close(keep_start=True)
             raise
         inputs = result.inputs.originals()
-        unused = [index for index, grad in enumerate(input_grads) if grad is None]
+        used = {id(t) for t, grad in zip(inputs, input_grads) if grad is not None and t is not None}
+        unused = [i for i, g in enumerate(input_grads) if g is None and id(inputs[i]) not in used]
         spare_hooks([inputs[i] for i in unused], [nodes[i] for i in unused if flags[i]])
         result.checkpoints.close(keep_start=retains_graph())
         if not retains_graph():
             ctx.result = None
-        return None, None, *(input_grads or [None])
+        return None, None, *input_grads, None
 
 
 def _differentiate(
@@ -88,12 +103,13 @@ def _differentiate(
     if not (cotangents.state or cotangents.ys):
         return wanted.arrange({}, {}, {})
     result.check_replayable()
+    hooks = ctx.result_hooks.deferred(ctx, cotangents.state, sum(map(len, cotangents)))
     if torch.is_grad_enabled():  # The caller gave `create_graph=True`.
         ctx.cotangent_specs = [g if g is None else (g.shape, g.dtype, g.device) for g in grads]
         input_grads = differentiable_backward(result, cotangents, wanted, *ctx.saved_tensors)
     else:
         with torch.inference_mode(False), torch.no_grad():  # A replay has to build a graph.
-            input_grads = BackwardPass(result, cotangents, wanted).run()
+            input_grads = BackwardPass(result, cotangents, wanted, hooks).run()
     return input_grads
 
 

@@ -10,7 +10,10 @@ from torch import Tensor
 from .._errors import CheckpointError
 from .._schedules import Schedule
 from .._torch.graph import Node
+from .boundary.captures import Captures
 from .boundary.hooks import TakenHooks
+from .boundary.originals import Originals
+from .boundary.retained import Retained
 from .checkpoints import Checkpoints
 from .gradients import NodeInputs, NodeOutputs
 from .graph_walk import Walks
@@ -32,6 +35,9 @@ class ForwardResult:
     inputs: NodeInputs
     outputs: NodeOutputs
     checkpoints: Checkpoints
+    originals: Originals
+    captures: Captures
+    retained: Retained
     replay: Replay
     guards: Kept
     foreign_nodes: Collection[Node]  # The nodes of all captured tensors. See `Ownership`.

@@ -1,7 +1,7 @@
 """Consecutive steps that share one autograd graph."""
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,6 +18,7 @@ from .._torch.graph import (
 )
 from .._tree import Nest, flatten
 from .block import BlockCall
+from .boundary.crossing import Crossing
 from .boundary.entry import Boundary, History, Phase
 from .graph_walk import Graph, GraphWalker, Walks
 
@@ -53,7 +54,7 @@ class Segment:
 
     def __init__(
         self,
-        state: Nest,
+        state: Crossing,
         start: int,
         recorded: range,
         walks: Walks,
@@ -63,7 +64,7 @@ class Segment:
         # Otherwise autocast would give this segment a weight's cast from another segment's graph.
         torch.clear_autocast_cache()
         self.start, self.stop, self.recorded = start, start, recorded
-        self.entry_structure = state.structure
+        self.entry_structure = state.nest.structure
         self.entries: dict[int, GradientEdge] = {}  # Keyed by the index of the state tensor.
         self.x_windows: list[Window] = []
         self.y_windows: list[Window] = []
@@ -74,17 +75,29 @@ class Segment:
         self._seen: set[Node] = {None}
         self._walked_to = start, 0  # The step, and the index into `y_windows`, that come next.
         self._earliest_nodes: Sequence[Node] = []
-        tensors = self._enter_state(state.tensors, lineage)
-        self._state: Nest | None = state._replace(tensors=tensors)
-        self.carry = state.with_tensors(tensors)
+        # The tensors that require grad and have crossed directly, by their indices.
+        self.direct = {index: state.nest.tensors[index] for index in state.direct}
+        self.direct_edges = edges_of(self.direct.values())
+        tensors = self._enter_state(state.nest.tensors, lineage)
+        self._state: Nest | None = state.nest._replace(tensors=tensors)
+        self._containers: list[Any] = []
+        self.carry = state.nest.structure.build(
+            tensors, state.nest.originals, state.containers, self._containers
+        )
         self._of_steps = Ownership.from_now(walks.foreign)  # This owns only the steps' nodes.
 
     @property
     def state(self) -> Nest:
         """The carry, flattened."""
         if self._state is None:
-            self._state = flatten(self.carry)
+            self._containers = []
+            self._state = flatten(self.carry, containers=self._containers)
         return self._state
+
+    @property
+    def containers(self) -> dict[int, Any]:
+        """The mutable containers of the carry, by their numbers."""
+        return dict(enumerate(self._containers)) if self.state and self._containers else {}
 
     def extend(self, call: BlockCall, xs: list[Tensor], stop: int, first_leaf: int) -> list[Tensor]:
         """Runs the steps up to `stop` on those windows of `xs`.
@@ -106,12 +119,31 @@ class Segment:
         self.stop = stop
         return ys
 
-    def detached_state(self) -> Nest:
-        """The state without its graph. Each tensor still says whether it requires grad."""
+    def crossing_directly(self, *, has_kernels: bool = False) -> list[int]:
+        """The indices of the state tensors that require grad, and that no step has computed.
+
+        Kernels that build no graph return leaves in place of the tensors that they compute.
+        """
+        tensors, owns = self.state.tensors, self.ownership.owns
+        indices = [i for i, t in enumerate(tensors) if t.requires_grad and not owns(t.grad_fn)]
+        if has_kernels and indices:
+            given = set(map(id, self.direct.values()))
+            return [i for i in indices if id(tensors[i]) in given or not tensors[i].is_leaf]
+        return indices
+
+    def leave(
+        self, direct: Collection[int], containers: Mapping[int, Any] | None = None
+    ) -> Crossing:
+        """Takes the graph out of the state, and out of its containers or those that are given."""
+        state, made = self.state, list[Any]()
         tensors = [
-            t.detach().requires_grad_() if t.requires_grad else t for t in self.state.tensors
+            t.detach().requires_grad_() if t.requires_grad and i not in direct else t
+            for i, t in enumerate(state.tensors)
         ]
-        return self.state._replace(tensors=tensors)
+        if self._containers:
+            refilled = self.containers if containers is None else containers
+            state.structure.build(tensors, state.originals, refilled, made)
+        return Crossing(state._replace(tensors=tensors), direct, dict(enumerate(made)))
 
     def new_graph(self, *, walk: bool = True) -> Graph:
         """The part of the graph that is new since the last call.
@@ -144,6 +176,7 @@ class Segment:
         tensors, structure, _ = self.state
         tensors = [proxies.get(id(tensor), tensor) for tensor in tensors]
         self.carry, self._state, self.walker = None, None, None
+        self._containers, self.direct, self.direct_edges = [], {}, []
         self._seen = {None, *(edge.node for edge in self.entries.values())}
         self._seen.update(window.edge.node for window in self.x_windows)
         torch.clear_autocast_cache()
@@ -162,9 +195,9 @@ class Segment:
             self.boundary.phase = Phase.CLOSED
 
     def _enter_state(self, state: list[Tensor], lineage: Lineage | None) -> list[Tensor]:
-        # An in-place update must not attach the caller's own tensor to a graph that is dropped.
-        tensors = [t if t.requires_grad or self.start else t.detach() for t in state]
+        tensors = list(state)
         for indices, parent_indices in lineage or [(_requiring_grad(state), [])]:
+            indices = [i for i in indices if i not in self.direct] if self.direct else indices
             parents = [tensors[index] for index in parent_indices]
             for index, tensor, edge in self._enter(state, indices, self._history, parents):
                 tensors[index], self.entries[index] = tensor, edge

@@ -8,13 +8,15 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from .._errors import CheckpointError, add_note
-from .._torch.graph import Edge, Ownership, edges_of
-from .._torch.objects import alias
+from .._tensors import sharing_storage
+from .._torch.graph import Edge, Ownership, edge_of, edges_of
+from .._torch.objects import base_of, is_view
 from .._torch.patches import watching_gradients, watching_module_calls
 from .._tree import Structure, flatten
 from . import scope
 from .axis import Axis
 from .block import Block, BlockResult
+from .boundary.entry import Boundary
 from .items import Items
 
 # The first steps differ from the rest, while `requires_grad` spreads through the state.
@@ -36,6 +38,7 @@ class StaticBlock(Block):
     Two steps are alike if they capture the same tensors and leave `requires_grad` the same. A body
     that needs grad mode keeps its graphs, as it would by default. That is a body that takes a
     gradient, adds a hook or a surrogate loss, or calls a module with a fast path for inference.
+    So does one that returns a leaf that it has made, or a view that must stay tied to its base.
     """
 
     def __init__(
@@ -84,10 +87,10 @@ class StaticBlock(Block):
         # If a result starts to require grad only later, as after a burn-in, no backward would come
         # to notice it. Where that can happen, the forward pass builds its last step's graph too.
         if start == stop - 1:
-            return self.record(_without_leaves(carry), xs, start, stop)
+            return self.record(carry, xs, start, stop)
         windows = [self.axis.divide(x, [stop - 1 - start, 1]) for x in xs]
         carry, early = self._advance_without_grad(carry, [x[0] for x in windows], start, stop - 1)
-        carry, last = self.record(_without_leaves(carry), [x[1] for x in windows], stop - 1, stop)
+        carry, last = self.record(carry, [x[1] for x in windows], stop - 1, stop)
         return carry, self.stacker.unite([early, last])
 
     def finish(self) -> None:
@@ -104,18 +107,24 @@ class StaticBlock(Block):
         except Exception as error:
             add_note(error, f"This step ran without grad. {BROKEN_PROMISE}")
             raise
-        state = flatten(carry)
+        containers: list[Any] = []
+        state = flatten(carry, containers=containers)
         places = state.structure.places()
         if len(places) != len(self._state_flags):
             raise _broken(stop, "the state holds another number of tensors than at first")
-        # Return an unchanged input as it is, since the guards follow tensors by their identity.
-        kept = {(id(tensor), tensor.requires_grad) for tensor in entered}
-        flags = dict(zip(places, self._state_flags))
-        tensors = [
-            t if (id(t), flags[i]) in kept else t.detach().requires_grad_(flags[i])
-            for i, t in enumerate(state.tensors)
-        ]
-        return state.with_tensors(tensors), ys
+        # An unchanged input and a captured tensor stay as they are, and so keep their identity.
+        kept = {id(tensor) for tensor in entered}
+        flags, tensors = dict(zip(places, self._state_flags)), list(state.tensors)
+        computed = []
+        for index, tensor in enumerate(tensors):
+            is_new = id(tensor) not in kept and is_view(tensor)
+            if is_new or tensor.requires_grad != flags[index]:
+                tensors[index] = tensor.detach()
+                computed += [index] if flags[index] else []
+        if computed:  # These require grad and are no leaves, as in a step with grad.
+            for index, t in zip(computed, Boundary().enter([tensors[i] for i in computed], None)):
+                tensors[index] = t
+        return state.into(dict(enumerate(containers)), tensors), ys
 
     def _observe(self, carry: Any, xs: Sequence[Tensor], start: int, stop: int) -> BlockResult:
         """Runs one of the first steps, and decides whether the later ones can do without grad."""
@@ -135,7 +144,10 @@ class StaticBlock(Block):
             _WatchingHooks(needs_grad_mode),
         ):
             carry, ys = self.run_eagerly(carry, xs, start, stop)
-        results = [*flatten(carry).tensors, *ys]
+        state = flatten(carry).tensors
+        results = [*state, *ys]
+        if stop > 1 and _needs_its_graph(state, inputs, self._captured, ownership):
+            needs_grad_mode()
         self._checks_last_step = any(t.is_floating_point() and not t.requires_grad for t in results)
         exits = ownership.walk(edges_of(results))[1]
         captured, self._captured = self._captured, set(exits) - inputs
@@ -167,11 +179,16 @@ class _WatchingHooks(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def _without_leaves(carry: Any) -> Any:
-    """Steps without grad put leaves in the state, which a step with grad may not write to."""
-    state = flatten(carry)
-    return state.with_tensors(
-        [alias(t) if t.requires_grad and t.is_leaf else t for t in state.tensors]
+def _needs_its_graph(
+    state: list[Tensor], inputs: set[Edge], captured: set[Edge], ownership: Ownership
+) -> bool:
+    """Whether a step has returned a new leaf, or a view of a tensor that the caller may have."""
+    new = [t for t in state if t.requires_grad and edge_of(t) not in inputs]
+    shared = {id(tensor) for group in sharing_storage(state) for tensor in group}
+    return any(
+        (t.is_leaf and edge_of(t) not in captured)
+        or (is_view(t) and (id(t) in shared or not ownership.owns(base_of(t).grad_fn)))
+        for t in new
     )
 
 

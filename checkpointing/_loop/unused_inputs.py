@@ -1,7 +1,8 @@
-"""Keeps autograd from calling the hooks of inputs that the loss turns out not to depend on.
+"""Keeps autograd from running the user's code for inputs that the loss does not depend on.
 
 The loop's node has an edge to every input. For one that gets no gradient, autograd would call its
-hooks with None, where the plain loop's backward would not have come at all.
+hooks with None, and the custom Functions that it came from with zeros, where the plain loop's
+backward would not have come at all.
 """
 
 import functools
@@ -11,15 +12,26 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from .._torch.graph import Edge, Node, after_backward, backward_id, is_leaf_node, search
+from .._torch.graph import (
+    Edge,
+    Node,
+    after_backward,
+    backward_id,
+    function_of,
+    is_leaf_node,
+    search,
+)
+from .._torch.hook_tables import skip_backward_unless
 from .._torch.objects import accumulation_hooks, tensor_hooks
+
+_PACKAGE = __name__.partition(".")[0]
 
 # The edges that each running backward has searched, so that many loops in a row search them once.
 _searched: weakref.WeakValueDictionary[int, set[Edge]] = weakref.WeakValueDictionary()
 
 
 def spare_hooks(tensors: Iterable[Tensor | None], nodes: Iterable[Node]) -> None:
-    """Makes the hooks of `tensors`, and of the leaves under `nodes`, skip a gradient of None."""
+    """Makes the hooks of `tensors`, and the leaves and Functions under `nodes`, skip None."""
     edges = _unsearched([(node, 0) for node in nodes])
     leaves = {node: node.variable for node, _ in edges if is_leaf_node(node)}
     for tensor in (*tensors, *leaves.values()):
@@ -28,6 +40,10 @@ def spare_hooks(tensors: Iterable[Tensor | None], nodes: Iterable[Node]) -> None
     for node, leaf in leaves.items():
         if hooks := accumulation_hooks(leaf):
             _make_conditional(hooks, _arrival(node))
+    for node in {node for node, _ in edges}:
+        # Our own Functions expect None, and a loop's node has its own inputs to spare.
+        if (function := function_of(node)) and function.__module__.partition(".")[0] != _PACKAGE:
+            skip_backward_unless(node, _arrival(node))
 
 
 def _unsearched(roots: list[Edge]) -> list[Edge]:
@@ -67,6 +83,6 @@ def _put_back(hooks: dict[int, Any], key: int) -> None:
 def _arrival(node: Node) -> Callable[[Any], bool]:
     """Returns a function that tells whether `node` was last run with a gradient."""
     missed: list[bool] = []
-    handle = node.register_prehook(lambda grads: missed.append(grads[0] is None))
+    handle = node.register_prehook(lambda grads: missed.append(all(g is None for g in grads)))
     after_backward(handle.remove)
     return lambda _: not (missed and missed[-1])

@@ -1,6 +1,6 @@
 """Takes a nest apart. dm-tree defines the leaf order that `GradientCheckpointBlock` promises."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ from torch import Tensor
 from .._errors import CheckpointError
 from .kinds import ATOMS, SCALARS, recipe_of
 from .structure import Part, Structure
+from .traits import linked_tensors, traits_of
 
 _END = object()
 
@@ -25,7 +26,7 @@ class Nest(NamedTuple):
         """The nest around other tensors. Parts that hold none stay the caller's own objects."""
         return self.structure.build(tensors, self.originals)
 
-    def into(self, containers: dict[int, Any], tensors: Sequence[Any]) -> Any:
+    def into(self, containers: Mapping[int, Any], tensors: Sequence[Any]) -> Any:
         """Like `with_tensors`, but refills `containers`, which are keyed by their number."""
         return self.structure.build(tensors, self.originals, containers)
 
@@ -50,7 +51,8 @@ def flatten(
     lift: Callable[[Any], Any] | None = None,
     containers: list[Any] | None = None,
 ) -> Nest:
-    """Takes `nest` apart. With `share`, a tensor or container that occurs twice is listed once.
+    """Takes `nest` apart. With `share`, a tensor or container that occurs twice is listed once,
+    and the structure has each tensor's class and attributes.
 
     `lift` may turn a Python value into a tensor. An empty list given as `containers` is filled with
     the mutable containers, in the order of their numbers.
@@ -89,10 +91,15 @@ def flatten(
             else:
                 uses += part.kind == "tensor" or part.detail not in originals
         elif isinstance(item, Tensor):
-            part, uses = Part("tensor", len(tensors)), uses + 1
+            part = Part("tensor", len(tensors), 0, traits_of(item) if share else None)
+            uses += 1
             tensors.append(item)
             if share:
                 met[id(item)] = part
+            if part.traits is not None and (linked := linked_tensors(item)):
+                part = Part("linked", tuple(linked), 1 + len(linked))
+                members = iter([item, *linked.values()])
+                stack.append(_Open(item, members, None, uses, len(held), False))
         elif (opened := _open(item, open_modules and share)) is None:
             part = Part("value", item)
         else:
@@ -129,20 +136,25 @@ def _check_cycle(target: Any, stack: list[_Open]) -> None:
 
 def tensors_in(nest: Any) -> list[Tensor]:
     """The tensor at each place of `nest`. This is quicker than `flatten`, for use in every step."""
-    if type(nest) is Tensor:
+    if type(nest) is Tensor and not nest.__dict__:
         return [nest]
     tensors, pending, met = [], [nest], {}
     for item in pending:
         kind = type(item)
-        if kind is Tensor:
+        if kind is Tensor and not item.__dict__:
             tensors.append(item)
         elif kind is tuple:
             pending += item
-        elif kind in SCALARS or id(item) in met:
+        elif kind in SCALARS:
             continue
         elif isinstance(item, Tensor):
             tensors.append(item)
-        elif not (isinstance(item, ATOMS) or hasattr(kind, "__array_interface__")):
+            if id(item) not in met:
+                met[id(item)] = item
+                pending += linked_tensors(item).values()
+        elif not (
+            id(item) in met or isinstance(item, ATOMS) or hasattr(kind, "__array_interface__")
+        ):
             met[id(item)] = item
             pending += opened[1] if (opened := _open(item, True)) else ()
     return tensors

@@ -7,9 +7,12 @@ from typing import Any, NamedTuple
 
 from .._torch.objects import is_tensor_container
 from .kinds import Recipe, is_stateful, recipe_of
+from .traits import Traits
 
-CONTAINERS = ("tuple", "list", "dict", "object")
+CONTAINERS = ("tuple", "list", "dict", "object", "linked")
 _UNMADE = object()
+_DEFINED_IN_PYTHON = 1 << 9  # This is CPython's flag for a type that was made at run time.
+_REFILLABLE = {object, dict, collections.OrderedDict}
 
 
 class Part(NamedTuple):
@@ -21,12 +24,14 @@ class Part(NamedTuple):
     | again         | The number of a container met before    |                          |
     | tuple, list   | None                                    | The elements             |
     | dict          | The keys                                | The values               |
+    | linked        | The names of a tensor's attributes      | It, and those tensors    |
     | object        | The type                                | The fields of a `Recipe` |
     """
 
     kind: str
     detail: Any
     size: int = 0  # The number of its children.
+    traits: Traits | None = None  # A tensor's class and attributes, which `build` passes on.
 
 
 class Structure(NamedTuple):
@@ -39,23 +44,27 @@ class Structure(NamedTuple):
         tensors: Sequence[Any],
         kept: Mapping[int, Any] = {},
         refilled: Mapping[int, Any] = {},
+        made: list[Any] | None = None,
     ) -> Any:
         """The nest around `tensors`.
 
         The other arguments give existing containers by their number. Those in `kept` are used as
-        they are, and those in `refilled` are given the new contents.
+        they are, and those in `refilled` are given the new contents. An empty list given as `made`
+        is filled with the containers of the result, in the order of their numbers.
         """
-        made: list[Any] = []
+        made = [] if made is None else made
         stack: list[tuple[Part, int, list[Any]]] = []
         for part in self.parts:
-            kind, item, _ = part
+            kind, item, _, traits = part
             if kind == "tensor":
                 item = tensors[item]
+                if traits is not None:
+                    traits.give_to(item)
             elif kind == "again":
                 item = made[item]
             elif kind != "value":
                 stack.append((part, len(made), []))
-                if kind != "tuple":
+                if kind != "tuple" and kind != "linked":
                     made.append(_begin(kind, kept.get(len(made), refilled.get(len(made)))))
                 item = _UNMADE
             while stack:
@@ -70,6 +79,9 @@ class Structure(NamedTuple):
                 stack.pop()
                 if part.kind == "tuple":
                     item = tuple(children)
+                elif part.kind == "linked":
+                    item = children[0]
+                    vars(item).update(zip(part.detail, children[1:]))
                 elif number in kept:
                     item = kept[number]
                 else:
@@ -108,6 +120,8 @@ def _child_paths(path: str, role: Any, part: Part) -> list[tuple[str, Any]]:
     if part.kind == "object":
         fields = ("", *getattr(part.detail, "_fields", ()))  # The class is the first argument.
         return [(path, role) for role in (None, fields, "attributes", None, None)]
+    if part.kind == "linked":
+        return [(path, None), *((f"{path}.{name}", None) for name in part.detail)]
     if isinstance(role, tuple):
         names = role if len(role) == part.size else [""] * part.size
         return [(f"{path}.{name}" if name else path, None) for name in names]
@@ -144,18 +158,37 @@ def _fill(item: Any, part: Part, children: list[Any], existing: Any) -> Any:
         item.update(zip(part.detail, children))
         return item
     recipe = Recipe(*children)
-    if type(existing) is part.detail:
-        if _identical(recipe_of(existing, open_modules=True), recipe):
-            return existing
-        if isinstance(existing, (list, collections.deque, MutableMapping)):
-            existing.clear()
-        if item is existing and not hasattr(part.detail, "__setstate__"):
-            getattr(item, "__dict__", {}).clear()
-    item = _set_contents(item, recipe)
-    if _updates(item) and type(existing) is part.detail and item is not existing:
-        existing.update(item)
+    if type(existing) is not part.detail:
+        return _set_contents(item, recipe)
+    if _identical(recipe_of(existing, open_modules=True), recipe):
         return existing
-    return item
+    if item is not existing:
+        return _take_over(existing, _set_contents(item, recipe))
+    if isinstance(item, (list, collections.deque, MutableMapping)):
+        item.clear()
+    if not hasattr(part.detail, "__setstate__"):
+        getattr(item, "__dict__", {}).clear()
+    return _set_contents(item, recipe)
+
+
+def _take_over(existing: Any, new: Any) -> Any:
+    """Gives `existing` the contents of a new object of its type. Returns `new` if it cannot."""
+    if _updates(existing) or type(existing) is set:
+        if getattr(existing, "is_locked", False):
+            return new
+        existing.clear()
+        existing.update(new)
+        return existing
+    native = {kind for kind in type(new).__mro__ if not kind.__flags__ & _DEFINED_IN_PYTHON}
+    if not native <= _REFILLABLE or not hasattr(new, "__dict__") or hasattr(new, "__slots__"):
+        return new
+    if isinstance(existing, dict):
+        existing.clear()
+        for key, value in new.items():
+            existing[key] = value
+    vars(existing).clear()
+    vars(existing).update(vars(new))
+    return existing
 
 
 def _updates(item: Any) -> bool:

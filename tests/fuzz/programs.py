@@ -38,10 +38,13 @@ class Program(NamedTuple):
     wanted: int  # bits that pick the tensors to differentiate by
     counts: bool = True  # A step count in the state would break the promise of static=True.
     change: str = "nothing"
+    afterwards: tuple = ()  # what the caller does with the results and the initial tensors
 
     @property
     def carries_a_capture(self):
-        return self.uses("capture") or "weight" in self.starts
+        return self.uses("capture", "view of a capture") or not {"weight", "named"}.isdisjoint(
+            self.starts
+        )
 
     def uses(self, *operations):
         return any(instruction.operation in operations for instruction in self.instructions)
@@ -63,9 +66,12 @@ CONTAINERS = {
     "dict": (lambda items: dict(enumerate(items)), lambda state: list(state.values())),
     "deque": (lambda items: collections.deque(items, len(items)), list),
     "dataclass": (lambda items: Frozen(tuple(items)), lambda state: list(state.items)),
+    "same list": (list, list),
+    "same dict": (lambda items: dict(enumerate(items)), lambda state: list(state.values())),
     "named": (lambda items: Named(items[0], items[1:]), lambda state: [state.first, *state.rest]),
 }
 STARTS = ["constant", "leaf", "non-leaf", "same", "view", "derived", "weight"]
+STARTS += ["parameter", "named", "function"]
 CAPTURES = ["weight", "hooked", "child", "retained", "sibling", "constant", "own", "x"]
 # What a body takes from the step's number.
 COUNTED = {
@@ -99,6 +105,42 @@ class Product(torch.autograd.Function):
     def backward(ctx, grad):
         a, b = ctx.saved_tensors
         return (None, None) if grad is None else (grad * b, grad * a)
+
+
+class Noted(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, calls):
+        ctx.calls = calls
+        return x * 1
+
+    @staticmethod
+    def backward(ctx, grad):
+        ctx.calls.append(None)
+        return grad, None
+
+
+def _mark(world, a, b, c):
+    marked = a + 0.1 * torch.sin(c)
+    marked.mark = getattr(b, "mark", 0) + 1
+    return marked
+
+
+def _inspect(world, a, b, c):
+    facts = getattr(b, "mark", 0), isinstance(b, nn.Parameter), b is world.named, b is world.weight
+    return a + 0.1 * torch.sin(b + sum(fact * n for n, fact in enumerate(facts, 1)))
+
+
+def _retain(world, a, b, c):
+    made = a + 0.1 * torch.sin(b + c)
+    if made.requires_grad:
+        made.retain_grad()
+        if not checkpointing.is_recomputing():
+            world.retaining.append(made)
+    return made
+
+
+def _clip(grad):
+    return None if grad is None else torch.tanh(grad)
 
 
 def _slope(world, a, b, c):
@@ -159,10 +201,17 @@ OPERATIONS = {
     "through": lambda world, a, b, c: a + 0.1 * world.through(b + c),
     "gate": lambda world, a, b, c: a + 0.1 * torch.sin(b if world.open["now"] else b.detach()),
     "adapter": lambda world, a, b, c: a + torch.sin(b) * world.adapters[world.open["adapter"]],
+    "mark": _mark,
+    "inspect": _inspect,
+    "retain": _retain,
+    "leaf": lambda world, a, b, c: torch.cos(b).detach().requires_grad_(),
+    "view of a capture": lambda world, a, b, c: c[:],
+    "closure": lambda world, a, b, c: a + 0.1 * torch.sin(world.shared[2]),
     "kept": lambda world, a, b, c: setattr(world.cell, "last", a.exp()) or a,
 }
 # What the caller does between the two passes. Each leaves the values of a replay as they were.
 CHANGES = ["nothing", "hook", "temperature", "eval", "gate", "adapter"]
+AFTERWARDS = ["update result", "update given", "hook result", "hook given", "retain", "use given"]
 
 
 class Cell(nn.Module):
@@ -200,6 +249,8 @@ class World:
         self.handle = self.cell.register_forward_hook(lambda _, args, out: out + shift)
         self.leaves += [shift.requires_grad_(), self.cell.linear.weight, *self.adapters]
         self.leaves += [self.layers[1].linear.weight]
+        self.named, self.retaining, self.upstream_calls = self.table[0] * 2, [], []
+        self.shared = None  # The initial container, if the body fills it again.
         temperature = 2.0
 
         def through(h):
@@ -229,10 +280,18 @@ class World:
 
     def start(self, kind, earlier):
         before = earlier[-1] if earlier else torch.randn(WIDTH)
+        if kind == "parameter":
+            self.leaves.append(nn.Parameter(torch.randn(WIDTH)))
+            self.leaves[-1].mark = 2
+            return self.leaves[-1]
+        if kind == "function":
+            self.leaves.append(leaf(WIDTH))
+            return Noted.apply(self.leaves[-1], self.upstream_calls)
         if kind in ("leaf", "non-leaf"):
             self.leaves.append(leaf(WIDTH))
             return self.leaves[-1] if kind == "leaf" else self.leaves[-1] * 1
         made = {"constant": torch.randn(WIDTH), "same": before, "weight": self.weight}
+        made["named"] = self.named
         return made.get(kind, before.view(-1) if kind == "view" else before + 1)
 
 
@@ -241,7 +300,7 @@ def _step(program, world, state, x):
     step, made, *tensors = unpack(state)
     made = list(made)  # which tensors only the loop knows
     for operation, target, source, capture, when in program.instructions:
-        if WHEN[when](step):
+        if WHEN[when](step) and (operation != "closure" or world.shared is not None):
             i, j = target % len(tensors), source % len(tensors)
             if capture in COUNTED:
                 captured = COUNTED[capture](world, step)
@@ -250,12 +309,35 @@ def _step(program, world, state, x):
             else:
                 captured = getattr(world, capture)
             if operation == "hook" and made[i] and tensors[i].requires_grad:
-                tensors[i].register_hook(lambda grad: None if grad is None else torch.tanh(grad))
+                tensors[i].register_hook(_clip)
             tensors[i] = OPERATIONS[operation](world, tensors[i], tensors[j], captured)
             if operation not in ("hook", "in place"):
                 made[i] = made[j] if operation == "alias" else operation in ("rotate", "add")
     y = torch.zeros(WIDTH) if program.y is None else tensors[program.y % len(tensors)]
-    return pack([step + program.counts, tuple(made), *tensors]), y
+    items = [step + program.counts, tuple(made), *tensors]
+    if world.shared is None:
+        return pack(items), y
+    for index, item in enumerate(items):
+        state[index] = item
+    return state, y
+
+
+def _afterwards(program, given, results):
+    """Does what the caller does between the loop and the loss. Returns the loss's further terms."""
+    terms, hooked = [], set()
+    for what, index in program.afterwards:
+        tensors = given if what.endswith("given") else results
+        tensor = tensors[index % len(tensors)]
+        if what == "use given":
+            terms.append(tensor.sin().sum())
+        elif what.startswith("update") and not (tensor.is_leaf and tensor.requires_grad):
+            tensor.mul_(0.5)
+        elif what.startswith("hook") and tensor.requires_grad and id(tensor) not in hooked:
+            hooked.add(id(tensor))
+            tensor.register_hook(_clip)
+        elif what == "retain" and tensor.requires_grad:
+            tensor.retain_grad()
+    return terms
 
 
 def _loop(program, world, state, plain):
@@ -300,8 +382,10 @@ def observe(program, plain, alive=None, within=contextlib.nullcontext):
     given = []
     for kind in program.starts:
         given.append(world.start(kind, given))
+    initial = pack([0, (False,) * len(given), *given])
+    world.shared = initial if program.container.startswith("same") else None
     with within():
-        state, ys = _loop(program, world, pack([0, (False,) * len(given), *given]), plain)
+        state, ys = _loop(program, world, initial, plain)
     step, _, *results = unpack(state)
     results += [] if ys is None else [ys]
     seen = {
@@ -309,15 +393,22 @@ def observe(program, plain, alive=None, within=contextlib.nullcontext):
         "values": [t.detach().clone() for t in results],
         "requires_grad": [t.requires_grad for t in results],
         "given": [t.detach().clone() for t in given],
+        "objects": [state is initial, [[t is g for g in given] for t in results if t.is_leaf]],
+        "traits": [(type(t), getattr(t, "mark", None), t.is_leaf) for t in results],
         "between": torch.rand(()),
     }
     if alive is not None:
         alive(len(world.activations))
     world.change(program.change)
-    terms = [(t * torch.randn_like(t)).sum() for t, used in zip(results, program.used) if used]
+    terms = _afterwards(program, given, results)
+    terms += [(t * torch.randn_like(t)).sum() for t, used in zip(results, program.used) if used]
     if terms and (loss := sum(terms)).requires_grad:
         seen["returned"] = _differentiate(program, loss, world.leaves)
     seen["grads"] = [t.grad for t in (*world.leaves, world.retained)]
+    with_grad = [t for t in (*results, *world.retaining) if t.is_leaf or t.retains_grad]
+    if program.derivative in ("backward", "twice"):
+        seen["other grads"] = [t.grad for t in with_grad]
+        seen["upstream calls"] = len(world.upstream_calls)
     seen["hook calls"] = len(world.calls)
     seen["buffers"] = list(world.norm.buffers())
     seen["modules"] = [(cell.calls, cell.average) for cell in (world.cell, *world.layers)]

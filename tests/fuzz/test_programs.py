@@ -53,6 +53,7 @@ _short = st.builds(
     wanted=st.integers(0, 1023),
     counts=st.just(True),
     change=_any(["nothing"] * 3 + programs.CHANGES),
+    afterwards=st.lists(st.tuples(_any(programs.AFTERWARDS), st.integers(0, 3)), max_size=2),
 )
 
 
@@ -91,6 +92,13 @@ def excuses(program):
             yield "gave a different"  # it reaches back across a boundary that only the replay has
     if program.uses("hook") and program.derivative == "second":
         yield "registers a tensor hook"
+    afterwards = {what.split()[0] for what, _ in program.afterwards}
+    if "update" in afterwards and program.carries_a_capture:
+        yield from ("updated in place", "gave a different")  # it reaches a captured tensor
+    if afterwards & {"hook", "retain"} and (
+        program.derivative == "second" or "compile" in program.options
+    ):
+        yield "only a part"
     if program.change in ("gate", "adapter") and program.uses(program.change):
         yield from ("different autograd graph", "forward pass did not use", "gave a different")
         yield "static=True promises"
@@ -121,7 +129,7 @@ def check(program):
         keeps_a_tail = program.options.get("checkpoint_last_iter") is False or (
             program.options.keys() & {"checkpoints", "memory_budget"}
         )
-        assert keeps_a_tail or program.uses("kept") or count == 0
+        assert keeps_a_tail or program.uses("kept", "retain") or count == 0
 
     try:
         expected = seeded(lambda plain: observe(program, plain), True)
@@ -207,7 +215,7 @@ def test_any_rematerialized_program_matches_the_plain_loop(program):
     event(check_rematerialized(program))
 
 
-_IMPURE = ("python", "numpy", "hook", "lazy penalty", "nested", "module", "own module")
+_IMPURE = ("python", "numpy", "hook", "lazy penalty", "nested", "module", "own module", "retain")
 _mostly_pure = st.builds(
     Instruction,
     _any([name for name in programs.OPERATIONS if name not in _IMPURE] * 5 + list(_IMPURE)),

@@ -229,13 +229,6 @@ def test_a_state_with_a_back_pointer(schedule):
     matches(scenario, **schedule)
 
 
-def test_a_container_that_is_changed_through_another_reference_is_refused():
-    w, state = rotation(), {"h": leaf(4)}
-    body = lambda s: state.update(h=s["h"] @ w) or s
-    with pytest.raises(CheckpointError, match="another reference"):
-        gradient_checkpointing(state, body, 1)
-
-
 def test_nesting_deeper_than_the_recursion_limit():
     def scenario(loop):
         w, tail = rotation(), None

@@ -3,7 +3,7 @@
 import gc
 import re
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -19,11 +19,12 @@ from ..._torch.graph import (
     next_node_number,
     node_number,
 )
-from ..._torch.objects import version
+from ..._torch.objects import base_of, is_view, version
 from ..._tree.objects import Found, nearest
 from .. import scope
 from ..segment import Steps
 from .entry import Entry, History
+from .leaves import FirstUses
 
 _HIDDEN_STATE = (
     "step {step} uses a tensor with a graph that an earlier step left outside the state, in "
@@ -44,13 +45,19 @@ class Captures:
     """Collects the captured tensors in `tensors`, to become inputs of the node (invariant 2).
 
     An edge that leaves a segment's graph leads to a captured tensor, with one exception. A leaf
-    that a step has made looks the same, but it dies when the segment is released.
+    that a step has made looks the same, but it dies once it has left the state and its segment is
+    released.
 
-    `nearby` holds the tensors that the body is known to reach, keyed by their id.
+    `nearby` holds the tensors that the body is known to reach, keyed by their id. `initial` are
+    those of the initial state that cross directly, of which the first stored state has copies.
     """
 
     def __init__(
-        self, body: Callable[..., Any], nearby: Mapping[int, Tensor], history: History
+        self,
+        body: Callable[..., Any],
+        nearby: Mapping[int, Tensor],
+        history: History,
+        initial: Iterable[Tensor],
     ) -> None:
         self.tensors: dict[Edge, Tensor] = {}
         # The ids of those that no step has made. A replay must use these, and may make the others.
@@ -58,6 +65,20 @@ class Captures:
         self._body, self._nearby, self._history = body, nearby, history
         self.versions: dict[Edge, int] = {}  # What each had when a step first used it.
         self.refusal: str | None = None  # Why the node cannot have all its inputs, if it cannot.
+        self.initial = {edge_of(t): t for t in initial if t.requires_grad}
+        self._initial_versions = {edge: version(t) for edge, t in self.initial.items()}
+        # An in-place update of a view leads to the edge of its base.
+        self._initial_views = {
+            edge_of(base_of(t)): edge
+            for edge, t in self.initial.items()
+            if is_view(t) and t.grad_fn
+        }
+        self.has_written_initial = False
+        self.first_uses: FirstUses = {}
+        self._unsettled: FirstUses = {}  # Those of them that still have a candidate.
+        self._carried_leaves: set[int] = set()  # The ids of those that the state has held.
+        # The state has used these, and still carries them. `lineage` says what depends on them.
+        self._carried_sources: set[Node] = set()
         self._not_in_history: list[Tensor] = []
         self._candidates: dict[int, _Candidate] = {}  # Keyed by the leaf's id.
         self._non_leaves: dict[int, list[weakref.ref[Tensor]]] = {}  # Keyed by node number.
@@ -82,40 +103,68 @@ class Captures:
     def has_candidates(self) -> bool:
         return bool(self._candidates)
 
-    def after_steps(self, steps: Steps) -> None:
+    def after_steps(self, steps: Steps, carried: Collection[Edge]) -> None:
+        """`carried` are the edges to the state tensors that will cross directly."""
         _, state_exits, y_exits, _ = steps.graph
+        self._note_first_uses(steps)
         feeding = dict.fromkeys(state_exits)
         for edge in {**feeding, **dict.fromkeys(y_exits)}:
-            if edge not in self.tensors:
-                if is_leaf_node(edge[0]):
-                    self._add_candidate(edge[0].variable, edge in feeding)
-                else:
-                    self._add_non_leaf(edge, steps.start)
+            if edge in self.tensors or self._is_written(self._initial_views.get(edge)):
+                pass
+            elif edge in self.initial:
+                self._add(edge, self.initial[edge], self._initial_versions[edge])
+            elif is_leaf_node(edge[0]):
+                self._add_candidate(edge[0].variable, edge in feeding)
+            else:
+                self._add_non_leaf(edge, steps.start)
             if edge in feeding and edge in self.tensors:
-                self._history.sources.add(edge[0])
+                self._carried_sources.add(edge[0])
+        staying = self._carried_sources.intersection(node for node, _ in carried)
+        self._history.sources |= self._carried_sources - staying
+        self._carried_sources = staying
 
-    def after_release(self) -> None:
-        for ref, then, feeds_state in self._candidates.values():
-            if (leaf := ref()) is not None and leaf.requires_grad and leaf.is_leaf:
+    def after_release(self, carried: Container[int] = ()) -> None:
+        """`carried` are the ids of the tensors that are alive because the state holds them."""
+        candidates, self._candidates = self._candidates, {}
+        for key, candidate in candidates.items():
+            if (leaf := candidate.leaf()) is None or not (leaf.requires_grad and leaf.is_leaf):
+                if leaf is None and key in self._carried_leaves:
+                    self._carried_leaves.remove(key)
+                    self.preexisting.discard(key)
+            elif key in carried and key not in self._nearby:
+                self._candidates[key] = candidate
+                self._carried_leaves.add(key)
+                self.preexisting.add(key)
+            else:
                 edge = edge_of(leaf)
-                self._add(edge, leaf, then)
-                if feeds_state:
-                    self._history.sources.add(edge[0])
-        self._candidates.clear()
+                self._add(edge, leaf, candidate.version)
+                if candidate.feeds_state:
+                    sources = self._carried_sources if key in carried else self._history.sources
+                    sources.add(edge[0])
+        self._settle_first_uses()
         self._history.add(self._not_in_history)
         self._not_in_history.clear()
 
     def finish(self) -> None:
+        self.after_release()
+        for edge in filter(self._is_written, self.initial):  # A replay uses the stored copy.
+            self.has_written_initial = True
+            self.tensors.pop(edge, None)
+        self._initial_views = {}
+        self.initial = {edge: t for edge, t in self.initial.items() if edge in self.tensors}
         if self.refusal is not None:
             # A backward that asks only for these would otherwise skip the node, and its refusal.
             for found in self._left_by_steps():
                 self._add(edge_of(found.item), found.item, version(found.item))
 
     def known(self) -> list[Tensor]:
-        """The captured tensors so far, and the candidates that were there before the loop."""
+        """The captured tensors so far, and the candidates that were there before the loop.
+
+        It leaves out those that the body has only been given in its initial state.
+        """
         leaves = [candidate.leaf() for candidate in self._candidates.values()]
         return [
-            *self.tensors.values(),
+            *(t for e, t in self.tensors.items() if e not in self.initial or id(t) in self._nearby),
             *(t for t in leaves if t is not None and id(t) in self._nearby),
         ]
 
@@ -128,7 +177,8 @@ class Captures:
         ids = {
             id(t)
             for t in self.tensors.values()
-            if isinstance(t, nn.Parameter) or id(t) in self._nearby
+            if (isinstance(t, nn.Parameter) and id(t) not in self._carried_leaves)
+            or id(t) in self._nearby
         }
         return ids & self.preexisting
 
@@ -154,6 +204,31 @@ class Captures:
         for found in nearest([self._body]):
             if issubclass(type(found.item), Tensor) and self.ownership.owns(found.item.grad_fn):
                 yield found
+
+    def _is_written(self, edge: Edge | None) -> bool:
+        """Whether the initial tensor that had this edge has been updated in place."""
+        return edge is not None and version(self.initial[edge]) != self._initial_versions[edge]
+
+    def _note_first_uses(self, steps: Steps) -> None:
+        met: set[Edge] = set()
+        for graph in steps.graph.steps:
+            self._carried_leaves.update(id(n.variable) for n, _ in graph.carried if is_leaf_node(n))
+            for edge in graph.exits:
+                if edge not in self.tensors and edge not in met and is_leaf_node(edge[0]):
+                    met.add(edge)
+                    known = self._candidates.get(id(leaf := edge[0].variable))
+                    is_known = known is not None and known.leaf() is leaf
+                    if not (is_known or edge in self.initial or id(leaf) in self._nearby):
+                        self._unsettled.setdefault(graph.start, []).append(weakref.ref(leaf))
+
+    def _settle_first_uses(self) -> None:
+        unsettled, self._unsettled = self._unsettled, {}
+        for step, references in unsettled.items():
+            alive = [id(leaf) for reference in references if (leaf := reference()) is not None]
+            if any(key in self._candidates for key in alive):
+                self._unsettled[step] = references
+            elif alive:
+                self.first_uses[step] = references
 
     def _add(self, edge: Edge, tensor: Tensor, first_version: int) -> None:
         self.tensors[edge], self.versions[edge] = tensor, first_version

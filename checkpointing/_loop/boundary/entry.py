@@ -116,6 +116,7 @@ class Entry(Function):
         return tuple([tensor.detach() for tensor in tensors])
 
     @staticmethod
-    def backward(ctx: Any, *_: Any) -> tuple[None, ...]:
-        ctx.boundary.check_crossing(ctx.history, [node for node, _ in ctx.next_functions])
+    def backward(ctx: Any, *grads: Any) -> tuple[None, ...]:
+        if any(grad is not None for grad in grads) or ctx.boundary.phase is Phase.RUNNING:
+            ctx.boundary.check_crossing(ctx.history, [node for node, _ in ctx.next_functions])
         return (None,) * len(ctx.needs_input_grad)

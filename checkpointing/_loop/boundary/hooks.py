@@ -2,6 +2,7 @@
 
 In the plain loop, such a hook sees the tensor's whole gradient. That includes what the earlier step
 adds to it, for example by returning it as its `y`, so the hook belongs in the earlier segment.
+One on the initial state is dropped from a replay, as the forward pass has put it on the original.
 """
 
 from collections.abc import Callable, Sequence
@@ -31,7 +32,7 @@ class HookCollector:
         self._tables: dict[int, dict[int, Hook]] = {}  # The live hook tables of the entries.
 
     def enter(self, segment: Segment) -> None:
-        if segment.recorded and segment.start > 0:
+        if segment.recorded:
             self._tensors = segment.state.tensors
 
     def after_steps(self, segment: Segment) -> None:
@@ -59,7 +60,8 @@ class HookCollector:
 class HookMover(HookCollector):
     """In backward, also puts the hooks taken from one segment on the state of the one before it."""
 
-    def exit(self, segment: Segment) -> None:
+    def put(self, segment: Segment) -> None:
+        """Call this before `exit`, which may move them on to a still earlier segment."""
         if self.taken is not None:
             hooks = relocated(*self.taken, segment.state.structure.places())
             for index, tensor in enumerate(segment.state.tensors):
@@ -67,4 +69,3 @@ class HookMover(HookCollector):
                 if segment.ownership.owns(tensor.grad_fn):
                     for hook in hooks.get(index, ()):
                         tensor.register_hook(hook)
-        super().exit(segment)

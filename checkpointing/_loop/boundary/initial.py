@@ -1,21 +1,23 @@
-"""Leaves the caller's initial tensors and containers as the plain loop would leave them.
+"""Leaves the caller's initial tensors as the plain loop would leave them.
 
-The body never sees those objects: at each boundary it gets aliases of the tensors and copies of the
-containers. These classes follow them from one segment to the next.
+The body is given most of those tensors themselves, which then count as captured. One that has a
+graph, or is a view, enters as an alias if the body cannot name it: its history may be long, and the
+loop need not keep its memory. These classes follow both kinds from one segment to the next.
 """
 
 import weakref
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd import Function
 
 from ..._errors import CheckpointError
 from ..._torch.graph import Edge, Node, edge_of, edges_of, is_node_of
-from ..._torch.objects import set_version, version
-from ..._tree import Nest, flatten
+from ..._torch.hook_tables import unwatched_retain_grad
+from ..._torch.objects import base_of, is_view, set_version, tensor_hooks, version
+from ..._tree.traits import Traits, linked_tensors
 from ..block import Block
 from ..checkpoints import Checkpoints
 from ..segment import Segment
@@ -32,51 +34,132 @@ _LEAF_UPDATED = (
 
 
 class InitialCarry:
-    """Follows the tensors of the initial state, which steps may pass on or update in place."""
+    """Follows the tensors of the initial state, which steps may pass on or update in place.
 
-    def __init__(self, tensors: list[Tensor], checkpoints: Checkpoints) -> None:
+    `named` has the ids of the tensors that the body is known to reach. A trial's state stands for
+    that of any step, so none of it counts as captured.
+    """
+
+    def __init__(
+        self, tensors: list[Tensor], named: Container[int], checkpoints: Checkpoints, is_trial: bool
+    ) -> None:
         self.tensors, self._checkpoints = tensors, checkpoints
         differentiable = {index: t for index, t in enumerate(tensors) if t.requires_grad}
         self.handles = {index: _Handle.apply(tensor) for index, tensor in differentiable.items()}
         self.origins = {i: (weakref.ref(t), edge_of(t)[0]) for i, t in differentiable.items()}
+        self.direct = {
+            i: t for i, t in enumerate(tensors) if not is_trial and _crosses_directly(t, named)
+        }
+        # Those of them that autograd lets a step update, each with its node.
+        self._nodes = {
+            index: tensor.grad_fn
+            for index, tensor in self.direct.items()
+            if tensor.grad_fn is not None or not tensor.requires_grad
+        }
+        # A handle on the history of each one's base, if it has a history.
+        self._histories = {
+            index: _Handle.apply(base) if is_view(tensors[index]) else self.handles[index]
+            for index in self._nodes
+            if (base := base_of(tensors[index])).requires_grad
+        }
         # For each initial tensor that is still in the state, its index in the working state.
         self._places = dict(enumerate(range(len(tensors))))
-        # For each of those, its alias in the open segment, with its node and `requires_grad`.
-        self._aliases: dict[int, tuple[Tensor, Node, bool]] = {}
+        # For each of those, what the open segment has for it, with its node.
+        self._given: dict[int, tuple[Tensor, Node]] = {}
         self._rewritten: set[int] = set()  # Autograd has recorded an in-place update of these.
+        self._entangled: set[int] = set()  # These have been given a segment's graph themselves.
+        self._holds_a_graph = False
+
+    def first_tensors(self) -> list[Tensor]:
+        """An update of a constant view must not give its base a graph, so that is detached."""
+        return [
+            t if t.requires_grad or index in self.direct else t.detach()
+            for index, t in enumerate(self.tensors)
+        ]
 
     def enter(self, segment: Segment) -> None:
         for index, place in self._places.items():
-            alias = segment.state.tensors[place]
-            self._aliases[index] = (alias, alias.grad_fn, alias.requires_grad)
+            given = segment.state.tensors[place]
+            self._given[index] = (given, given.grad_fn)
+
+    def aliases(self) -> dict[int, Tensor]:
+        """The caller's tensors that the open segment has an alias of, keyed by the alias's id."""
+        pairs = ((given, self.tensors[index]) for index, (given, _) in self._given.items())
+        return {id(given): tensor for given, tensor in pairs if given is not tensor}
 
     def exit(self, segment: Segment) -> None:
-        if not self._aliases:
+        for index in [i for i, node in self._nodes.items() if self.tensors[i].grad_fn is not node]:
+            del self._nodes[index]
+            self._rewritten.add(index)
+            self._entangled.add(index)
+            self._holds_a_graph = True
+        if not self._given:
             return
         places = {id(tensor): place for place, tensor in enumerate(segment.state.tensors)}
-        aliases, self._aliases, self._places = self._aliases, {}, {}
-        for index, (alias, node, required) in aliases.items():
+        aliases = self.aliases()
+        given, self._given, self._places = self._given, {}, {}
+        for index, (alias, node) in given.items():
+            tensor = self.tensors[index]
             if alias.grad_fn is not node:
                 self._rewritten.add(index)
-                self._refuse_if_leaf(index)
-            if id(alias) in places and (
-                index in self._rewritten or alias.requires_grad == required
-            ):
+            if alias is not tensor:
+                Traits(alias).give_to(tensor)
+            for name, linked in linked_tensors(alias).items():
+                vars(tensor)[name] = aliases.get(id(linked), linked)
+            if alias is not tensor and index not in self._rewritten:
+                if alias.requires_grad != tensor.requires_grad:
+                    continue  # The body has made a leaf of it.
+                _move_hooks(alias, tensor)
+            if id(alias) in places:
                 self._places[index] = places[id(alias)]
+
+    def note_writes(self, written: Iterable[Tensor]) -> None:
+        """Steps have updated these through aliases of their views, which autograd did not see."""
+        for tensor in written:
+            index = next((i for i, t in enumerate(self.tensors) if t is tensor), None)
+            if index is not None:
+                self._rewritten.add(index)
+                self._refuse_if_leaf(index)
+
+    def release(self) -> None:
+        """Frees a closed segment's graph from the caller's tensors that it has updated in place."""
+        if self._holds_a_graph:
+            self._holds_a_graph = False
+            self._rewrite(dict.fromkeys(self._entangled))
 
     def untouched(self) -> dict[int, Tensor]:
         """The initial tensors that are still in the state with their own history, by place."""
         return {p: self.tensors[i] for i, p in self._places.items() if i not in self._rewritten}
 
+    def rewritten(self) -> set[int]:
+        """The ids of those that have been updated in place."""
+        return {id(self.tensors[index]) for index in self._rewritten}
+
+    def unwritten(self) -> list[Tensor]:
+        return [self.tensors[index] for index in self.handles if index not in self._rewritten]
+
     def write_back(self, results: list[Tensor]) -> None:
         """Gives each tensor that was updated in place the history of the values it now holds."""
-        for index in sorted(self._rewritten):
-            tensor, place = self.tensors[index], self._places.get(index)
-            count = version(tensor)
-            _Rewrite.apply(tensor, anchor() if place is None else results[place], place is None)
-            set_version(tensor, count)  # Its values have not changed.
+        places = {index: self._places.get(index) for index in sorted(self._rewritten)}
+        self._rewrite({i: None if p is None else results[p] for i, p in places.items()})
+        for index, place in places.items():
             if place is not None:
-                results[place] = tensor
+                results[place] = self.tensors[index]
+
+    def _rewrite(self, histories: Mapping[int, Tensor | None]) -> None:
+        """A history of None is lost, and a backward that needs it raises."""
+        counts = [(self.tensors[index], version(self.tensors[index])) for index in histories]
+        for index in self._entangled:
+            # Autograd fails an assertion if it finds no earlier node for a retained gradient.
+            if not (base := base_of(self.tensors[index])).retains_grad:
+                base.detach_()
+                if index in self._histories:
+                    _Rewrite.apply(base, self._histories[index], False)
+        for index, history in histories.items():
+            is_lost = history is None
+            _Rewrite.apply(self.tensors[index], anchor() if is_lost else history, is_lost)
+        for tensor, count in counts:
+            set_version(tensor, count)  # Its values have not changed.
 
     def _refuse_if_leaf(self, index: int) -> None:
         """Autograd would have refused the update, but saw only an alias. Undo it, and refuse."""
@@ -86,42 +169,20 @@ class InitialCarry:
             raise RuntimeError(_LEAF_UPDATED)
 
 
-class InitialContainers:
-    """Follows the containers of the initial state, such as a cache that the body fills.
-
-    `by_place` holds those that are still in the state, keyed by their number in its structure.
-    """
-
-    def __init__(self, containers: list[Any], init: Nest, block: Block) -> None:
-        # A container without tensors is not copied, until a step puts a tensor into it.
-        self.by_place = dict(enumerate(containers))
-        self.copied = [c for number, c in self.by_place.items() if number not in init.originals]
-        self._block = block
-        self._copies: list[Any] = []
-        self._moved: set[int] = set()
-
-    def enter(self, segment: Segment) -> None:
-        if self._block.static:
-            # Static steps rebuild every container, so only one that stays in place is followed.
-            self.by_place = {p: c for p, c in self.by_place.items() if p not in self._moved}
-        elif self.by_place:
-            self._copies = _containers(segment.carry)
-
-    def exit(self, segment: Segment) -> None:
-        if not self._copies:
-            return
-        now = _containers(segment.carry)
-        places = {id(container): place for place, container in enumerate(now)}
-        moves = {p: places[id(c)] for p, c in enumerate(self._copies) if id(c) in places}
-        self.by_place = {moves[p]: c for p, c in self.by_place.items() if p in moves}
-        self._moved = {after for before, after in moves.items() if after != before}
-        self._copies = []
+def _crosses_directly(tensor: Tensor, named: Container[int]) -> bool:
+    if id(tensor) in named or isinstance(tensor, nn.Parameter):
+        return True
+    return tensor.is_leaf and (tensor.requires_grad or not is_view(tensor))
 
 
-def _containers(nest: Any) -> list[Any]:
-    containers: list[Any] = []
-    flatten(nest, containers=containers)
-    return containers
+def _move_hooks(alias: Tensor, tensor: Tensor) -> None:
+    """On the caller's own tensor they also see the gradient that does not come from the loop."""
+    for hook in (hooks := tensor_hooks(alias)).values():
+        tensor.register_hook(hook)
+    hooks.clear()
+    if alias.retains_grad:
+        with unwatched_retain_grad():
+            tensor.retain_grad()
 
 
 class _Rewrite(Function):
@@ -147,6 +208,8 @@ class _Handle(Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor) -> Tensor:
         ctx.set_materialize_grads(False)
+        if tensor.is_nested:  # Only a tensor like itself can have its ragged shape.
+            return tensor.detach()
         scalar = torch.empty((), dtype=tensor.dtype, device=tensor.device)
         return scalar.expand(tensor.shape).detach()
 
@@ -167,22 +230,25 @@ class InitialReach:
         self._block = block
         # A leaf has no graph to free. These are the others, while only the state depends on them.
         self._open = {i for i, tensor in enumerate(initial) if tensor.grad_fn is not None}
+        self._edges = {index: edge_of(initial[index]) for index in self._open}
 
     def exit(self, segment: Segment) -> None:
         if not self._open or self._block.static:
             return
         entries = {index: edge[:2] for index, edge in segment.entries.items()}
+        # A tensor that crosses directly has no entry.
+        ends = [*entries.values(), *(self._edges[index] for index in self._open)]
         ys = [window.edge[:2] for window in segment.y_windows]
         state = edges_of(segment.state.tensors)
         if segment.start == 0:
-            targets = {entries[index]: index for index in self._open}
+            targets = {entries.get(index, self._edges[index]): index for index in self._open}
             self._open -= {targets[edge] for edge in _reached(ys, targets, segment)}
             kept = {targets[edge] for edge in _reached(state, targets, segment)}
             self.unreached, self._open = self._open - kept, self._open & kept
         # From here on, any tensor of the state is taken to depend on all that are still open.
-        elif _reached(ys, entries.values(), segment, most=1):
+        elif _reached(ys, ends, segment, most=1):
             self._open = set()
-        elif not _reached(state, entries.values(), segment, most=1):
+        elif not _reached(state, ends, segment, most=1):
             self.unreached, self._open = self.unreached | self._open, set()
 
 

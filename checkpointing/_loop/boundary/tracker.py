@@ -1,29 +1,38 @@
 """Takes the state across the forward pass's boundaries, and finds the inputs of the loop's node."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from torch import Tensor
 
+from ..._torch.graph import edge_of
+from ..._torch.hook_tables import hooks_so_far, unwatched_retain_grad
+from ..._torch.objects import tensor_hooks
 from ..._tree import Nest
 from ..checkpoints import Checkpoints
 from ..gradients import NodeInputs
-from ..graph_walk import Walks
+from ..graph_walk import Graph, Walks
 from ..loop import Loop
 from ..segment import Lineage, Segment, Steps
 from .captures import Captures
+from .containers import CompiledContainers, SharedContainers, replace_tensors
+from .crossing import Crossing
 from .entry import History
-from .hooks import HookCollector
-from .initial import InitialCarry, InitialContainers, InitialReach
+from .hooks import Hook, HookCollector
+from .initial import InitialCarry, InitialReach
 from .lineage import lineage_of
+from .originals import Originals
+from .retained import Retained
+from .views import Tie, Views, tie
 
 
 class Boundaries:
     """Opens and closes the segments of one forward pass. All that crosses goes through here.
 
-    The state crosses as aliases (`entry`), which keep the ties between its tensors (`lineage`) and
-    their hooks (`hooks`). The caller's own objects are followed through it (`initial`). Whatever
-    else a step's graph leads to has been captured (`captures`).
+    The tensors that steps compute cross as aliases (`entry`), which keep the ties between them
+    (`lineage`, `views`) and their hooks (`hooks`, `retained`). All other tensors and the containers
+    cross as they are (`crossing`), also into a replay (`originals`). The caller's own tensors are
+    followed (`initial`). Whatever else a step's graph leads to has been captured (`captures`).
     """
 
     def __init__(
@@ -35,40 +44,82 @@ class Boundaries:
         checkpoints: Checkpoints,
     ) -> None:
         self._loop = loop
-        self.history = History(
-            *([t for t in ts if t.requires_grad] for ts in (state.tensors, loop.xs))
+        self.initial = initial = InitialCarry(state.tensors, nearby, checkpoints, loop.is_trial)
+        aliased = {i: state.tensors[i] for i in initial.handles if i not in initial.direct}
+        self.history = History([*aliased.values()], [x for x in loop.xs if x.requires_grad])
+        self.captures = Captures(loop.body, nearby, self.history, initial.direct.values())
+        self.originals = Originals(nearby, SharedContainers(loop.body))
+        self.hooks, self.retained = HookCollector(), Retained(self.captures.ownership)
+        self.last_hooks: dict[int, list[Hook]] = {}  # Those that the body has put on the state.
+        self.first = Crossing(
+            state._replace(tensors=initial.first_tensors()),
+            [index for index in initial.handles if index in initial.direct],
+            dict(enumerate(containers)),
         )
-        self.initial = InitialCarry(state.tensors, checkpoints)
-        self.containers = InitialContainers(containers, state, loop.block)
-        self.captures = Captures(loop.body, nearby, self.history)
-        self.hooks = HookCollector()
+        self._views = Views(aliased, self.captures.tensors)
+        self._ties: list[Tie] = []
+        self.joined: list[int] = []  # The results that are views of a base which is no result.
         self._reach = InitialReach(state.tensors, loop.block)
+        self._compiled = CompiledContainers() if loop.settings.compile else None
+        self._entered: Mapping[int, Any] = {}  # The containers that the open segment began with.
+        self._has_kernels = False  # Whether the open segment began after the steps were compiled.
+        self._hooks_before = hooks_so_far()
         # That of the initial state is not computed, as its graph may be long. See `InnerGradients`.
         self._lineage: Lineage | None = None
         if (items := loop.block.items) is not None:
             items.keep()
             self.captures.expect(items.tensors.values())
 
-    def open(self, state: Nest, start: int, recorded: range, walks: Walks) -> Segment:
+    def open(self, state: Crossing, start: int, recorded: range, walks: Walks) -> Segment:
         segment = Segment(state, start, recorded, walks, self.history, self._lineage)
-        self.containers.enter(segment)
+        self._entered = segment.containers
+        self._has_kernels = self._compiled is not None and self._loop.block.static
         self.initial.enter(segment)
         self.hooks.enter(segment)
+        self.retained.enter(segment)
+        self._views.enter(segment)
         return segment
 
+    def with_carried(self, segment: Segment, graph: Graph) -> Graph:
+        """Adds what a segment's first step is given directly. A replay may be given copies."""
+        if not (segment.direct and graph.steps and graph.steps[0].start == segment.start):
+            return graph
+        first, *others = graph.steps
+        return graph._replace(steps=[first._replace(carried=segment.direct_edges), *others])
+
     def after_steps(self, segment: Segment, steps: Steps) -> None:
-        self.captures.after_steps(steps)
+        tensors = segment.state.tensors
+        self.captures.after_steps(steps, [edge_of(tensors[i]) for i in self._direct(segment)])
         self.hooks.after_steps(segment)
 
-    def close(self, segment: Segment) -> None:
-        """The segment still has its graph. `captures.after_release` follows when that is gone."""
+    def peek(self, segment: Segment) -> Crossing:
+        """The state of an open segment that has no graph, to be stored."""
+        return Crossing(segment.state, self._direct(segment), segment.containers)
+
+    def close(self, segment: Segment) -> Crossing:
+        """The segment still has its graph. `after_release` follows when that is gone."""
+        tensors, direct = segment.state.tensors, self._direct(segment)
         # Static steps take no gradient that the first steps did not take.
-        needed = segment.stop != self._loop.axis.length and not self._loop.block.static
-        self._lineage = lineage_of(segment.state.tensors, segment.ownership) if needed else None
-        self.containers.exit(segment)
+        self._lineage = None if self._loop.block.static else lineage_of(tensors, segment.ownership)
+        containers = self._containers_after(segment)
+        self._views.exit(segment, direct)
         self.initial.exit(segment)
+        self.initial.note_writes(self._views.written)
+        if hooks_so_far() != self._hooks_before:
+            tables = enumerate(map(tensor_hooks, tensors))
+            self.last_hooks = {index: list(table.values()) for index, table in tables if table}
         self.hooks.exit(segment)
+        self.retained.exit(segment)
         self._reach.exit(segment)
+        return segment.leave(direct, containers)
+
+    def after_release(self, state: Crossing) -> None:
+        self.initial.release()
+        self.captures.after_release({id(state.nest.tensors[index]) for index in state.direct})
+
+    def abandon(self) -> None:
+        """The forward pass has failed."""
+        replace_tensors(self._entered.values(), self.initial.aliases())
 
     def node_inputs(self) -> NodeInputs:
         initial, unreached = self.initial, self._reach.unreached
@@ -76,7 +127,44 @@ class Boundaries:
         xs = {index: x for index, x in enumerate(self._loop.xs) if x.requires_grad}
         return NodeInputs(handles, xs, self.captures.tensors, [initial.origins[i] for i in handles])
 
-    def hand_back(self, final: Nest, tensors: list[Tensor]) -> Any:
+    def computed(self, tensors: list[Tensor], direct: Collection[int]) -> list[int]:
+        """The indices of those tensors of the final state that become outputs of the node."""
+        self._ties = self._views.ties(tensors, self.initial.rewritten())
+        self.joined = [index for tie in self._ties if tie.base is None for index in tie.views]
+        views = [index for tie in self._ties if tie.base is not None for index in tie.views]
+        others = {*self.initial.untouched(), *direct, *views}
+        return [i for i, tensor in enumerate(tensors) if tensor.requires_grad and i not in others]
+
+    def inner_results(self, indices: list[int], *, has_ys: bool) -> set[int]:
+        """Those of these results whose gradient may be added to or changed inside the loop."""
+        is_static = self._loop.block.static and len(indices) > 1
+        if has_ys or is_static or hooks_so_far() != self._hooks_before:
+            return set(indices)
+        return {index for _, parents in self._lineage or () for index in parents}
+
+    def hand_back(self, final: Crossing, tensors: list[Tensor]) -> Any:
         """The final state around `tensors`, in the caller's own objects where it still has them."""
         self.initial.write_back(tensors)
-        return final.into(self.containers.by_place, tensors)
+        tie(tensors, self._ties)
+        with unwatched_retain_grad():
+            for index in self.retained.in_state:
+                tensors[index].retain_grad()
+        return final.nest.into(final.containers, tensors)
+
+    def _direct(self, segment: Segment) -> list[int]:
+        return segment.crossing_directly(has_kernels=self._has_kernels)
+
+    def _containers_after(self, segment: Segment) -> Mapping[int, Any]:
+        """The containers that go on. One that has left the state gets its own tensors back."""
+        before, after, self._entered = self._entered, segment.containers, {}
+        if not (before or after):
+            return after
+        if self._compiled is not None and self._has_kernels:
+            after = self._compiled.after_kernels(after)
+        elif self._compiled is not None:
+            self._compiled.after_eager_steps(before, after)
+        self.originals.containers.among(after)
+        if aliases := self.initial.aliases():
+            staying = set(map(id, after.values()))
+            replace_tensors([c for c in before.values() if id(c) not in staying], aliases)
+        return after

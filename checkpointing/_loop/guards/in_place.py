@@ -1,10 +1,7 @@
 """Refuses the in-place updates that would make a replay differ from the forward pass."""
 
-import collections
-import operator
 import weakref
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Container, Sequence
 
 from torch import Tensor
 
@@ -13,7 +10,6 @@ from ..._tensors import overlap, sharing_storage
 from ..._torch.graph import Node
 from ..._torch.objects import version, version_alias
 from ..boundary.captures import Captures
-from ..boundary.initial import InitialContainers
 from ..loop import Loop
 from ..segment import Segment, Steps
 from . import Guard
@@ -66,15 +62,11 @@ class UnchangedInputs(Guard):
         self._items, self._captures = loop.block.items, captures
 
     def before_backward(self) -> None:
-        for edge, tensor in self._captures.tensors.items():
-            if version(tensor) != self._captures.versions[edge]:
-                raise CheckpointError(
-                    f"a tensor of shape {tuple(tensor.shape)} that the body captures was updated "
-                    "in place after the loop used it, so its steps cannot be replayed. Call "
-                    "backward before the update (an optimiser step, say), or carry it in the "
-                    "state. If the body updates it, as Embedding(max_norm=...) does, do that once "
-                    "before the loop instead."
-                )
+        captures = self._captures
+        for edge, tensor in captures.tensors.items():
+            # The first stored state has a copy of an initial tensor.
+            if version(tensor) != captures.versions[edge] and edge not in captures.initial:
+                raise updated_input(tensor)
         if self._items is not None:
             self._items.check_unchanged()
         if list(map(version, self._xs)) != self._versions:
@@ -84,43 +76,33 @@ class UnchangedInputs(Guard):
             )
 
 
-class UnchangedContainers(Guard):
-    """The body gets copies of the initial containers, so it must leave the caller's own alone."""
-
-    def __init__(self, containers: InitialContainers) -> None:
-        self._contents = [(container, _contents(container)) for container in containers.copied]
-
-    def finish(self) -> None:
-        for container, then in self._contents:
-            now = _contents(container)
-            if len(then) != len(now) or not all(map(operator.is_, then, now)):
-                raise CheckpointError(
-                    f"the body changed a {type(container).__name__} of the initial state through "
-                    "another reference to it, while the state held a copy. Change only the one "
-                    "that it is passed, or use checkpointing.rematerialize around the plain loop."
-                )
-
-
-def _contents(container: Any) -> list[Any]:
-    if isinstance(container, dict):
-        return list(container.values())
-    elements = container if isinstance(container, (list, collections.deque)) else ()
-    return [*elements, *getattr(container, "__dict__", {}).values()]
+def updated_input(tensor: Tensor) -> CheckpointError:
+    return CheckpointError(
+        f"a tensor of shape {tuple(tensor.shape)} that the body captures was updated in place "
+        "after the loop used it, so its steps cannot be replayed. Call backward before the update "
+        "(an optimiser step, say), or carry it in the state. If the body updates it, as "
+        "Embedding(max_norm=...) does, do that once before the loop instead."
+    )
 
 
 class OverlappingResults:
     """Refuses a backward after an in-place update of one of several results that overlap.
 
-    The node hides from autograd that its outputs are views, so one would miss another's update.
+    Most views are tied to their bases again (see `Views`). The node hides the others from autograd,
+    so one would miss an update of another, or of the `initial` tensor that it is a view of.
+    `joined` are the numbers of the outputs that will be tied to each other.
     """
 
-    def __init__(self, outputs: Sequence[Tensor]) -> None:
-        places = {id(output): index for index, output in enumerate(outputs)}
+    def __init__(
+        self, outputs: Sequence[Tensor], initial: Sequence[Tensor], joined: Container[int]
+    ) -> None:
+        places = {id(output): index for index, output in enumerate(outputs) if index not in joined}
         self._outputs = [
             (places[id(output)], weakref.ref(output), version_alias(output), version(output))
-            for group in sharing_storage(outputs)
-            if overlap(group)
+            for group in sharing_storage([*outputs, *initial])
+            if any(id(tensor) in places for tensor in group) and overlap(group)
             for output in group
+            if id(output) in places
         ]
 
     def check(self, node: Node, cotangents: Sequence[Tensor | None]) -> None:
@@ -129,7 +111,7 @@ class OverlappingResults:
             may_be_another = (output := reference()) is None or output.grad_fn is node
             if may_be_another and cotangents[index] is not None and version(alias) != then:
                 raise CheckpointError(
-                    "two results of a checkpointed loop or region overlap in memory, and one was "
-                    "updated in place afterwards, which the other's gradient would miss. Update a "
-                    "clone, or return one."
+                    "a result of a checkpointed loop and another result or an initial tensor "
+                    "overlap in memory, and one was updated in place afterwards, which the other's "
+                    "gradient would miss. Update a clone, or return one."
                 )

@@ -51,6 +51,7 @@ class InnerGradients(Guard):
         # While a segment is open, the same are keyed by the alias's edge.
         self._aliases: dict[Edge, weakref.ref[Tensor]] = {}
         self._hooked: set[Edge] = set()
+        self._direct: set[int] = set()  # The ids of the tensors that have no alias.
         self._start = 0
         self._initial = {i: edge_of(t) for i, t in enumerate(initial) if t.requires_grad}
         self._xs = [edge_of(x) for x in xs if x.requires_grad]
@@ -59,10 +60,13 @@ class InnerGradients(Guard):
 
     def enter(self, segment: Segment) -> None:
         entries, self._start = segment.entries, segment.start
+        self._direct = set(map(id, segment.direct.values()))
         self._aliases = {entries[i][:2]: ref for i, ref in self._originals.items() if i in entries}
         self._hooked = {entries[i][:2] for i in self._hooked_places if i in entries}
         if segment.start == 0:
-            self._first_entries = {entries[i][:2]: edge for i, edge in self._initial.items()}
+            self._first_entries = {
+                entries[i][:2]: edge for i, edge in self._initial.items() if i in entries
+            }
 
     def exit(self, segment: Segment) -> None:
         aliases, self._aliases, self._originals, self._first_entries = self._aliases, {}, {}, {}
@@ -85,6 +89,9 @@ class InnerGradients(Guard):
         inputs: Sequence[Any],
         create_graph: bool,
     ) -> None:
+        # A replay has a proxy for a tensor with hooks, and so would not call them.
+        if any(id(t) in self._direct and (tensor_hooks(t) or t.retains_grad) for t in inputs):
+            raise CheckpointError(_HOOKED)
         if not (self._aliases or self._hooked):
             return
         edges = [edge_of(t) for t in inputs if isinstance(t, Tensor) and t.grad_fn is not None]

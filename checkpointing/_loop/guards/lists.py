@@ -11,7 +11,7 @@ from ..replay import Replay
 from . import Guard
 from .captured import AllCaptured
 from .graphs import GraphReference
-from .in_place import SharedMemory, UnchangedContainers, UnchangedInputs
+from .in_place import SharedMemory, UnchangedInputs
 from .inner_gradients import InnerGradients
 from .savings import LiveGraphs, StoredBytes
 from .values import ValueReference
@@ -41,7 +41,6 @@ def forward_guards(
         GraphReference(captures, static=is_static) if settings.verify else None,
     )
     guards = [
-        UnchangedContainers(boundaries.containers),
         InnerGradients(boundaries, loop.xs, replay.state.registry.tensors),
         *kept.checks,
         kept.values,

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ..._tensors import dense_part
 from ..._torch.objects import version, version_alias
 from ..._tree import Nest, flatten
 from ..._verify.compare import first_difference, mismatch
@@ -19,7 +20,7 @@ class _Whole(Axis):
         return sequence
 
     def with_steps(self, window: Tensor) -> Tensor:
-        return window.unsqueeze(0)
+        return (dense_part(window.detach()) if window.is_nested else window).unsqueeze(0)
 
 
 class Lister(Stacker):

@@ -247,8 +247,7 @@ def test_escaped_tensor_is_never_silently_cut(schedule, start, with_result, way)
         loss = kept[7].sum() + (out.sum() if with_result else 0)
         return grads(loss, w) if way == "backward" else torch.autograd.grad(loss, w)
 
-    # In a graph that is kept whole, only a gradient for the initial state meets a boundary.
-    if "memory_budget" in schedule and (way == "grad" or start is torch.ones):
+    if "memory_budget" in schedule:  # A graph that is kept whole has no boundary.
         matches(scenario, **schedule)
     else:
         refuses(scenario, "left the loop's body", **schedule)
@@ -353,31 +352,48 @@ def test_inner_gradient_with_a_pull_towards_the_initial_state(schedule):
 
 
 @pytest.mark.parametrize("scale", [1, 0], ids=["value", "only its derivative"])
-@pytest.mark.parametrize("through", [lambda t: t, torch.sin], ids=["itself", "a descendant"])
-def test_inner_gradient_by_a_state_tensor_that_is_also_captured(through, scale):
+def test_inner_gradient_by_a_state_tensor_whose_descendant_is_captured(scale):
     start = scale * leaf(4)
-    captured = through(start)
+    captured = start.sin()
     slope = lambda w: torch.autograd.grad((w * captured).sum(), w, create_graph=True)[0]
     with pytest.raises(CheckpointError, match="also captures"):
         gradient_checkpointing(start, lambda w: w - 0.1 * slope(w), 3)
     matches(lambda loop: loop(start.clone(), lambda w: w - 0.1 * slope(w), 3))
 
 
+@pytest.mark.parametrize("scale", [1, 0.5])
+def test_inner_gradient_by_a_state_tensor_that_is_also_captured(scale):
+    def scenario(loop):
+        x = leaf(4)
+        start = x if scale == 1 else scale * x
+        slope = lambda w: torch.autograd.grad((w * start).sin().sum(), w, create_graph=True)[0]
+        return grads(loop(start, lambda w: w - 0.1 * slope(w), 3).sum(), x)
+
+    matches(scenario)
+
+
 def test_inner_gradient_by_a_captured_tensor_that_has_joined_the_state():
-    weight = leaf(4)
+    def scenario(loop):
+        def body(s):
+            (slope,) = torch.autograd.grad((s[0] * weight).sin().sum(), s[0], create_graph=True)
+            return weight, s[1] + slope
 
-    def body(s):
-        return weight, s[1] + torch.autograd.grad((s[0] * weight).sum(), s[0], create_graph=True)[0]
+        weight = leaf(4)
+        return grads(loop((leaf(4), leaf(4)), body, 4)[1].sum(), weight)
 
-    with pytest.raises(CheckpointError, match="also captures"):
-        gradient_checkpointing((leaf(4), leaf(4)), body, 4, block_size=1)
+    matches(scenario, block_size=1)
 
 
-def test_inner_gradient_by_a_hooked_initial_state_is_refused():
-    start = leaf(4)
-    start.register_hook(lambda grad: 2 * grad)
-    with pytest.raises(CheckpointError, match="has a hook"):
-        gradient_checkpointing(start, lambda w: w - torch.autograd.grad(w.sin().sum(), w)[0], 3)
+@pytest.mark.parametrize("is_leaf", [True, False])
+def test_inner_gradient_by_a_hooked_initial_state(is_leaf):
+    def scenario(loop):
+        x = leaf(4)
+        start = x if is_leaf else x * 1
+        start.register_hook(lambda grad: 2 * grad)
+        body = lambda w: w - torch.autograd.grad(w.sin().sum(), w)[0]
+        return grads(loop(start, body, 3).sum(), x)
+
+    refuses(scenario, "has a hook")
 
 
 def test_inner_gradient_with_a_learned_pull_on_several_tensors():

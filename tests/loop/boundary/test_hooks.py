@@ -96,3 +96,96 @@ def test_inner_gradient_by_a_tensor_that_the_step_before_hooked_is_refused(block
 
     with pytest.raises(checkpointing.CheckpointError, match="has a hook from before"):
         checkpointing.gradient_checkpointing(leaf(4), body, 6, block_size)
+
+
+@pytest.mark.parametrize("start", ["leaf", "computed"])
+@pytest.mark.parametrize("step", [0, 5])
+def test_hook_that_the_body_puts_on_an_initial_tensor(schedule, start, step):
+    def scenario(loop):
+        def body(state):
+            t, a, h = state
+            if t == step:
+                a.register_hook(lambda g: seen.append(g) or clip(g))
+            return t + 1, a, h @ w + torch.sin(a)
+
+        w, x, seen = rotation(), leaf(4), []
+        a = x if start == "leaf" else x * 1
+        a.register_hook(lambda g: seen.append(g) or 2 * g)
+        h = loop((0, a, leaf(4)), body, 9)[2]
+        return grads(h.sum() + a.square().sum(), x), seen
+
+    matches(scenario, **schedule)
+
+
+@pytest.mark.parametrize("wanted", ["inputs", "result"])
+def test_hooks_on_the_result_run_in_the_order_of_registration(options, wanted):
+    def scenario(loop):
+        def body(h):
+            h = h @ w
+            h.register_hook(clip)
+            return h
+
+        w, x = rotation(), leaf(4)
+        h = loop(x, body, 20)
+        h.register_hook(lambda g: g * 5)
+        h.register_hook(lambda g: g * 7).remove()
+        return grads(h.sum(), x) if wanted == "inputs" else torch.autograd.grad(h.sum(), h)
+
+    matches(scenario, **options)
+
+
+@pytest.mark.parametrize("uses_it", [True, False])
+def test_hook_on_a_result_that_another_result_is_computed_from(options, uses_it):
+    def scenario(loop):
+        def body(state):
+            c = state[0] @ w + 0.1 * state[1]
+            return c, torch.sin(c)
+
+        w, seen = rotation(), []
+        c, h = loop((leaf(4), leaf(4)), body, 20)
+        c.register_hook(lambda g: seen.append(g) or clip(g))
+        c.retain_grad()
+        return grads(h.sum() + (c.square().sum() if uses_it else 0), w, c), seen
+
+    matches(scenario, **options)
+
+
+def test_hook_on_a_result_that_is_also_a_y():
+    def scenario(scan, create_graph=False):
+        w = rotation()
+        h, ys = scan(lambda h, x: (h @ w + x,) * 2, leaf(4), torch.randn(10, 4))
+        h.register_hook(clip)
+        return torch.autograd.grad(h.sum() + ys.sin().sum(), w, create_graph=create_graph)
+
+    scan_matches(scenario)
+    with pytest.raises(checkpointing.CheckpointError, match="only a part"):
+        scenario(checkpointing.scan, create_graph=True)
+
+
+def test_hook_on_a_result_after_an_update_in_place():
+    def scenario(scan):
+        w = rotation()
+        h, ys = scan(lambda h, x: (h @ w + x, h.sin()), leaf(4), torch.randn(10, 4))
+        h.mul_(3).register_hook(clip)
+        return grads(h.sum() + ys.sum(), w)
+
+    scan_matches(scenario)
+
+
+@pytest.mark.parametrize("which", ["input", "inner", "output"])
+def test_retain_grad_in_the_body(options, which):
+    def scenario(loop):
+        def body(h):
+            inner = h @ w
+            new = inner + 0.1 * torch.sin(h)
+            tensor = {"input": h, "inner": inner, "output": new}[which]
+            tensor.retain_grad()
+            if not checkpointing.is_recomputing():
+                kept.append(tensor)
+            return new
+
+        w, kept = rotation(), []
+        h = loop(leaf(4) * 1, body, 20)
+        return grads(h.sum(), w, *kept, *[h] * (which == "output")), h.retains_grad
+
+    matches(scenario, **options)

@@ -1,0 +1,127 @@
+"""Gives a replay the caller's own tensors in place of a stored state's copies, where it can.
+
+A body may tell a tensor by its identity, as a dict of learning rates does. The original can serve
+only while it is the same as the copy, and if no step changes it.
+"""
+
+import itertools
+import weakref
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..._tensors import SMALL, is_freed, is_plain, nbytes
+from ..._torch.graph import Edge, edge_of
+from ..._torch.modes import without_modes
+from ..._torch.objects import version
+from ..._tree import Nest
+from ..._tree.traits import traits_of
+from .containers import SharedContainers
+from .crossing import Crossing
+
+
+@dataclass(eq=False)
+class _Original:
+    """A tensor that crossed directly, as it was when a state was stored."""
+
+    tensor: weakref.ref[Tensor] | None  # This is None if a replay must not use it.
+    version: int
+    is_leaf: bool  # Whether it is a leaf that requires grad.
+    grad: Tensor | weakref.ref[Tensor] | None  # A small one is copied.
+    grad_mark: tuple[int, int] | None
+
+    def get(self) -> Tensor | None:
+        tensor = None if self.tensor is None else self.tensor()
+        return tensor if tensor is not None and version(tensor) == self.version else None
+
+
+class Identities(NamedTuple):
+    """What is stored beside the copies of a state."""
+
+    tensors: dict[int, _Original]  # Keyed by the index of the state tensor.
+    containers: dict[int, Any]  # Those that the body can name, by their numbers.
+
+
+class Originals:
+    """The originals of one loop's stored states. `nearby` are the tensors that the body names."""
+
+    def __init__(self, nearby: Mapping[int, Tensor], containers: SharedContainers) -> None:
+        self.containers, self._nearby = containers, nearby
+        self._noted: weakref.WeakSet[_Original] = weakref.WeakSet()
+        self._captured: Mapping[Edge, Tensor] | None = None  # It is None in the forward pass.
+        self._lent: dict[int, _Original] = {}  # Those in the state that was loaded last, by id.
+
+    def note(self, state: Crossing) -> Identities:
+        tensors = {
+            index: self._original(tensor)
+            for index, tensor in enumerate(state.nest.tensors)
+            if index in state.direct or not tensor.requires_grad
+        }
+        return Identities(tensors, self.containers.among(state.containers))
+
+    def finish(self, captured: Mapping[Edge, Tensor]) -> None:
+        """Ends the forward pass. A replay would change again what the steps have changed."""
+        self._captured = captured
+        for original in self._noted:
+            tensor = original.get()
+            if tensor is None or (original.is_leaf and _grad_mark(tensor) != original.grad_mark):
+                original.tensor = None
+        self.containers.finish()
+
+    def resume(self, copies: Nest, identities: Identities) -> Crossing:
+        """The state that a replay starts from."""
+        tensors, direct, self._lent = list(copies.tensors), set(), {}
+        parts = copies.structure.parts
+        traits = {part.detail: part.traits for part in parts if part.kind == "tensor"}
+        # A replay would bind the attributes of these to its own tensors.
+        owners = {b.detail for a, b in itertools.pairwise(parts) if a.kind == "linked"}
+        for index, original in identities.tensors.items():
+            tensor, copy = original.get(), tensors[index]
+            if (
+                tensor is not None
+                and index not in owners
+                and traits_of(tensor) == traits[index]
+                and self._can_replace(tensor, copy)
+            ):
+                tensors[index], self._lent[id(tensor)] = tensor, original
+                direct.update([index] if tensor.requires_grad else [])
+            elif original.is_leaf:
+                grad = original.grad() if isinstance(original.grad, weakref.ref) else original.grad
+                copy.grad = None if grad is None else grad.clone()
+                direct.add(index)
+        self.containers.borrow()
+        return Crossing(copies._replace(tensors=tensors), direct, identities.containers)
+
+    def _original(self, tensor: Tensor) -> _Original:
+        if (lent := self._lent.get(id(tensor))) is not None and lent.get() is tensor:
+            return lent
+        is_leaf = tensor.requires_grad and tensor.is_leaf
+        grad: Any = tensor.grad if is_leaf else None
+        if grad is not None:
+            grad = grad.detach().clone() if nbytes([grad]) <= SMALL else weakref.ref(grad)
+        reference = weakref.ref(tensor) if self._captured is None else None
+        mark = _grad_mark(tensor) if is_leaf else None
+        self._noted.add(original := _Original(reference, version(tensor), is_leaf, grad, mark))
+        return original
+
+    def _can_replace(self, tensor: Tensor, copy: Tensor) -> bool:
+        assert self._captured is not None
+        if tensor.requires_grad != copy.requires_grad or not is_plain(tensor) or tensor.is_meta:
+            return False
+        if tensor.requires_grad and self._captured.get(edge_of(tensor)) is not tensor:
+            return False  # Its gradient would have nowhere to go.
+        # A comparison stalls an accelerator, so there it takes a sign that identity may matter.
+        if not (tensor.is_cpu or isinstance(tensor, nn.Parameter) or id(tensor) in self._nearby):
+            return False
+        # A write through `.data`, or by batch norm, raises no version.
+        with without_modes():
+            is_alike = tensor.dtype == copy.dtype and tensor.device == copy.device
+            return is_alike and not is_freed(tensor) and torch.equal(tensor, copy)
+
+
+def _grad_mark(leaf: Tensor) -> tuple[int, int] | None:
+    grad = leaf.grad if leaf.is_leaf else None
+    return None if grad is None else (id(grad), version(grad))

@@ -1,0 +1,134 @@
+"""Moves the hooks that the caller puts on the final state into the replay of the last steps.
+
+In the plain loop such a hook runs after the body's own, and sees the tensor's whole gradient. That
+includes what comes from the last `y` and from the other results, which the loop's node never shows.
+"""
+
+import collections
+import functools
+import weakref
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._errors import CheckpointError
+from ..._torch.graph import Node, is_wanted
+from ..._torch.hook_tables import connect_hook_table, set_hook_table
+from ..._tree.objects import is_library
+from .hooks import Hook
+from .retained import add_to_grad
+
+_PARTIAL = (
+    "a tensor of the loop's final state retains its gradient or has a hook that changes it, and "
+    "with create_graph=True or compile=True that would see only a part of the gradient. Do it on a "
+    "clone of the result, or run the plain loop with block_size=0."
+)
+
+
+class _Table(collections.OrderedDict[int, Any]):
+    """The hooks of one output of the loop's node. It wraps each as it is registered."""
+
+    def __init__(self, output: Tensor, *, is_inner: bool, can_defer: bool) -> None:
+        super().__init__()
+        self.output, self.node = weakref.ref(output), weakref.ref(output.grad_fn)
+        self.is_inner, self._can_defer = is_inner, can_defer
+        self.has_changed_a_gradient = False
+        self._is_connected = False
+        self.is_on_the_node = True  # An in-place update may have given the tensor another.
+
+    def __setitem__(self, key: int, hook: Any) -> None:
+        if not self._is_connected and (output := self.output()) is not None:
+            self._is_connected, self.is_on_the_node = True, output.grad_fn is self.node()
+            connect_hook_table(output)
+        is_new = self.is_on_the_node and key not in self
+        if is_new and not isinstance(hook, _Wrapped):
+            hook = _Wrapped(hook, weakref.ref(self), is_the_bodys=False)
+        super().__setitem__(key, hook)
+
+    def is_replayed(self) -> bool:
+        """Whether the running backward goes through the node, and does not just stop there."""
+        node = self.node()
+        return node is not None and any(is_wanted(child) for child, _ in node.next_functions)
+
+    def defers(self) -> bool:
+        return self.is_inner and self._can_defer and not torch.is_grad_enabled()
+
+
+class _Wrapped:
+    def __init__(self, hook: Hook, table: weakref.ref[_Table], *, is_the_bodys: bool) -> None:
+        self.hook, self._table, self._is_the_bodys = hook, table, is_the_bodys
+        # A library's hook prepares for the backward, as FSDP's gathers the weights. It cannot wait.
+        function = hook.func if isinstance(hook, functools.partial) else hook
+        self.can_wait = not (is_the_bodys or is_library(getattr(function, "__module__", None)))
+
+    def __call__(self, grad: Tensor | None) -> Any:
+        if grad is None or (table := self._table()) is None:
+            return None
+        if (self._is_the_bodys or (self.can_wait and table.defers())) and table.is_replayed():
+            return None
+        result = self.hook(grad)
+        table.has_changed_a_gradient |= self.can_wait and result is not None
+        return result
+
+
+class ResultHooks:
+    """Looks after the hooks of the outputs of one node.
+
+    `outputs` begin with the state tensors at `indices`. Those at the indices `inner` may get a
+    gradient from other outputs, or have hooks from the body; `of_body` has the last steps' hooks.
+    """
+
+    def __init__(
+        self,
+        outputs: Sequence[Tensor],
+        indices: Sequence[int],
+        inner: Collection[int],
+        of_body: Mapping[int, list[Hook]],
+        *,
+        can_defer: bool,
+    ) -> None:
+        self._tables: dict[int, _Table] = {}
+        self._hooked = set(of_body)
+        for index, output in zip(indices, outputs) if inner or len(outputs) > 1 else ():
+            table = _Table(output, is_inner=index in inner, can_defer=can_defer)
+            self._tables[index] = table
+            set_hook_table(output, table)
+            # A replay registers these again, so they serve a backward that stops at the result.
+            for hook in of_body.get(index, ()):
+                output.register_hook(_Wrapped(hook, weakref.ref(table), is_the_bodys=True))
+
+    def deferred(
+        self, node: Node, cotangents: Mapping[int, Tensor], count: int
+    ) -> dict[int, list[Hook]]:
+        """The hooks that the replay must call, by the index of the state tensor.
+
+        `cotangents` are those of the state, and `count` includes those of the `ys`.
+        """
+        hooks: dict[int, list[Hook]] = {}
+        for index, table in self._tables.items():
+            has_changed, table.has_changed_a_gradient = table.has_changed_a_gradient, False
+            if not table.is_inner:
+                continue
+            output = table.output()
+            retains = output is not None and output.grad_fn is node and output.retains_grad
+            if not table.defers():
+                is_partial = index in self._hooked or count > (index in cotangents)
+                if is_partial and (has_changed or retains):
+                    raise CheckpointError(_PARTIAL)
+                continue
+            wrapped = map(_unwrapped, table.values())
+            found = [entry.hook for entry in wrapped if entry is not None and entry.can_wait]
+            if retains and output is not None:
+                counted = [cotangents[index]] if index in cotangents else []
+                found.append(functools.partial(add_to_grad, output, counted))
+            if found:
+                hooks[index] = found
+        return hooks
+
+
+def _unwrapped(entry: Any) -> _Wrapped | None:
+    """`spare_hooks` may have put a wrapper of its own around it."""
+    entry = entry if isinstance(entry, _Wrapped) else getattr(entry, "hook", None)
+    return entry if isinstance(entry, _Wrapped) else None

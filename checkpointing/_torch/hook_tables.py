@@ -1,0 +1,75 @@
+"""The hooks of tensors, `retain_grad`, and the call of a custom Function's backward."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+from .graph import Node, after_backward
+from .patching import Patch, override
+
+_BACKWARD_CALLS = ("apply", "apply_boxed")  # The engine looks these up on the node itself.
+
+
+def hooks_so_far() -> int:
+    """A number that rises whenever any thread registers a hook."""
+    return RemovableHandle.next_id
+
+
+def set_hook_table(tensor: Tensor, table: dict[int, Any]) -> None:
+    """`register_hook` will write to `table`, and leave it to `connect_hook_table` to connect it."""
+    with torch._C.DisableTorchFunction():
+        tensor._backward_hooks = table
+
+
+def connect_hook_table(tensor: Tensor) -> None:
+    """Makes the present node of `tensor` call the hooks in its table."""
+    with torch._C.DisableTorchFunction():
+        if (node := tensor.grad_fn) is not None:
+            node._register_hook_dict(tensor)
+
+
+def skip_backward_unless(node: Node, allows: Callable[[Any], bool]) -> None:
+    """Until the running backward ends, a custom Function's node may return None without running."""
+
+    def call(name: str, *grads: Any) -> Any:
+        if not allows(grads):
+            return (None,) * len(node.needs_input_grad)
+        return getattr(type(node), name)(node, *grads)
+
+    for name in _BACKWARD_CALLS:
+        vars(node)[name] = functools.partial(call, name)
+        after_backward(functools.partial(vars(node).pop, name, None))
+
+
+def _install_retain_grad(undo: contextlib.ExitStack) -> None:
+    native = torch._C.TensorBase.retain_grad
+
+    @functools.wraps(native)
+    def retain_grad(tensor: Tensor) -> None:
+        if torch.compiler.is_compiling():
+            return native(tensor)
+        for callback in _retain_grad_calls.thread.callbacks:
+            callback(tensor)
+        with _retain_grad_calls.silenced():  # A function mode calls this method a second time.
+            return native(tensor)
+
+    override(undo, Tensor, "retain_grad", retain_grad)
+
+
+_retain_grad_calls = Patch(_install_retain_grad)
+
+
+def watching_retain_grad(
+    callback: Callable[[Tensor], None],
+) -> contextlib.AbstractContextManager[None]:
+    """Shows `callback` each tensor on which this thread is about to call `retain_grad`."""
+    return _retain_grad_calls.listening(callback)
+
+
+def unwatched_retain_grad() -> contextlib.AbstractContextManager[None]:
+    return _retain_grad_calls.silenced()
