@@ -15,7 +15,6 @@ from .._schedules import Action, Advance, Free, Load, Progress, Record, Reverse,
 from .._tensors import blank_like, nbytes
 from .._torch.graph import Edge, edge_of, gradient_edge
 from .._torch.hook_tables import watching_retain_grad
-from .._torch.objects import version
 from .._tree import Nest, relocated
 from .block import BlockCall
 from .boundary.crossing import Crossing
@@ -62,11 +61,10 @@ class BackwardPass:
         captures, proxies = result.captures, self._targets.proxies
         self._remade = RemadeLeaves(captures.first_uses, captures.tensors, proxies)
         self._remade_sums = {edge: Sum() for edge in wanted.captured if captures.first_uses}
-        # The initial tensors that have been updated since. Only their stored copies may be used.
+        # These tensors of the state have been updated since. Only their stored copies may be used.
         self._outdated = {
             key: tensor
-            for edge, tensor in captures.initial.items()
-            if version(tensor) != captures.versions[edge]
+            for edge, tensor in captures.updated(stored=True).items()
             for key in (edge, edge_of(proxies.get(id(tensor), tensor)))
         }
         self._state: Crossing | None = None

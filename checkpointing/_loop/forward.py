@@ -13,6 +13,7 @@ from .._restore.state import Snapshot
 from .._schedules import Advance, Free, Progress, Record, Schedule, Store
 from .._storage import open_tier
 from .._tensors import nbytes
+from .._torch.graph import Node
 from .._torch.hook_tables import watching_retain_grad
 from .._torch.patches import watching_gradients
 from .._tree import Nest, flatten, keep_whole
@@ -92,10 +93,10 @@ class ForwardPass:
             self.replay.state.roll_back()
             raise
 
-    def hand_back(self, tensors: list[Tensor]) -> Any:
+    def hand_back(self, tensors: list[Tensor], outputs: NodeOutputs, node: Node) -> Any:
         """The final state as the caller gets it, once `tensors` have their graph."""
         assert self._state is not None
-        return self.boundaries.hand_back(self._state, tensors)
+        return self.boundaries.hand_back(self._state, tensors, outputs, node)
 
     def _follow(self, schedule: Schedule, advance_bar: Callable[[int], object]) -> bool:
         """Returns True at the end of the loop, and False if the planner replaces `schedule`."""
@@ -254,13 +255,12 @@ class ForwardPass:
         tensors = [untouched.get(index, tensor) for index, tensor in enumerate(state.tensors)]
         computed = self.boundaries.computed(tensors, direct)
         ys = dict(sorted(self.outputs.differentiable.items()))
-        inner = self.boundaries.inner_results(computed, has_ys=bool(ys))
         result = ForwardResult(
             loop=loop,
             schedule=self._planner.schedule,
             length=self._position,
             inputs=self.boundaries.node_inputs(),
-            outputs=NodeOutputs(computed, ys, state.structure.places(), inner),
+            outputs=NodeOutputs(computed, ys, state.structure.places()),
             checkpoints=self.checkpoints,
             originals=self.boundaries.originals,
             captures=captures,

@@ -2,7 +2,7 @@
 
 import itertools
 import weakref
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -38,7 +38,6 @@ class NodeOutputs:
     state: list[int]  # Indices of the final state's tensors.
     ys: dict[int, int]  # Indices of the leaves of `ys`. See `Outputs.differentiable`.
     places: list[int]  # `Structure.places` of the final state.
-    inner: Collection[int] = ()  # See `Boundaries.inner_results`.
 
 
 class Cotangents(NamedTuple):

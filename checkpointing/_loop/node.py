@@ -14,10 +14,9 @@ from .._torch.graph import is_wanted, retains_graph
 from .._torch.subclass_dispatch import subclasses_as_now
 from .backward import BackwardPass
 from .boundary.entry import anchor
-from .boundary.result_hooks import ResultHooks
 from .boundary.tracker import Boundaries
 from .gradients import Cotangents, Wanted
-from .guards.in_place import OverlappingResults
+from .guards.in_place import LostTensors, OverlappingResults
 from .result import ForwardResult
 from .unused_inputs import spare_hooks
 
@@ -36,15 +35,9 @@ class LoopNode(Function):
         # This skips `cls.apply`, to which the public subclasses give signatures of their own.
         _, *outputs = super().apply(result, values, *result.inputs.tensors(), anchor())
         if (node := outputs[0].grad_fn) is not None:
+            node.lost = LostTensors(boundaries.initial.lost())
             joined = [result.outputs.state.index(index) for index in boundaries.joined]
             node.overlaps = OverlappingResults(outputs, boundaries.initial.unwritten(), joined)
-            node.result_hooks = ResultHooks(
-                outputs,
-                result.outputs.state,
-                result.outputs.inner,
-                boundaries.last_hooks,
-                can_defer=not (result.loop.settings.compile and result.loop.block.static),
-            )
         return outputs
 
     @staticmethod
@@ -52,6 +45,7 @@ class LoopNode(Function):
         ctx: Any, result: ForwardResult, values: list[Tensor], *_: Tensor
     ) -> tuple[Tensor, ...]:
         ctx.result, ctx.subclasses = result, subclasses_as_now()
+        ctx.result_hooks = None  # `Boundaries.hand_back` sets this.
         # A tensor that is captured and carried too may be one input, or two. The last input is
         # always a leaf, so it makes no difference either if a replay has a proxy in the state.
         ctx.inputs_vary = True
@@ -103,8 +97,11 @@ def _differentiate(
     if not (cotangents.state or cotangents.ys):
         return wanted.arrange({}, {}, {})
     result.check_replayable()
-    hooks = ctx.result_hooks.deferred(ctx, cotangents.state, sum(map(len, cotangents)))
+    ctx.lost.check()
+    count = sum(map(len, cotangents))
+    hooks = ctx.result_hooks.deferred(cotangents.state, count) if ctx.result_hooks else {}
     if torch.is_grad_enabled():  # The caller gave `create_graph=True`.
+        result.retained.refuse_if_any()
         ctx.cotangent_specs = [g if g is None else (g.shape, g.dtype, g.device) for g in grads]
         input_grads = differentiable_backward(result, cotangents, wanted, *ctx.saved_tensors)
     else:

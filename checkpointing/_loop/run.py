@@ -65,14 +65,16 @@ def _checkpointed(
     tensors, ys, outputs = list(state.tensors), forward.outputs.ys, result.outputs
     if values := [tensors[i] for i in outputs.state] + [ys[i] for i in outputs.ys]:
         in_region.record(result, state)
-        attached = iter(node.attach(result, values, forward.boundaries))
+        results = node.attach(result, values, forward.boundaries)
+        attached, made = iter(results), results[0].grad_fn
         for index, tensor in zip(outputs.state, attached):
             tensors[index] = tensor
         for index, tensor in zip(outputs.ys, attached):
             ys[index] = tensor
     else:
+        made = None
         result.checkpoints.close(keep_start=False)
-    return forward.hand_back(tensors), ys
+    return forward.hand_back(tensors, outputs, made), ys
 
 
 def _plain(loop: Loop, carry: Any) -> tuple[Any, list[Tensor]]:

@@ -20,17 +20,24 @@ def hooks_so_far() -> int:
     return RemovableHandle.next_id
 
 
+def has_hook_table(tensor: Tensor, table: dict[int, Any]) -> bool:
+    """An update in place takes a tensor's table away. A view loses it when its node is next read."""
+    with torch._C.DisableTorchFunction():
+        return tensor.grad_fn is not None and tensor._backward_hooks is table
+
+
 def set_hook_table(tensor: Tensor, table: dict[int, Any]) -> None:
     """`register_hook` will write to `table`, and leave it to `connect_hook_table` to connect it."""
     with torch._C.DisableTorchFunction():
-        tensor._backward_hooks = table
+        if tensor.grad_fn is not None:
+            tensor._backward_hooks = table
 
 
 def connect_hook_table(tensor: Tensor) -> None:
-    """Makes the present node of `tensor` call the hooks in its table."""
+    """Makes the node of `tensor` call the hooks in its table."""
     with torch._C.DisableTorchFunction():
-        if (node := tensor.grad_fn) is not None:
-            node._register_hook_dict(tensor)
+        node: Node = tensor.grad_fn
+        node._register_hook_dict(tensor)
 
 
 def skip_backward_unless(node: Node, allows: Callable[[Any], bool]) -> None:

@@ -325,7 +325,8 @@ def _step(program, world, state, x):
 def _afterwards(program, given, results):
     """Does what the caller does between the loop and the loss. Returns the loss's further terms."""
     terms, hooked = [], set()
-    for what, index in program.afterwards:
+    # PyTorch fails an assertion if a node's second output retains its gradient and is then updated.
+    for what, index in sorted(program.afterwards, key=lambda pair: pair[0] == "retain"):
         tensors = given if what.endswith("given") else results
         tensor = tensors[index % len(tensors)]
         if what == "use given":
@@ -334,6 +335,7 @@ def _afterwards(program, given, results):
             tensor.mul_(0.5)
         elif what.startswith("hook") and tensor.requires_grad and id(tensor) not in hooked:
             hooked.add(id(tensor))
+            _ = tensor.grad_fn  # PyTorch crashes if a view's node is out of date.
             tensor.register_hook(_clip)
         elif what == "retain" and tensor.requires_grad:
             tensor.retain_grad()
@@ -405,7 +407,10 @@ def observe(program, plain, alive=None, within=contextlib.nullcontext):
     if terms and (loss := sum(terms)).requires_grad:
         seen["returned"] = _differentiate(program, loss, world.leaves)
     seen["grads"] = [t.grad for t in (*world.leaves, world.retained)]
-    with_grad = [t for t in (*results, *world.retaining) if t.is_leaf or t.retains_grad]
+    # A tensor that the body has kept is not the result itself, and misses an update of that.
+    is_updated = any(what.startswith("update") for what, _ in program.afterwards)
+    kept = [] if is_updated else world.retaining
+    with_grad = [t for t in (*results, *kept) if t.is_leaf or t.retains_grad]
     if program.derivative in ("backward", "twice"):
         seen["other grads"] = [t.grad for t in with_grad]
         seen["upstream calls"] = len(world.upstream_calls)

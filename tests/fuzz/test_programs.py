@@ -93,12 +93,18 @@ def excuses(program):
     if program.uses("hook") and program.derivative == "second":
         yield "registers a tensor hook"
     afterwards = {what.split()[0] for what, _ in program.afterwards}
-    if "update" in afterwards and program.carries_a_capture:
+    if "update" in afterwards and (program.carries_a_capture or program.uses("slope")):
         yield from ("updated in place", "gave a different")  # it reaches a captured tensor
-    if afterwards & {"hook", "retain"} and (
-        program.derivative == "second" or "compile" in program.options
-    ):
+    if program.derivative == "second" and program.uses("retain"):
+        yield "called retain_grad"
+    if program.derivative == "second" and program.uses("closure", "inspect"):
+        yield from ("gave a different", "forward pass did not use")  # it replays with copies
+    has_views = program.uses("view", "view of a capture", "capture")
+    is_in_parts = program.derivative == "second" or "compile" in program.options or has_views
+    if is_in_parts and (afterwards & {"hook", "retain"} or program.uses("retain")):
         yield "only a part"
+    if program.uses("in place") and afterwards & {"hook", "use"}:
+        yield "given to a loop as its state"
     if program.change in ("gate", "adapter") and program.uses(program.change):
         yield from ("different autograd graph", "forward pass did not use", "gave a different")
         yield "static=True promises"

@@ -157,6 +157,18 @@ class Captures:
             for found in self._left_by_steps():
                 self._add(edge_of(found.item), found.item, version(found.item))
 
+    def updated(self, *, stored: bool) -> dict[Edge, Tensor]:
+        """The tensors that have been updated in place since a step first used them.
+
+        `stored` picks those that the state has held, of which a replay has copies, or the others.
+        """
+        return {
+            edge: tensor
+            for edge, tensor in self.tensors.items()
+            if version(tensor) != self.versions[edge]
+            and stored == (edge in self.initial or self._may_be_made(tensor))
+        }
+
     def known(self) -> list[Tensor]:
         """The captured tensors so far, and the candidates that were there before the loop.
 
@@ -177,8 +189,7 @@ class Captures:
         ids = {
             id(t)
             for t in self.tensors.values()
-            if (isinstance(t, nn.Parameter) and id(t) not in self._carried_leaves)
-            or id(t) in self._nearby
+            if (isinstance(t, nn.Parameter) and not self._may_be_made(t)) or id(t) in self._nearby
         }
         return ids & self.preexisting
 
@@ -204,6 +215,9 @@ class Captures:
         for found in nearest([self._body]):
             if issubclass(type(found.item), Tensor) and self.ownership.owns(found.item.grad_fn):
                 yield found
+
+    def _may_be_made(self, leaf: Tensor) -> bool:
+        return id(leaf) in self._carried_leaves and id(leaf) not in self._nearby
 
     def _is_written(self, edge: Edge | None) -> bool:
         """Whether the initial tensor that had this edge has been updated in place."""

@@ -135,6 +135,10 @@ class InitialCarry:
         """The ids of those that have been updated in place."""
         return {id(self.tensors[index]) for index in self._rewritten}
 
+    def lost(self) -> list[Tensor]:
+        """Those that have been updated in place, and have then left the state."""
+        return [self.tensors[index] for index in self._rewritten - self._places.keys()]
+
     def unwritten(self) -> list[Tensor]:
         return [self.tensors[index] for index in self.handles if index not in self._rewritten]
 
@@ -153,11 +157,9 @@ class InitialCarry:
             # Autograd fails an assertion if it finds no earlier node for a retained gradient.
             if not (base := base_of(self.tensors[index])).retains_grad:
                 base.detach_()
-                if index in self._histories:
-                    _Rewrite.apply(base, self._histories[index], False)
+                _Rewrite.apply(base, self._histories.get(index), anchor(), False)
         for index, history in histories.items():
-            is_lost = history is None
-            _Rewrite.apply(self.tensors[index], anchor() if is_lost else history, is_lost)
+            _Rewrite.apply(self.tensors[index], history, anchor(), history is None)
         for tensor, count in counts:
             set_version(tensor, count)  # Its values have not changed.
 
@@ -189,7 +191,7 @@ class _Rewrite(Function):
     """Replaces the history of `tensor`. If its new history was `lost`, a backward raises."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, history: Tensor, lost: bool) -> Tensor:
+    def forward(ctx: Any, tensor: Tensor, history: Tensor | None, _: Tensor, lost: bool) -> Tensor:
         ctx.lost = lost
         ctx.set_materialize_grads(False)
         ctx.mark_dirty(tensor)
@@ -199,7 +201,7 @@ class _Rewrite(Function):
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         if ctx.lost and grads[0] is not None:
             raise CheckpointError(_OVERWRITTEN)
-        return None, grads[0], None
+        return None, grads[0] if ctx.needs_input_grad[1] else None, None, None
 
 
 class _Handle(Function):

@@ -7,7 +7,7 @@ includes what comes from the last `y` and from the other results, which the loop
 import collections
 import functools
 import weakref
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -15,41 +15,49 @@ from torch import Tensor
 
 from ..._errors import CheckpointError
 from ..._torch.graph import Node, is_wanted
-from ..._torch.hook_tables import connect_hook_table, set_hook_table
+from ..._torch.hook_tables import connect_hook_table, has_hook_table, set_hook_table
 from ..._tree.objects import is_library
 from .hooks import Hook
 from .retained import add_to_grad
 
 _PARTIAL = (
     "a tensor of the loop's final state retains its gradient or has a hook that changes it, and "
-    "with create_graph=True or compile=True that would see only a part of the gradient. Do it on a "
-    "clone of the result, or run the plain loop with block_size=0."
+    "that would see only a part of the gradient, as the tensor is a view or the loop runs with "
+    "create_graph=True or compile=True. Do it on a clone of the result, or run the plain loop "
+    "with block_size=0."
 )
 
 
 class _Table(collections.OrderedDict[int, Any]):
     """The hooks of one output of the loop's node. It wraps each as it is registered."""
 
-    def __init__(self, output: Tensor, *, is_inner: bool, can_defer: bool) -> None:
+    def __init__(self, node: Node, *, is_inner: bool, can_defer: bool) -> None:
         super().__init__()
-        self.output, self.node = weakref.ref(output), weakref.ref(output.grad_fn)
-        self.is_inner, self._can_defer = is_inner, can_defer
-        self.has_changed_a_gradient = False
+        self._node, self.is_inner, self._can_defer = weakref.ref(node), is_inner, can_defer
+        # Whether the caller's hooks have changed the gradient. It is None until they are called.
+        self.has_changed: bool | None = None
         self._is_connected = False
-        self.is_on_the_node = True  # An in-place update may have given the tensor another.
+
+    def attach(self, result: Tensor) -> None:
+        self._result = weakref.ref(result)
+        set_hook_table(result, self)
+
+    def result(self) -> Tensor | None:
+        """None if it is gone, or if an in-place update has given it another history."""
+        result = self._result()
+        return result if result is not None and has_hook_table(result, self) else None
 
     def __setitem__(self, key: int, hook: Any) -> None:
-        if not self._is_connected and (output := self.output()) is not None:
-            self._is_connected, self.is_on_the_node = True, output.grad_fn is self.node()
-            connect_hook_table(output)
-        is_new = self.is_on_the_node and key not in self
-        if is_new and not isinstance(hook, _Wrapped):
+        if not self._is_connected and (result := self.result()) is not None:
+            self._is_connected = True
+            connect_hook_table(result)
+        if key not in self and not isinstance(hook, _Wrapped):
             hook = _Wrapped(hook, weakref.ref(self), is_the_bodys=False)
         super().__setitem__(key, hook)
 
     def is_replayed(self) -> bool:
         """Whether the running backward goes through the node, and does not just stop there."""
-        node = self.node()
+        node = self._node()
         return node is not None and any(is_wanted(child) for child, _ in node.next_functions)
 
     def defers(self) -> bool:
@@ -69,57 +77,57 @@ class _Wrapped:
         if (self._is_the_bodys or (self.can_wait and table.defers())) and table.is_replayed():
             return None
         result = self.hook(grad)
-        table.has_changed_a_gradient |= self.can_wait and result is not None
+        if self.can_wait:
+            table.has_changed = table.has_changed or result is not None
         return result
 
 
 class ResultHooks:
-    """Looks after the hooks of the outputs of one node.
+    """Looks after the hooks of the final state's tensors, which `node` has computed.
 
-    `outputs` begin with the state tensors at `indices`. Those at the indices `inner` may get a
-    gradient from other outputs, or have hooks from the body; `of_body` has the last steps' hooks.
+    `results` are keyed by their indices. Those at the indices `inner` may get a gradient from other
+    outputs, or have hooks from the body. `of_body` has the hooks from the last steps. A replay can
+    call the hooks of those in `deferring`.
     """
 
     def __init__(
         self,
-        outputs: Sequence[Tensor],
-        indices: Sequence[int],
+        node: Node,
+        results: Mapping[int, Tensor],
         inner: Collection[int],
         of_body: Mapping[int, list[Hook]],
-        *,
-        can_defer: bool,
+        deferring: Collection[int],
     ) -> None:
         self._tables: dict[int, _Table] = {}
         self._hooked = set(of_body)
-        for index, output in zip(indices, outputs) if inner or len(outputs) > 1 else ():
-            table = _Table(output, is_inner=index in inner, can_defer=can_defer)
-            self._tables[index] = table
-            set_hook_table(output, table)
+        for index, result in results.items():
+            table = self._tables[index] = _Table(
+                node, is_inner=index in inner, can_defer=index in deferring
+            )
+            table.attach(result)
             # A replay registers these again, so they serve a backward that stops at the result.
             for hook in of_body.get(index, ()):
-                output.register_hook(_Wrapped(hook, weakref.ref(table), is_the_bodys=True))
+                result.register_hook(_Wrapped(hook, weakref.ref(table), is_the_bodys=True))
 
-    def deferred(
-        self, node: Node, cotangents: Mapping[int, Tensor], count: int
-    ) -> dict[int, list[Hook]]:
+    def deferred(self, cotangents: Mapping[int, Tensor], count: int) -> dict[int, list[Hook]]:
         """The hooks that the replay must call, by the index of the state tensor.
 
         `cotangents` are those of the state, and `count` includes those of the `ys`.
         """
         hooks: dict[int, list[Hook]] = {}
         for index, table in self._tables.items():
-            has_changed, table.has_changed_a_gradient = table.has_changed_a_gradient, False
+            has_changed, table.has_changed = table.has_changed, None
             if not table.is_inner:
                 continue
-            output = table.output()
-            retains = output is not None and output.grad_fn is node and output.retains_grad
-            if not table.defers():
-                is_partial = index in self._hooked or count > (index in cotangents)
-                if is_partial and (has_changed or retains):
-                    raise CheckpointError(_PARTIAL)
-                continue
+            output = table.result()
+            retains = output is not None and output.retains_grad
             wrapped = map(_unwrapped, table.values())
             found = [entry.hook for entry in wrapped if entry is not None and entry.can_wait]
+            if not table.defers():
+                is_partial = index in self._hooked or count > (index in cotangents)
+                if is_partial and (retains or (found and has_changed is not False)):
+                    raise CheckpointError(_PARTIAL)
+                continue
             if retains and output is not None:
                 counted = [cotangents[index]] if index in cotangents else []
                 found.append(functools.partial(add_to_grad, output, counted))

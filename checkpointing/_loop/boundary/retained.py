@@ -7,10 +7,13 @@ order of the calls.
 import functools
 import weakref
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import Function
 
+from ..._errors import CheckpointError
 from ..._torch.graph import Edge, Ownership, edge_of
 from ..segment import Segment
 
@@ -30,6 +33,15 @@ class Retained:
         if not tensor.retains_grad and self._ownership.owns(tensor.grad_fn):
             self.tensors[self.count] = tensor
         self.count += 1
+
+    def refuse_if_any(self) -> None:
+        """The replays for a derivative of higher order fill no `.grad`."""
+        if self.tensors:
+            raise CheckpointError(
+                "the body has called retain_grad on a tensor that it keeps, and a backward with "
+                "create_graph=True cannot fill its .grad. Leave that call out, or run the plain "
+                "loop with block_size=0."
+            )
 
     def enter(self, segment: Segment) -> None:
         if self.count:
@@ -65,9 +77,25 @@ class RetainedInReplays:
                 tensor.register_hook(functools.partial(add_to_grad, original, ()))
 
 
+def with_a_node_of_its_own(result: Tensor) -> Tensor:
+    """Autograd fails to update in place a retaining tensor that is not its node's first output."""
+    return _Identity.apply(result)
+
+
 def add_to_grad(tensor: Tensor, counted: Iterable[Tensor], grad: Tensor | None) -> None:
     """Adds `grad` to `tensor.grad`, apart from the shares of it that are `counted` already."""
     if grad is not None:
         with torch.no_grad():
             total = grad.clone() if tensor.grad is None else tensor.grad + grad
             tensor.grad = functools.reduce(torch.sub, counted, total)
+
+
+class _Identity(Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return tensor.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> Tensor | None:
+        return grads[0]

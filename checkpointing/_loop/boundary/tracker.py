@@ -5,12 +5,12 @@ from typing import Any
 
 from torch import Tensor
 
-from ..._torch.graph import edge_of
+from ..._torch.graph import Node, edge_of
 from ..._torch.hook_tables import hooks_so_far, unwatched_retain_grad
 from ..._torch.objects import tensor_hooks
 from ..._tree import Nest
 from ..checkpoints import Checkpoints
-from ..gradients import NodeInputs
+from ..gradients import NodeInputs, NodeOutputs
 from ..graph_walk import Graph, Walks
 from ..loop import Loop
 from ..segment import Lineage, Segment, Steps
@@ -22,7 +22,8 @@ from .hooks import Hook, HookCollector
 from .initial import InitialCarry, InitialReach
 from .lineage import lineage_of
 from .originals import Originals
-from .retained import Retained
+from .result_hooks import ResultHooks
+from .retained import Retained, with_a_node_of_its_own
 from .views import Tie, Views, tie
 
 
@@ -50,7 +51,7 @@ class Boundaries:
         self.captures = Captures(loop.body, nearby, self.history, initial.direct.values())
         self.originals = Originals(nearby, SharedContainers(loop.body))
         self.hooks, self.retained = HookCollector(), Retained(self.captures.ownership)
-        self.last_hooks: dict[int, list[Hook]] = {}  # Those that the body has put on the state.
+        self._last_hooks: dict[int, list[Hook]] = {}  # Those that the body has put on the state.
         self.first = Crossing(
             state._replace(tensors=initial.first_tensors()),
             [index for index in initial.handles if index in initial.direct],
@@ -107,7 +108,7 @@ class Boundaries:
         self.initial.note_writes(self._views.written)
         if hooks_so_far() != self._hooks_before:
             tables = enumerate(map(tensor_hooks, tensors))
-            self.last_hooks = {index: list(table.values()) for index, table in tables if table}
+            self._last_hooks = {index: list(table.values()) for index, table in tables if table}
         self.hooks.exit(segment)
         self.retained.exit(segment)
         self._reach.exit(segment)
@@ -135,21 +136,36 @@ class Boundaries:
         others = {*self.initial.untouched(), *direct, *views}
         return [i for i, tensor in enumerate(tensors) if tensor.requires_grad and i not in others]
 
-    def inner_results(self, indices: list[int], *, has_ys: bool) -> set[int]:
-        """Those of these results whose gradient may be added to or changed inside the loop."""
-        is_static = self._loop.block.static and len(indices) > 1
-        if has_ys or is_static or hooks_so_far() != self._hooks_before:
-            return set(indices)
-        return {index for _, parents in self._lineage or () for index in parents}
-
-    def hand_back(self, final: Crossing, tensors: list[Tensor]) -> Any:
+    def hand_back(
+        self, final: Crossing, tensors: list[Tensor], outputs: NodeOutputs, node: Node
+    ) -> Any:
         """The final state around `tensors`, in the caller's own objects where it still has them."""
+        for index in self.retained.in_state.intersection(outputs.state):
+            tensors[index] = with_a_node_of_its_own(tensors[index])
         self.initial.write_back(tensors)
         tie(tensors, self._ties)
+        if node is not None:
+            node.result_hooks = self._result_hooks(tensors, outputs, node)
         with unwatched_retain_grad():
             for index in self.retained.in_state:
                 tensors[index].retain_grad()
         return final.nest.into(final.containers, tensors)
+
+    def _result_hooks(
+        self, tensors: list[Tensor], outputs: NodeOutputs, node: Node
+    ) -> ResultHooks | None:
+        views = {index for tie in self._ties for index in tie.views}
+        indices, own = views.union(outputs.state), set(outputs.state) - views
+        # The gradient of these may be added to, or changed, inside the loop.
+        inner = {index for _, parents in self._lineage or () for index in parents}
+        if outputs.ys or (self._loop.block.static and len(indices) > 1):
+            inner = indices
+        elif hooks_so_far() != self._hooks_before:
+            inner |= own
+        if not inner and len(indices) < 2:
+            return None
+        results = {index: tensors[index] for index in indices}
+        return ResultHooks(node, results, inner, self._last_hooks, () if self._has_kernels else own)
 
     def _direct(self, segment: Segment) -> list[int]:
         return segment.crossing_directly(has_kernels=self._has_kernels)

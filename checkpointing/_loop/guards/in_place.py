@@ -8,7 +8,7 @@ from torch import Tensor
 from ..._errors import CheckpointError
 from ..._tensors import overlap, sharing_storage
 from ..._torch.graph import Node
-from ..._torch.objects import version, version_alias
+from ..._torch.objects import tensor_hooks, version, version_alias
 from ..boundary.captures import Captures
 from ..loop import Loop
 from ..segment import Segment, Steps
@@ -62,11 +62,8 @@ class UnchangedInputs(Guard):
         self._items, self._captures = loop.block.items, captures
 
     def before_backward(self) -> None:
-        captures = self._captures
-        for edge, tensor in captures.tensors.items():
-            # The first stored state has a copy of an initial tensor.
-            if version(tensor) != captures.versions[edge] and edge not in captures.initial:
-                raise updated_input(tensor)
+        for tensor in self._captures.updated(stored=False).values():
+            raise updated_input(tensor)
         if self._items is not None:
             self._items.check_unchanged()
         if list(map(version, self._xs)) != self._versions:
@@ -83,6 +80,24 @@ def updated_input(tensor: Tensor) -> CheckpointError:
         "(an optimiser step, say), or carry it in the state. If the body updates it, as "
         "Embedding(max_norm=...) does, do that once before the loop instead."
     )
+
+
+class LostTensors:
+    """Refuses a hook on an initial tensor that was updated in place and then left the state.
+
+    The gradient of its new values stays inside the replays, so that hook would never be called.
+    """
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._tensors = list(map(weakref.ref, tensors))
+
+    def check(self) -> None:
+        if any((t := ref()) is not None and tensor_hooks(t) for ref in self._tensors):
+            raise CheckpointError(
+                "a tensor that was given to a loop as its state, and that the body then updated in "
+                "place, has been given a hook since. Register it on the state that the loop "
+                "returned, or in the body."
+            )
 
 
 class OverlappingResults:

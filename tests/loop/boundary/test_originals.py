@@ -196,6 +196,22 @@ def test_a_leaf_that_the_body_makes_and_returns(schedule, make, made_in):
     matches(scenario, **schedule)
 
 
+def test_a_leaf_that_one_step_makes_and_later_steps_update(schedule):
+    def scenario(loop):
+        def body(state):
+            p, h = state
+            p = torch.ones(4, requires_grad=True) if p is None else p
+            with torch.no_grad():
+                p.mul_(0.9)
+            return p, torch.sin(h + p) @ w
+
+        w = rotation()
+        p, h = loop((None, leaf(4)), body, 8)
+        return grads(h.sum(), w, p)
+
+    matches(scenario, **schedule)
+
+
 def test_leaves_that_the_body_makes_and_keeps(options):
     def scenario(loop):
         def body(h):
