@@ -21,7 +21,7 @@ def hooks_so_far() -> int:
 
 
 def has_hook_table(tensor: Tensor, table: dict[int, Any]) -> bool:
-    """An update in place takes a tensor's table away. A view loses it when its node is next read."""
+    """An in-place update takes the table away, from a view only when its node is next read."""
     with torch._C.DisableTorchFunction():
         return tensor.grad_fn is not None and tensor._backward_hooks is table
 
@@ -49,8 +49,8 @@ def skip_backward_unless(node: Node, allows: Callable[[Any], bool]) -> None:
         return getattr(type(node), name)(node, *grads)
 
     for name in _BACKWARD_CALLS:
-        vars(node)[name] = functools.partial(call, name)
-        after_backward(functools.partial(vars(node).pop, name, None))
+        node.__dict__[name] = functools.partial(call, name)
+        after_backward(functools.partial(node.__dict__.pop, name, None))
 
 
 def _install_retain_grad(undo: contextlib.ExitStack) -> None:

@@ -13,4 +13,4 @@ def subclasses_as_now() -> Callable[[], contextlib.AbstractContextManager[Any]]:
     The `backward` method of a subclass turns it off for the whole backward, and so for a replay.
     """
     is_on = torch._C._is_torch_function_enabled()
-    return torch._C._EnableTorchFunction if is_on else contextlib.nullcontext  # type: ignore[attr-defined]
+    return torch._C._EnableTorchFunction if is_on else contextlib.nullcontext

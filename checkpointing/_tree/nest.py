@@ -1,6 +1,6 @@
 """Takes a nest apart. dm-tree defines the leaf order that `GradientCheckpointBlock` promises."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -25,6 +25,20 @@ class Nest(NamedTuple):
     def with_tensors(self, tensors: Sequence[Any]) -> Any:
         """The nest around other tensors. Parts that hold none stay the caller's own objects."""
         return self.structure.build(tensors, self.originals)
+
+    def holding(self, ids: Container[int]) -> "Nest":
+        """The same nest, in which the tensors with those ids are values, and so stay as they are."""
+        tensors = [tensor for tensor in self.tensors if id(tensor) not in ids]
+        if len(tensors) == len(self.tensors):
+            return self
+        indices, parts = {id(t): i for i, t in enumerate(tensors)}, list(self.structure.parts)
+        for number, part in enumerate(parts):
+            if part.kind == "tensor":
+                index = indices.get(id(tensor := self.tensors[part.detail]))
+                parts[number] = (
+                    Part("value", tensor) if index is None else part._replace(detail=index)
+                )
+        return Nest(tensors, Structure(tuple(parts)), self.originals)
 
     def into(self, containers: Mapping[int, Any], tensors: Sequence[Any]) -> Any:
         """Like `with_tensors`, but refills `containers`, which are keyed by their number."""

@@ -168,7 +168,8 @@ class Boundaries:
         return ResultHooks(node, results, inner, self._last_hooks, () if self._has_kernels else own)
 
     def _direct(self, segment: Segment) -> list[int]:
-        return segment.crossing_directly(has_kernels=self._has_kernels)
+        is_without_graph = not (segment.recorded or self._loop.block.needs_graph(segment.start))
+        return segment.crossing_directly(has_kernels=self._has_kernels and is_without_graph)
 
     def _containers_after(self, segment: Segment) -> Mapping[int, Any]:
         """The containers that go on. One that has left the state gets its own tensors back."""

@@ -103,3 +103,25 @@ def test_a_failing_body_leaves_the_callers_tensors_in_its_containers():
     with pytest.raises(CheckpointError, match="stop"):
         gradient_checkpointing(state, body, 3)
     assert state[0] is h
+
+
+def _captured_dict(loop, x):
+    def body(given):
+        given["h"] = torch.sin(given["h"])
+        given["h"] = given["h"] + 0.5 * state["h"]
+        return given
+
+    state = {"h": x * 1}
+    return loop(state, body, 12)["h"].sum()
+
+
+def test_a_captured_container_under_torch_func():
+    values = lambda loop: torch.func.vmap(lambda x: _captured_dict(loop, x))(torch.randn(3, 4))
+    matches(values)
+    gradient = lambda loop: torch.func.grad(lambda x: _captured_dict(loop, x))(torch.randn(4))
+    refuses(gradient, "uses other tensors|gave a different")
+
+
+@pytest.mark.filterwarnings("ignore:compile=True")
+def test_a_captured_container_with_compile(compiled_graphs):
+    matches(lambda loop: grads(_captured_dict(loop, x := leaf(4)), x), compile=True)

@@ -121,6 +121,38 @@ def test_class_and_attributes_under_torch_func():
     matches(scenario)
 
 
+@pytest.mark.parametrize("transform", [torch.func.grad, torch.func.jacfwd, torch.func.vmap])
+def test_identity_under_torch_func(transform):
+    def scenario(loop):
+        def loss(p):
+            body = lambda s: (s[0], torch.sin(s[1] + s[0] * (1 + (s[0] is p))))
+            return loop((p, torch.ones(4)), body, 7)[1].sum()
+
+        return transform(loss)(torch.randn(4))
+
+    matches(scenario)
+
+
+@pytest.mark.parametrize("kind", ["leaf", "captured", "view of captured", "view of initial"])
+@pytest.mark.filterwarnings("ignore:compile=True")
+def test_results_of_compiled_steps_that_are_leaves_or_views(compiled_graphs, kind):
+    def scenario(loop):
+        def body(state):
+            other, h = state
+            if kind == "leaf":
+                return h.cos().detach().requires_grad_(), torch.sin(h + other) @ w
+            other = other[:] if kind == "view of initial" else table[0] if "view" in kind else w
+            return other, torch.sin(h + other.sum()) @ w
+
+        w, x = rotation(), leaf(2, 4)
+        table, start = x * 1, x[1] * 1
+        other, h = loop((start, leaf(4)), body, 12)
+        ties = other.is_leaf, other is w, other._base is table, other._base is start
+        return ties, grads(h.sum() + other.square().sum(), w, x, *[other] * other.is_leaf)
+
+    matches(scenario, compile=True)
+
+
 @pytest.mark.parametrize("update", ["no_grad", "data", "afterwards"])
 def test_a_parameter_in_the_state_that_is_updated(options, update):
     def scenario(loop):
