@@ -27,7 +27,7 @@ class Nest(NamedTuple):
         return self.structure.build(tensors, self.originals)
 
     def holding(self, ids: Container[int]) -> "Nest":
-        """The same nest, in which the tensors with those ids are values, and so stay as they are."""
+        """The same nest, in which the tensors with those ids are values, which stay the same."""
         tensors = [tensor for tensor in self.tensors if id(tensor) not in ids]
         if len(tensors) == len(self.tensors):
             return self

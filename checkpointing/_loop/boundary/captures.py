@@ -1,6 +1,7 @@
 """Finds the tensors that a body captures and that require grad, from the edges of its graphs."""
 
 import gc
+import itertools
 import re
 import weakref
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping
@@ -39,6 +40,7 @@ class _Candidate(NamedTuple):
     leaf: weakref.ref[Tensor]
     version: int
     feeds_state: bool
+    rank: int  # See `Captures._ranks`.
 
 
 class Captures:
@@ -74,6 +76,8 @@ class Captures:
             if is_view(t) and t.grad_fn
         }
         self.has_written_initial = False
+        self._ranks: dict[Edge, int] = {}  # These rise in the order of the first uses.
+        self._count = itertools.count()
         self.first_uses: FirstUses = {}
         self._unsettled: FirstUses = {}  # Those of them that still have a candidate.
         self._carried_leaves: set[int] = set()  # The ids of those that the state has held.
@@ -137,6 +141,7 @@ class Captures:
                 self.preexisting.add(key)
             else:
                 edge = edge_of(leaf)
+                self._ranks.setdefault(edge, candidate.rank)
                 self._add(edge, leaf, candidate.version)
                 if candidate.feeds_state:
                     sources = self._carried_sources if key in carried else self._history.sources
@@ -150,7 +155,11 @@ class Captures:
         for edge in filter(self._is_written, self.initial):  # A replay uses the stored copy.
             self.has_written_initial = True
             self.tensors.pop(edge, None)
-        self._initial_views = {}
+        # A leaf is added late, and an enclosing replay may have one as the proxy of a non-leaf. The
+        # node must have its inputs in the same order there.
+        for edge in sorted(self.tensors, key=self._ranks.__getitem__):
+            self.tensors[edge] = self.tensors.pop(edge)
+        self._initial_views, self._ranks = {}, {}
         self.initial = {edge: t for edge, t in self.initial.items() if edge in self.tensors}
         if self.refusal is not None:
             # A backward that asks only for these would otherwise skip the node, and its refusal.
@@ -246,6 +255,7 @@ class Captures:
 
     def _add(self, edge: Edge, tensor: Tensor, first_version: int) -> None:
         self.tensors[edge], self.versions[edge] = tensor, first_version
+        self._ranks.setdefault(edge, next(self._count))
         self._not_in_history.append(tensor)
         if not self.ownership.owns(edge[0]):
             self.preexisting.add(id(tensor))
@@ -253,7 +263,9 @@ class Captures:
     def _add_candidate(self, leaf: Tensor, feeds_state: bool) -> None:
         known = self._candidates.get(id(leaf))
         if known is None or known.leaf() is not leaf:
-            self._candidates[id(leaf)] = _Candidate(weakref.ref(leaf), version(leaf), feeds_state)
+            self._candidates[id(leaf)] = _Candidate(
+                weakref.ref(leaf), version(leaf), feeds_state, next(self._count)
+            )
         elif feeds_state:
             self._candidates[id(leaf)] = known._replace(feeds_state=True)
 

@@ -102,10 +102,16 @@ class Originals:
         grad: Any = tensor.grad if is_leaf else None
         if grad is not None:
             grad = grad.detach().clone() if nbytes([grad]) <= SMALL else weakref.ref(grad)
-        reference = weakref.ref(tensor) if self._captured is None else None
+        reference = weakref.ref(tensor) if self._is_from_outside(tensor) else None
         mark = _grad_mark(tensor) if is_leaf else None
         self._noted.add(original := _Original(reference, version(tensor), is_leaf, grad, mark))
         return original
+
+    def _is_from_outside(self, tensor: Tensor) -> bool:
+        """A tensor that a replay has made is nobody's original."""
+        if self._captured is None or id(tensor) in self._nearby:
+            return True
+        return tensor.requires_grad and edge_of(tensor) in self._captured
 
     def _can_replace(self, tensor: Tensor, copy: Tensor) -> bool:
         assert self._captured is not None

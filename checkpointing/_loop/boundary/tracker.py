@@ -63,6 +63,7 @@ class Boundaries:
         self._reach = InitialReach(state.tensors, loop.block)
         self._compiled = CompiledContainers() if loop.settings.compile else None
         self._entered: Mapping[int, Any] = {}  # The containers that the open segment began with.
+        self._crossing: Collection[int] = ()  # What would cross directly if it were closed now.
         self._has_kernels = False  # Whether the open segment began after the steps were compiled.
         self._hooks_before = hooks_so_far()
         # That of the initial state is not computed, as its graph may be long. See `InnerGradients`.
@@ -73,7 +74,7 @@ class Boundaries:
 
     def open(self, state: Crossing, start: int, recorded: range, walks: Walks) -> Segment:
         segment = Segment(state, start, recorded, walks, self.history, self._lineage)
-        self._entered = segment.containers
+        self._entered, self._crossing = segment.containers, state.direct
         self._has_kernels = self._compiled is not None and self._loop.block.static
         self.initial.enter(segment)
         self.hooks.enter(segment)
@@ -89,17 +90,17 @@ class Boundaries:
         return graph._replace(steps=[first._replace(carried=segment.direct_edges), *others])
 
     def after_steps(self, segment: Segment, steps: Steps) -> None:
-        tensors = segment.state.tensors
-        self.captures.after_steps(steps, [edge_of(tensors[i]) for i in self._direct(segment)])
+        tensors, self._crossing = segment.state.tensors, self._direct(segment)
+        self.captures.after_steps(steps, [edge_of(tensors[index]) for index in self._crossing])
         self.hooks.after_steps(segment)
 
     def peek(self, segment: Segment) -> Crossing:
         """The state of an open segment that has no graph, to be stored."""
-        return Crossing(segment.state, self._direct(segment), segment.containers)
+        return Crossing(segment.state, self._crossing, segment.containers)
 
     def close(self, segment: Segment) -> Crossing:
         """The segment still has its graph. `after_release` follows when that is gone."""
-        tensors, direct = segment.state.tensors, self._direct(segment)
+        tensors, direct = segment.state.tensors, self._crossing
         # Static steps take no gradient that the first steps did not take.
         self._lineage = None if self._loop.block.static else lineage_of(tensors, segment.ownership)
         containers = self._containers_after(segment)
