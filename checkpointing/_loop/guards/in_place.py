@@ -119,11 +119,17 @@ class OverlappingResults:
             for output in group
             if id(output) in places
         ]
+        # For each of those, the initial tensors that the caller may go on to use beside it.
+        self._bases = {
+            index: [weakref.ref(t) for t in initial if sharing_storage([outputs[index], t])]
+            for index, *_ in self._outputs
+        }
 
     def check(self, node: Node, cotangents: Sequence[Tensor | None]) -> None:
         for index, reference, alias, then in self._outputs:
             # The one that was updated has a new node, and its own gradient is right.
             may_be_another = (output := reference()) is None or output.grad_fn is node
+            may_be_another |= any(base() is not None for base in self._bases[index])
             if may_be_another and cotangents[index] is not None and version(alias) != then:
                 raise CheckpointError(
                     "a result of a checkpointed loop and another result or an initial tensor "

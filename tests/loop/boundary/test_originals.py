@@ -365,6 +365,8 @@ def test_a_function_upstream_of_an_ignored_input_does_not_run(ignored, create_gr
         body = lambda state: (state[0] @ w, state[1] + shift)
         h, other = loop((leaf(4), start), body, 7)
         h.sum().backward(retain_graph=True, create_graph=create_graph)
+        if create_graph:
+            w.grad.square().sum().backward(retain_graph=True)
         first = len(calls), x.grad is None
         return first, grads(other.sum(), x), len(calls)
 
