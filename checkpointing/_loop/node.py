@@ -11,10 +11,13 @@ from torch.autograd import Function
 from .._derivatives.higher_order import chained_backward
 from .._errors import CheckpointError
 from .._torch.graph import is_wanted, retains_graph
+from .._torch.subclass_dispatch import subclasses_as_now
 from .backward import BackwardPass
 from .boundary.entry import anchor
+from .boundary.result_hooks import refuse_deferred
+from .boundary.tracker import Boundaries
 from .gradients import Cotangents, Wanted
-from .guards.in_place import OverlappingResults
+from .guards.in_place import LostTensors, OverlappingResults
 from .result import ForwardResult
 from .scope import next_term
 from .terms import LoopTerms
@@ -29,19 +32,25 @@ class LoopNode(Function):
     """
 
     @classmethod
-    def attach(cls, result: ForwardResult, values: list[Tensor]) -> Sequence[Tensor]:
+    def attach(
+        cls, result: ForwardResult, values: list[Tensor], boundaries: Boundaries
+    ) -> Sequence[Tensor]:
         # This skips `cls.apply`, to which the public subclasses give signatures of their own.
-        outputs = super().apply(result, values, *(result.inputs.tensors() or [anchor()]))
-        if outputs[0].grad_fn is not None:
-            outputs[0].grad_fn.overlaps = OverlappingResults(outputs)
+        outputs = super().apply(result, values, *result.inputs.tensors(), anchor())
+        if (node := outputs[0].grad_fn) is not None:
+            node.lost = LostTensors(boundaries.initial.lost())
+            joined = [result.outputs.state.index(index) for index in boundaries.joined]
+            node.overlaps = OverlappingResults(outputs, boundaries.initial.unwritten(), joined)
         return outputs
 
     @staticmethod
     def forward(
         ctx: Any, result: ForwardResult, values: list[Tensor], *_: Tensor
     ) -> tuple[Tensor, ...]:
-        ctx.result = result
-        # A tensor that is captured and carried too may be one input, or two.
+        ctx.result, ctx.subclasses = result, subclasses_as_now()
+        ctx.result_hooks = None  # `Boundaries.hand_back` sets this.
+        # A tensor that is captured and carried too may be one input, or two. The last input is
+        # always a leaf, so it makes no difference either if a replay has a proxy in the state.
         ctx.inputs_vary = True
         ctx.set_materialize_grads(False)
         ctx.terms = LoopTerms(next_term() if result.has_surrogate else None)
@@ -61,7 +70,7 @@ class LoopNode(Function):
         # An enclosing region may replay the loop to rebuild its stored states, so that comes first.
         result.checkpoints.take_back()
         try:
-            with result.replay.state.backward_pass():
+            with ctx.subclasses(), result.replay.state.backward_pass():
                 input_grads = _differentiate(ctx, result, grads, flags)
         except BaseException:
             # The initial state's own file may be what failed, and that error is raised already.
@@ -69,12 +78,13 @@ class LoopNode(Function):
                 result.checkpoints.close(keep_start=True)
             raise
         inputs = result.inputs.originals()
-        unused = [index for index, grad in enumerate(input_grads) if grad is None]
+        used = {id(t) for t, grad in zip(inputs, input_grads) if grad is not None and t is not None}
+        unused = [i for i, g in enumerate(input_grads) if g is None and id(inputs[i]) not in used]
         spare_hooks([inputs[i] for i in unused], [nodes[i] for i in unused if flags[i]])
         result.checkpoints.close(keep_start=retains_graph())
         if not retains_graph():
             ctx.result = None
-        return None, None, *(input_grads or [None])
+        return None, None, *input_grads, None
 
 
 def _differentiate(
@@ -84,10 +94,15 @@ def _differentiate(
     if not (cotangents.state or cotangents.ys):
         return wanted.arrange({}, {}, {})
     result.check_replayable()
+    ctx.lost.check()
+    count = sum(map(len, cotangents))
+    hooks = ctx.result_hooks.deferred(cotangents.state, count) if ctx.result_hooks else {}
     # Grad mode means that the caller gave `create_graph=True`.
     if torch.is_grad_enabled() or (result.has_surrogate and ctx.terms.may_repeat):
+        result.retained.refuse_if_any()
+        refuse_deferred(hooks)
         input_grads = chained_backward(result, cotangents, wanted, ctx.terms)
     else:
         with torch.inference_mode(False), torch.no_grad():  # A replay has to build a graph.
-            input_grads = BackwardPass(result, cotangents, wanted).run()
+            input_grads = BackwardPass(result, cotangents, wanted, hooks).run()
     return input_grads
