@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from .._errors import CheckpointError
+from .._loop import scope
 from .._loop.block import Block, BlockResult
 from .._loop.loop import Settings
 from .._torch.graph import Ownership, edges_of, function_of
@@ -103,7 +104,8 @@ class CompiledBlock(Block):
 
     def _verified(self, step: int, carry: Any, call: Callable[[], BlockResult]) -> BlockResult:
         """`call` runs that one eager step from `carry`."""
-        had_views, ownership = any(map(is_view, tensors_in(carry))), Ownership.from_now()
+        had_views = any(map(is_view, tensors_in(carry)))
+        ownership = Ownership.from_now(scope.current().foreign)
         carry, ys = call()
         if self._verify:
             results = [t if t.requires_grad else None for t in (*tensors_in(carry), *ys)]

@@ -17,9 +17,10 @@ from torch import Tensor
 
 from .._errors import CheckpointError, warn
 from .._loop.block import Block, BlockResult
+from .._loop.boundary.containers import SharedContainers
 from .._loop.loop import Settings
-from .._tensors import is_plain, overlap, sharing_storage, strides_of
-from .._tree import Nest, flatten
+from .._tensors import is_plain, overlap, sharing_storage, storage_of, strides_of
+from .._tree import Nest, flatten, tensors_in
 from .contents import Held, changes
 from .counters import changed_numbers, check_items, with_numbers
 from .graph_break import GraphBreak, Remedy, summary
@@ -56,6 +57,8 @@ class StaticCheck:
         self._python: list[Held] = []  # The Python objects after the latest watched step.
         self._breaks: list[GraphBreak] = []
         self._has_counters = False
+        self._shared = SharedContainers(body)
+        self._initial: weakref.WeakSet[Any] = weakref.WeakSet()  # The initial state's storages.
         self._phase = _Phase.WATCHING
 
     @property
@@ -66,10 +69,16 @@ class StaticCheck:
         self, carry: Any, xs: Sequence[Tensor], step: int, run: Callable[[], BlockResult]
     ) -> BlockResult:
         """Calls `run`, which runs that step, exactly once."""
-        state, results = flatten(carry), list[BlockResult]()
+        containers: list[Any] = []
+        state, results = flatten(carry, containers=containers), list[BlockResult]()
+        shared = tuple(self._shared.among(dict(enumerate(containers))).values())
+        held = tensors_in(shared)
+        self._initial.update(() if step else map(storage_of, state.tensors))
 
         def run_step() -> BlockResult:
             results.append(run())
+            if list(map(id, tensors_in(shared))) != list(map(id, held)):
+                self._breaks.append(GraphBreak("changes a state container that it also captures"))
             return results[0]
 
         self._purity = purity = self._purity or PurityCheck([self._body, *state.structure.values()])
@@ -167,7 +176,16 @@ class StaticCheck:
         self._breaks += binding.counters.broken_guards(after.structure, step + 1, self._length)
         if self._breaks:
             return
-        stop = sys.maxsize if self._length is None else self._length - bool(binding.left_results)
+        # A kernel returns neither a leaf nor a view, so the last step is eager where it matters.
+        given = set(map(id, state.tensors))
+        new = [tensor for tensor in after.tensors if id(tensor) not in given]
+        carried = [after.tensors[index] for index in binding.carried]
+        captured = {storage_of(tensor) for tensor in binding.captured}
+        is_tied = any((t.requires_grad and t.is_leaf) or storage_of(t) in captured for t in carried)
+        if (is_tied and self._length is None) or any(storage_of(t) in self._initial for t in new):
+            raise GraphBreak("returns a new leaf, or a view of an outside tensor", Remedy.CLONE)
+        is_last_eager = is_tied or bool(binding.left_results)
+        stop = sys.maxsize if self._length is None else self._length - is_last_eager
         self.runner = Runner(program, binding, block.axis, self._settings, self._length)
         self.compiled = range(step + 1, stop)
 

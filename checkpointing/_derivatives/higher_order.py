@@ -227,5 +227,5 @@ class _Alias(Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, None]:
         if grads[0] is None:
-            spare_hooks([ctx.history()], ())
+            spare_hooks([ctx.history()], filter(is_wanted, [ctx.next_functions[0][0]]))
         return grads[0], None

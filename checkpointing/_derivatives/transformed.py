@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from .._loop import scope
+from .._loop.boundary.containers import replace_tensors
 from .._loop.forward import take_apart
 from .._loop.loop import Loop
 from .._loop.replay import Replay, running_steps
@@ -22,11 +23,14 @@ from .._torch.functorch import batched_by_every_vmap
 from .._torch.modes import without_function_modes
 from .._torch.objects import version
 from .._tree import Nest, flatten
+from .._tree.named import NamedObjects
 from .captures import CaptureMode, refusal
 from .node import Call, Recomputed
 from .savings import Savings, warn_of_ignored_options
 from .steps import blocks_of, unobserved
 from .transformed_steps import Summary, TransformedSteps, tracked, versions_of
+
+_CAPTURED_TOO = "updates in place a state tensor that it also captures", "Read it from the state"
 
 
 class _FirstRun(NamedTuple):
@@ -53,6 +57,9 @@ class TransformedPass:
         self._replays: list[Replay] = []
         self._attached: list[TransformedSteps] = []
         self._savings = Savings()
+        # What the body can name is not copied into the state, so that it keeps its identity.
+        with unobserved():
+            self._named = {id(item): item for item in NamedObjects([loop.body]).items}
         # An update of this memory would, in the plain loop, also reach an earlier state or `y`.
         self._shared: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -107,7 +114,8 @@ class TransformedPass:
     ) -> tuple[Any, list[Tensor], int]:
         """Returns the next carry, the `ys`, and the number of steps that have run."""
         state, containers, _ = take_apart(carry)
-        values = state.structure.values()
+        held = versions_of([tensor for tensor in state.tensors if id(tensor) in self._named])
+        values, state = state.structure.values(), state.holding(self._named)
         with unobserved():
             self._replays.append(replay := Replay(self._loop, values))
             replay.state.adopt(values)
@@ -115,6 +123,8 @@ class TransformedPass:
         captures.allow([*state.tensors, *xs])
         with running_steps(dataclasses.replace(scope.current(), log=log)):
             first = self._run_steps(state, containers, xs, steps, captures)
+        if any(version(tensor) != then for tensor, then in held):
+            raise refusal(*_CAPTURED_TOO)
         with unobserved():
             replay.state.finish()
         if (outer := scope.current().log) is not None:
@@ -144,7 +154,8 @@ class TransformedPass:
         """The steps work on copies, since the node saves the state's own tensors."""
         copies, kept = list[Any](), list[Any]()
         given, working = versions_of(state.tensors), [tensor.clone() for tensor in state.tensors]
-        versions, carry = versions_of(working), state.with_tensors(working)
+        shared = {n: c for n, c in enumerate(containers) if id(c) in self._named}
+        versions, carry = versions_of(working), state.into(shared, working)
         flatten(carry, open_modules=False, containers=copies)
         carry, ys, stop = self._call_block(carry, xs, steps, captures)
         after = flatten(carry, open_modules=False, containers=kept)
@@ -158,9 +169,7 @@ class TransformedPass:
         changed = {storage_of(state.tensors[index]) for index in written}
         changed.update(storage_of(t) for t, then in given if version(t) != then)
         if changed and any(storage_of(t) in changed for t in captures.outside()):
-            raise refusal(
-                "updates in place a state tensor that it also captures", "Read it from the state"
-            )
+            raise refusal(*_CAPTURED_TOO)
         results, sources, firsts = [*after.tensors, *ys, *working], {}, dict[int, int]()
         untouched = {
             id(working[i]): state.tensors[i] for i in range(len(working)) if i not in written
@@ -175,6 +184,9 @@ class TransformedPass:
         summary = None
         if sources and self._loop.settings.verify:
             summary = Summary.of(after, ys, captures.ownership)
+        if shared:
+            made = {id(results[index]): results[index].detach() for index in sources}
+            replace_tensors(shared.values(), made | untouched)
         return _FirstRun(
             steps=range(steps.start, stop),
             state=after._replace(tensors=[]),

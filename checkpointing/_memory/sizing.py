@@ -57,9 +57,11 @@ def gradients_in_flight(nodes: Sequence[Node], activations: Iterable[Storage]) -
     last_user = {storage: node for node in order for storage in saved[node]}
     freed: Counter[Node] = Counter()
     for storage in activations:
-        freed[last_user[storage]] += storage.nbytes()
+        freed[last_user.get(storage)] += storage.nbytes()
     waiting: dict[Node, dict[int, int]] = {}
-    gradient_bytes = functools.cache(_gradient_bytes)  # A node may have thousands of outputs.
+    largest = max((storage.nbytes() for storage in last_user), default=0)
+    # A node may have thousands of outputs.
+    gradient_bytes = functools.cache(functools.partial(_gradient_bytes, ragged=largest))
     alive = peak = 0
     for node in order:
         given, computes = max(gradient_bytes(node), default=0), bool(saved[node])
@@ -79,8 +81,12 @@ def gradients_in_flight(nodes: Sequence[Node], activations: Iterable[Storage]) -
     return peak
 
 
-def _gradient_bytes(node: Node) -> list[int]:
-    return [math.prod(shape) * dtype.itemsize for shape, dtype in gradient_shapes(node)]
+def _gradient_bytes(node: Node, ragged: int) -> list[int]:
+    """The shape of a jagged gradient does not give its size, so that is taken to be `ragged`."""
+    return [
+        math.prod(shape) * dtype.itemsize if all(type(n) is int for n in shape) else ragged
+        for shape, dtype in gradient_shapes(node)
+    ]
 
 
 class Allocations(TorchFunctionMode):

@@ -24,8 +24,11 @@ def cast_node_type() -> type:
 
 def gradient_edge(tensor: Tensor) -> GradientEdge:
     """An edge that keeps its node alive. Unlike PyTorch's, it also works for a sparse tensor."""
-    if tensor.layout == torch.strided:
+    if type(tensor) is Tensor and tensor.layout == torch.strided:
         return get_gradient_edge(tensor)
+    if tensor.layout == torch.strided:
+        with torch._C.DisableTorchFunctionSubclass():  # A subclass would add a node of its own.
+            return get_gradient_edge(tensor)
     with torch.enable_grad():
         owner: Node = tensor.clone().grad_fn
     return GradientEdge(owner.next_functions[0][0], tensor.output_nr, owner)

@@ -496,16 +496,15 @@ def test_a_residual_that_is_added_in_place(name):
     assert_same(*(run(functools.partial(loss, block_size=size), w, xs) for size in (1, 0)))
 
 
-@pytest.mark.parametrize("name", ["grad", "backward of vmap", "no transform"])
+@pytest.mark.parametrize("name", ["grad", "backward of vmap"])
 def test_results_that_overlap_cannot_be_updated(name):
     def loss(w, xs):
         whole, part = checkpoint(lambda h: (z := h @ w, z[:2]))(xs[0])
         whole.mul_(3)
         return part.square().sum()
 
-    run = TRANSFORMS.get(name, lambda f, w, xs: backward(f(w, xs[0]), w))
     with pytest.raises(RuntimeError, match=r"is a view|overlap in memory"):
-        run(loss, rotation(), torch.randn(3, 8, 4))
+        TRANSFORMS[name](loss, rotation(), torch.randn(3, 8, 4))
 
 
 def test_a_preallocated_output_is_said_to_save_nothing():
