@@ -1,16 +1,14 @@
 """One call of a function, as a region of its own or as a loop of one step."""
 
 import functools
-import operator
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 
-from .._errors import CheckpointError
 from .._loop import scope
 from .._loop.axis import Axis
 from .._loop.loop import Settings
@@ -21,7 +19,6 @@ from .._torch.compiler import only_inlined
 from .._torch.modes import allows_saved_tensor_hooks, saved_tensor_hooks
 from .._torch.objects import is_capturing_a_graph, is_transformed
 from .._torch.traced_regions import checkpoint_in_graph
-from .._tree import Nest, Part, flatten
 from .launch import launch, make_loop, outside_dynamo
 from .sequences import Xs
 
@@ -109,57 +106,10 @@ def run_as_loop(
     settings: Settings,
     node: type[LoopNode] = LoopNode,
 ) -> Any:
-    # The forward pass takes this, so that the loop does not keep it.
-    pending = [(args, kwargs or None)]
-    write_backs: list[Callable[[], object]] = []
+    """The arguments stay in the state, so that their updates in place keep their graph."""
 
     def step(arguments: Any, _: None) -> tuple[Any, None]:
-        if not pending or arguments[0] is pending[0][0]:
-            return fn(*arguments[0], **arguments[1] or {}), None
-        copies: list[Any] = []
-        before = flatten(arguments, open_modules=False, containers=copies)
-        result = fn(*arguments[0], **arguments[1] or {})
-        write_backs.extend(_write_backs(pending.pop(), arguments, before, copies))
-        return result, None
+        return (fn(*arguments[0], **arguments[1] or {}), arguments), None
 
     loop = make_loop(fn, step, Xs(), Axis(1), settings)
-    try:
-        result = launch(loop, pending[0], node=node)[0]
-        for write_back in write_backs:
-            write_back()
-        return result
-    finally:
-        pending.clear()
-        write_backs.clear()
-
-
-def _write_backs(
-    given: Any, changed: Any, before: Nest, copies: list[Any]
-) -> Iterator[Callable[[], object]]:
-    """A container of tensors is copied on the way in, so the caller's own must get its changes.
-
-    `changed` is the copy of `given`. It was `before`, with the containers `copies`, at the start.
-    """
-    if len(copies) == bool(given[1]):  # There is at most the dict of keyword arguments.
-        return
-    now: list[Any] = []
-    after = flatten(changed, open_modules=False, containers=now)
-    parts = before.structure.parts, after.structure.parts
-    alike = len(parts[0]) == len(parts[1]) and all(map(_same_part, *parts))
-    if alike and all(map(operator.is_, before.tensors, after.tensors)):
-        return
-    containers: list[Any] = []
-    tensors = flatten(given, open_modules=False, containers=containers).tensors
-    originals = dict(zip(map(id, (*before.tensors, *copies)), (*tensors, *containers)))
-    if any(t.requires_grad and id(t) not in originals for t in after.tensors):
-        raise CheckpointError(
-            "the function puts other tensors into a container that it was passed (a cache, say), "
-            "and their graph is about to be freed. Build a new container and return it, detach "
-            "them, or use checkpointing.rematerialize."
-        )
-    refilled = {number: originals[id(c)] for number, c in enumerate(now) if id(c) in originals}
-    yield functools.partial(after.into, refilled, [originals.get(id(t), t) for t in after.tensors])
-
-
-def _same_part(one: Part, other: Part) -> bool:
-    return one.detail is other.detail if one.kind == other.kind == "value" else one == other
+    return launch(loop, (args, kwargs or None), node=node)[0][0]

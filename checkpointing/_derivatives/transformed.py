@@ -76,10 +76,10 @@ class TransformedPass:
                     if done < len(steps):
                         break
             loop.block.stacker.finish()
-        except BaseException:
+        except BaseException as error:
             with unobserved():
                 for replay in reversed(self._replays):
-                    replay.state.roll_back()
+                    replay.state.after_failure(error)
             # A tensor that the body has kept makes a cycle that the collector cannot see.
             for attached in self._attached:
                 vars(attached).clear()

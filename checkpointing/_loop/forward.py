@@ -69,7 +69,7 @@ class ForwardPass:
     def run(self) -> tuple[ForwardResult, Nest]:
         """Returns the result and the final state.
 
-        A failure frees the stored states and rolls back the replay state.
+        A failure frees the stored states.
         """
         inner = dataclasses.replace(
             scope.current(), log=self._walks.log, foreign=self._walks.foreign
@@ -86,11 +86,11 @@ class ForwardPass:
                 while not self._follow(self._planner.schedule, advance_bar):
                     pass
                 return self._finish()
-        except BaseException:
+        except BaseException as error:
             self._segment = None
             self.boundaries.abandon()
             self.checkpoints.close(keep_start=False)
-            self.replay.state.roll_back()
+            self.replay.state.after_failure(error)
             raise
 
     def hand_back(self, tensors: list[Tensor], outputs: NodeOutputs, node: Node) -> Any:

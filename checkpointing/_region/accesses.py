@@ -19,6 +19,8 @@ class Accesses:
         self.targets: dict[int, tuple[weakref.ref[Tensor], bool]] = {}
         self._weights: list[tuple[weakref.ref[Tensor], int, int | None]] = []
         self.accumulating: list[weakref.ref[Tensor]] = []  # The function adds to their `.grad`.
+        # If it takes a gradient, it may also add to that of these, should they retain one.
+        self.computed: list[weakref.ref[Tensor]] = []
         self._grads: list[tuple[Tensor, Tensor | None, int]] = []
 
     @hidden_from_dynamo
@@ -32,12 +34,19 @@ class Accesses:
             elif base.requires_grad and base.is_leaf:
                 self._weights.append((weakref.ref(base), version(base), address))
                 self._grads.append((base, grad := base.grad, 0 if grad is None else version(grad)))
+            elif tensor.requires_grad:
+                self.computed.append(weakref.ref(tensor))
 
-    def finish(self, *, changes_gradients: bool) -> None:
+    def finish(self, arguments: list[weakref.ref[Tensor]], *, changes_gradients: bool) -> None:
+        self.computed = [*self.computed, *arguments] if changes_gradients else []
         for leaf, grad, then in self._grads if changes_gradients else ():
             if leaf.grad is not grad or (grad is not None and version(grad) != then):
                 self.accumulating.append(weakref.ref(leaf))
         self._grads = []
+
+    def receiving_gradients(self) -> list[Tensor]:
+        retaining = [t for ref in self.computed if (t := ref()) is not None and t.retains_grad]
+        return retaining + [leaf for ref in self.accumulating if (leaf := ref()) is not None]
 
     def check_weights(self) -> None:
         """In half precision, verification would take an optimiser's step for rounding."""

@@ -57,7 +57,7 @@ class Argument:
     is_copy = is_rewound = False
 
     def __init__(self, tensor: Tensor) -> None:
-        self._original, self._version = weakref.ref(tensor), version(tensor)
+        self.original, self._version = weakref.ref(tensor), version(tensor)
         self._values: Tensor | None = tensor.detach()
         self._flags = tensor.requires_grad, tensor.is_leaf
         self._identity = type(tensor), vars(tensor)
@@ -67,7 +67,7 @@ class Argument:
         self, tier: Tier, outer: Hooks | None, *, may_be_updated: Callable[[Tensor], bool]
     ) -> "Argument":
         """The call has returned. Gives what to keep, which other regions may share."""
-        values, original = self._values, self._original()
+        values, original = self._values, self.original()
         assert values is not None
         if self.is_rewound or (original is not None and is_weight(original)):
             return self
@@ -104,7 +104,7 @@ class Argument:
         )
 
     def get(self) -> Tensor:
-        original = self._original()
+        original = self.original()
         if original is not None and self._is_intact(original):
             if self.is_copy:  # Backward has begun, and needs the room.
                 self._values, self._held, self.is_copy = original.detach(), None, False
@@ -138,5 +138,5 @@ class Argument:
         return not is_cheap or torch.equal(original, copy)  # type: ignore[arg-type]
 
     def _stands_for(self, original: Tensor, other: "Argument") -> bool:
-        is_same = self._original() is original and self._version == other._version
+        is_same = self.original() is original and self._version == other._version
         return is_same and self.is_copy and self._is_intact(original)

@@ -59,7 +59,9 @@ class Region:
         )
         arguments, ownership = self._inputs.take_arguments(), Ownership.from_now()
         result, recording = self._state.run(lambda: self._call(args, kwargs, self.unpack))
-        accesses.finish(changes_gradients=self._state.changes_gradients)
+        accesses.finish(
+            [one.original for one in arguments], changes_gradients=self._state.changes_gradients
+        )
         if recording.has_loop:
             note_loop_in(self._fn)
         with modes.without_function_modes():

@@ -23,12 +23,15 @@ def sparing_the_callers_graph(accesses: Accesses) -> Iterator[None]:
     """
     handles: list[Any] = []
     histories: list[tuple[Tensor, Node, Tensor]] = []
-    leaves = [leaf for reference in accesses.accumulating if (leaf := reference()) is not None]
-    grads, listener = [leaf.grad for leaf in leaves], lambda handle: handles.append(handle)
+    receivers = accesses.receiving_gradients()
+    grads, listener = (
+        [receiver.grad for receiver in receivers],
+        lambda handle: handles.append(handle),
+    )
     try:
         new_hooks.listen(listener)
-        for leaf in leaves:
-            leaf.grad = None
+        for receiver in receivers:
+            receiver.grad = None
         for reference, required_grad in accesses.targets.values():
             if (tensor := reference()) is not None and not (
                 tensor.is_leaf and tensor.requires_grad
@@ -41,8 +44,8 @@ def sparing_the_callers_graph(accesses: Accesses) -> Iterator[None]:
         new_hooks.stop_listening(listener)
         for handle in handles:
             handle.remove()
-        for leaf, grad in zip(leaves, grads):
-            leaf.grad = grad
+        for receiver, grad in zip(receivers, grads):
+            receiver.grad = grad
         for tensor, node, history in histories:
             if tensor.grad_fn is not node:
                 count = version(tensor.detach_())

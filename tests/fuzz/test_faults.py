@@ -1,5 +1,6 @@
-"""A failure at any call of the body changes nothing, and training leaks nothing."""
+"""A failure at any call of the body leaves what the plain loop would, and training leaks nothing."""
 
+import contextlib
 import gc
 import itertools
 import random
@@ -69,7 +70,10 @@ def test_failure_at_every_call(error, options, order, tmp_path):
     expected = reference.world()
     for at in itertools.count(1):
         job, out = Job(error, at), None
-        before = job.world()
+        with contextlib.suppress(error):
+            plain_loop(job.start, job, 5)
+        before = job.world()  # What the steps did before a failure in the forward pass stands.
+        job = Job(error, at)
         try:
             out = gradient_checkpointing(job.start, job, 5, offload=tmp_path, **options)
             before = job.world()

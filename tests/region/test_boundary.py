@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from checkpointing import CheckpointError, checkpoint
+from checkpointing import CheckpointError, checkpoint, gradient_checkpointing, rematerialize
 from tests.oracle import grads, leaf, rotation
 from tests.region.cases import agrees
 
@@ -200,5 +200,26 @@ def test_a_write_to_a_saved_result_through_data_reaches_backward():
         out = wrap(lambda a: a.sin().sin().tanh())(x)
         out.data.clamp_(-0.1, 0.1)
         return grads(out.sum(), x)
+
+    agrees(scenario)
+
+
+@pytest.mark.parametrize("within", ["loop", "rematerialize"])
+def test_a_cache_and_an_argument_are_updated_inside_other_things_too(within):
+    def scenario(wrap):
+        w, x = rotation(), leaf(4)
+
+        def attend(h, cache):
+            cache.append((h.mul_(0.9) @ w).sin())
+            return torch.stack(cache).cos().mean(0)
+
+        def body(h):
+            cache, h = [], h * 1
+            return wrap(attend)(wrap(attend)(h, cache), cache) + cache[0] + h
+
+        if within == "loop":
+            return grads(gradient_checkpointing(x, body, 3).sum(), x, w)
+        with rematerialize():
+            return grads(body(body(x)).sum(), x, w)
 
     agrees(scenario)

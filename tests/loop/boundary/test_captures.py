@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from checkpointing import CheckpointError, checkpoint, gradient_checkpointing, scan
+from checkpointing import CheckpointError, gradient_checkpointing, scan
 from tests.fuzz.programs import Product
 from tests.oracle import (
     assert_same,
@@ -330,12 +330,6 @@ def test_inner_gradient_by_a_distant_ancestor_in_the_state_is_refused():
 
     with pytest.raises(CheckpointError, match="reaches back"):
         gradient_checkpointing((leaf(4),), body, 8, block_size=2)
-
-
-def test_inner_gradient_from_one_argument_to_another_is_refused():
-    x = leaf(4)
-    with pytest.raises(CheckpointError, match="reaches back"):
-        checkpoint(lambda x, y: torch.autograd.grad((x * y).sum(), x)[0])(x, x.sin())
 
 
 def test_inner_gradient_with_a_pull_towards_the_initial_state(schedule):
