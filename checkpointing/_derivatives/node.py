@@ -12,6 +12,7 @@ from torch.autograd import Function, forward_ad
 from .._errors import CheckpointError
 from .._torch.functorch import Results, forward_mode_enabled, in_grad_level, in_vmap_level
 from .._torch.graph import backpropagate
+from .block_graph import BlockGraph
 
 PullBack = Callable[[list[Tensor], Results], Results]  # It takes inputs and cotangents.
 
@@ -29,7 +30,10 @@ class Call:
     has_surrogate: bool
     is_backward: bool = False
 
-    graph_varies = False  # See `shape_of`.
+    # That of the steps' first run, which is compared with that of the steps of an enclosing loop.
+    graph: BlockGraph | None = dataclasses.field(default=None, kw_only=True)
+
+    graph_varies = False  # See `_verify/nodes.py`.
 
     def attach(self, inputs: Sequence[Tensor]) -> Results:
         """Its results on `inputs`, with a graph that keeps nothing else."""
@@ -115,6 +119,7 @@ class Recomputed(Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         ctx.call, ctx.inputs_vary, ctx.graph_varies = inputs[0], True, inputs[0].graph_varies
+        ctx.block_graph = ctx.call.graph
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*inputs[1 : 1 + ctx.call.count])
         ctx.save_for_forward(*inputs[1 : 1 + ctx.call.count])

@@ -22,11 +22,20 @@ from .._torch.functorch import batched_by_every_vmap
 from .._torch.modes import without_function_modes
 from .._torch.objects import version
 from .._tree import Nest, flatten
+from .._verify.events import Events
+from .block_graph import BlockGraph
 from .captures import CaptureMode, refusal
 from .node import Call, Recomputed
 from .savings import Savings, warn_of_ignored_options
 from .steps import blocks_of, unobserved
-from .transformed_steps import Summary, TransformedSteps, tracked, versions_of
+from .transformed_steps import (
+    Summary,
+    TransformedSteps,
+    differentiable,
+    graph_of,
+    tracked,
+    versions_of,
+)
 
 
 class _FirstRun(NamedTuple):
@@ -43,6 +52,7 @@ class _FirstRun(NamedTuple):
     aliased: set[Any]  # The memory that several of the results lie on.
     reached: set[int]  # See `CaptureMode.walk`.
     summary: Summary | None
+    graph: BlockGraph | None
 
 
 class TransformedPass:
@@ -146,7 +156,8 @@ class TransformedPass:
         given, working = versions_of(state.tensors), [tensor.clone() for tensor in state.tensors]
         versions, carry = versions_of(working), state.with_tensors(working)
         flatten(carry, open_modules=False, containers=copies)
-        carry, ys, stop = self._call_block(carry, xs, steps, captures)
+        with (events := Events()).watching():
+            carry, ys, stop = self._call_block(carry, xs, steps, captures)
         after = flatten(carry, open_modules=False, containers=kept)
         after, ys = (
             after._replace(tensors=scope.with_proxies(after.tensors)),
@@ -172,9 +183,11 @@ class TransformedPass:
             nodes, reached = captures.walk([results[index] for index in firsts.values()])
             self._savings.note_graph(nodes, stop - steps.start)
         memories = map(storage_of, {id(t): t for t in results}.values())
-        summary = None
+        summary = graph = None
         if sources and self._loop.settings.verify:
-            summary = Summary.of(after, ys, captures.ownership)
+            summary = Summary.of(after, ys)
+            inputs = [*enumerate([*state.tensors, *xs]), *((id(t), t) for t in captures.outside())]
+            graph = graph_of([*after.tensors, *ys], inputs, captures.ownership, events)
         return _FirstRun(
             steps=range(steps.start, stop),
             state=after._replace(tensors=[]),
@@ -189,6 +202,7 @@ class TransformedPass:
             aliased={memory for memory, n in collections.Counter(memories).items() if n > 1},
             reached=reached,
             summary=summary,
+            graph=graph,
         )
 
     def _call_block(
@@ -256,6 +270,7 @@ class TransformedPass:
         inputs += [t.clone() if i in copied else t for i, t in enumerate(state.tensors)]
         inputs += [*xs, *(tensor if before is None else before for tensor, before in captured)]
         only_read = [tensor for tensor, before in captured if before is None]
+        lacks_a_graph = first.summary is not None and first.graph is None
         steps = TransformedSteps(
             loop=self._loop,
             steps=first.steps,
@@ -266,12 +281,16 @@ class TransformedPass:
             reached=first.reached,
             written={id(tensor) for tensor, before in captured if before is not None},
             versions=x_versions + versions_of(only_read),
-            tracked=tracked(inputs),
+            tracked=differentiable(inputs) if lacks_a_graph else tracked(inputs),
             returned=returned,
             summary=first.summary,
+            graph=first.graph,
         )
         self._attached.append(steps)
         self._savings.note_inputs(inputs, state, first.steps.stop)
         values = [first.results[index] for index in returned]
-        call = Call(steps, len(inputs), has_surrogate)
-        return dict(zip(returned, Recomputed.apply(call, *inputs, *values)))
+        call = Call(steps, len(inputs), has_surrogate, graph=first.graph)
+        results = Recomputed.apply(call, *inputs, *values)
+        if lacks_a_graph and steps.graph is None:  # Forward mode has replayed the steps already.
+            steps([tensor.detach() for tensor in inputs])
+        return dict(zip(returned, results))

@@ -1,7 +1,8 @@
 """Replays a block of steps under `torch.func`, and checks it against its first run."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,34 +10,38 @@ from torch import Tensor
 
 from .._errors import CheckpointError
 from .._loop.scope import StepLog
-from .._torch.functorch import Results, in_grad_level, level_of, transforms, whole_batch
+from .._torch.functorch import (
+    Results,
+    has_graph,
+    has_tangent,
+    in_grad_level,
+    level_of,
+    transforms,
+    whole_batch,
+)
 from .._torch.graph import Ownership
-from .._torch.modes import without_modes
+from .._torch.modes import without_function_modes, without_modes
 from .._torch.objects import version
 from .._tree import Nest, flatten
 from .._verify.compare import Comparison, Fingerprint
-from .._verify.signature import Signature
+from .._verify.events import Events
+from .block_graph import BlockGraph
 from .captures import CaptureMode
 from .steps import PureSteps, unobserved
 
 
 class Summary(NamedTuple):
-    """What a replay of the steps must reproduce."""
+    """The values that a replay of the steps must reproduce."""
 
     state: Fingerprint
     ys: Fingerprint
-    signature: Signature  # That of the innermost level's graph, if that level is one of `grad`.
 
     @classmethod
-    def of(cls, state: Nest, ys: list[Tensor], ownership: Ownership) -> "Summary":
-        tensors, signature = [*state.tensors, *ys], Signature(None)
-        if (flags := tracked(tensors)) is not None:
-            results = [t if flag else None for t, flag in zip(tensors, flags)]
-            signature = Signature.of(results, ownership)
+    def of(cls, state: Nest, ys: list[Tensor]) -> "Summary":
         with unobserved(), without_modes():
             nests = state, flatten(ys, share=False)
             plain = [nest._replace(tensors=list(map(whole_batch, nest.tensors))) for nest in nests]
-            return cls(Fingerprint.of(plain[0]), Fingerprint.of(plain[1]), signature)
+            return cls(Fingerprint.of(plain[0]), Fingerprint.of(plain[1]))
 
 
 def tracked(tensors: Sequence[Tensor]) -> list[bool] | None:
@@ -45,6 +50,27 @@ def tracked(tensors: Sequence[Tensor]) -> list[bool] | None:
     if running[-1] != "Grad":
         return None
     return [level_of(tensor) == len(running) and tensor.requires_grad for tensor in tensors]
+
+
+def differentiable(tensors: Sequence[Tensor]) -> list[bool]:
+    """Which tensors have a graph or a tangent at any level."""
+    return [has_graph(tensor) or has_tangent(tensor) for tensor in tensors]
+
+
+def graph_of(
+    results: Sequence[Tensor],
+    inputs: Sequence[tuple[int, Tensor]],
+    ownership: Ownership,
+    events: Events,
+    names: Container[int] | None = None,
+) -> BlockGraph | None:
+    """The graph at the innermost level, if that is one of `grad`. See `BlockGraph.of`."""
+    with without_function_modes():
+        if (flags := tracked([*results, *(tensor for _, tensor in inputs)])) is None:
+            return None
+        roots = [tensor if flag else None for tensor, flag in zip(results, flags)]
+        named = list(itertools.compress(inputs, flags[len(results) :]))
+        return BlockGraph.of(roots, named, ownership, events, names)
 
 
 @dataclass(kw_only=True)
@@ -58,12 +84,15 @@ class TransformedSteps(PureSteps):
     reached: set[int]  # The ids of the captured tensors that get a gradient.
     written: set[int]  # The ids of the captured tensors that the steps update in place.
     versions: list[tuple[Tensor, int]]
-    tracked: list[bool] | None
+    tracked: list[bool] | None  # The inputs that every replay differentiates at a level of its own.
     returned: list[int]
     summary: Summary | None
+    # Under `vmap` and `jvp` the first run has no graph of its own level, so a replay sets this.
+    graph: BlockGraph | None
 
     def __call__(self, inputs: list[Tensor]) -> Results:
         # The body may take a gradient itself, so it must find the same tensors differentiable.
+        # Its graph at that level is also the same in every replay, whatever transforms are outside.
         if self.tracked is not None and tracked(inputs) != self.tracked:
             return in_grad_level(self._replay, inputs, self.tracked)
         return self._replay(inputs)
@@ -81,14 +110,15 @@ class TransformedSteps(PureSteps):
             self.rewound(),
             self.replay.modes(proxies, StepLog(), ()) as mode,
         ):
-            captures = CaptureMode(self._refuse_other_tensors)
+            captures, events = CaptureMode(self._refuse_other_tensors), Events()
             captures.allow([*inputs, *state, *proxies.values()])
-            with captures.active():
+            with captures.active(), events.watching():
                 outcome = self.run(state, xs, mode)
         if not all(captures.has_met(proxies[key]) for key in self.reached & proxies.keys()):
             self._refuse_other_tensors()
         if self.summary is not None:
-            self._compare(self.summary, Summary.of(outcome.state, outcome.ys, ownership))
+            self._compare(self.summary, Summary.of(outcome.state, outcome.ys))
+            self._check_graph([*outcome.state.tensors, *outcome.ys], inputs[1:], ownership, events)
         results = [*outcome.state.tensors, *outcome.ys, *outcome.given]
         return [results[index] for index in self.returned]
 
@@ -118,7 +148,16 @@ class TransformedSteps(PureSteps):
             comparison.states(then.state, now.state, start, stop)
             comparison.states(then.ys, now.ys, start, stop, "ys")
             comparison.finish()
-        then.signature.check(now.signature, start)
+
+    def _check_graph(
+        self, results: list[Tensor], inputs: list[Tensor], ownership: Ownership, events: Events
+    ) -> None:
+        names = [*range(len(inputs) - len(self.captured)), *map(id, self.captured)]
+        known = None if self.graph is None else self.graph.names
+        graph = graph_of(results, list(zip(names, inputs)), ownership, events, known)
+        assert graph is not None
+        self.graph = self.graph or graph
+        self.graph.check(graph, self.steps)
 
 
 def versions_of(tensors: Sequence[Tensor]) -> list[tuple[Tensor, int]]:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._tree import Structure
+from .._tree import Structure, tensors_in
 from .axis import Axis
 from .graph_walk import GraphWalker
 from .items import Items
@@ -78,9 +78,10 @@ class Block:
         step_fn, stacker, slices = self.step_fn, self.stacker, self._slices(xs, start, stop)
         walker = self.walker if torch.is_grad_enabled() else None
         ys: list[Tensor] = []
+        has_x_edges = walker is not None and any(window.requires_grad for window in xs)
         stacker.begin()
         if walker is not None:
-            walker.begin(start, carry)
+            walker.begin(carry)
         for step, x in enumerate(slices, start):
             result = step_fn(carry, x)
             if not isinstance(result, (tuple, list)) or len(result) != 2:
@@ -92,14 +93,15 @@ class Block:
             leaves = stacker.collect(y, step)
             ys += leaves
             if walker is not None:
-                walker.after_step(step, carry, leaves)
+                walker.after_step(step, tensors_in(x) if has_x_edges else [], carry, leaves)
         return carry, stacker.stack(ys, carry, start)
 
     @contextlib.contextmanager
     def walked_by(self, walker: GraphWalker | None) -> Iterator[None]:
         outer, self.walker = self.walker, walker
         try:
-            yield
+            with walker.watching() if walker else contextlib.nullcontext():
+                yield
         finally:
             self.walker = outer
 

@@ -1,70 +1,56 @@
 """Walks the graph of each step as soon as the step has run.
 
-A walk gives the step's *exits*, which are its edges to tensors from outside the segment, and its
-*trace*, which lists its nodes and their connections. A step whose trace or exits differ from the
-previous step's is *described* by a `StepGraph`, with a `Signature` to verify it by. Reading the
-signature's constants is slow, so that is done only for a few steps, which are *probed*.
+A walk gives the step's *exits*, which are its edges to tensors from outside the segment, its
+*trace*, and its constants. `_verify/trace.py` describes it, and the extension does it if it can.
+Most steps have the trace and the exits of the step before them. Any other starts a `StepGraph`.
 """
 
-import functools
-from collections.abc import Collection, Container, Sequence
+import contextlib
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from .. import _native
-from .._torch.graph import (
-    Edge,
-    Node,
-    Ownership,
-    cast_node_type,
-    edge_of,
-    next_node_number,
-    node_number,
-)
-from .._torch.node_names import is_convolution
-from .._torch.objects import is_view
+from .._torch.graph import Edge, Node, Ownership, next_node_number, node_number
 from .._tree import tensors_in
-from .._verify.signature import Signature, constants_of, shape_of
+from .._verify.constants import Constants, reduce_constants
+from .._verify.events import Events
+from .._verify.signature import Structure, has_compiled_call, traced, with_inner_loops
+from .._verify.trace import Tracer, Views
 from .scope import StepLog
 
-_MOST_SHAPES = 256  # A loop whose steps all differ forgets their shapes after this many.
-_NO_EDGE: Edge = (None, 0)
-_NONE, _OLDER = -1, -2  # These stand in a trace for no node, and for a node from before the step.
+_MOST_SHAPES = 256  # A loop whose steps all differ forgets their traces after this many.
 
 
 class StepGraph(NamedTuple):
-    """Describes the graph of the step `start`, and of those up to the next description."""
+    """Describes the graphs of consecutive steps that differ only in their constants."""
 
     start: int
-    signature: Signature  # It has the constants for a few steps only.
-    exits: list[Edge]  # The edges to tensors from outside the segment.
+    structure: Structure
+    ordered: list[Edge]  # The exits that `structure.is_exit` marks.
+    exits: list[Edge]  # These are the same, unless the steps call compiled code.
     carried: list[Edge]  # Those tensors from outside that the step was given in its state.
+    constants: list[Sequence[Any]]  # The fields of each step's `Constants`.
 
 
 class Graph(NamedTuple):
     """The nodes that some steps have made, and their edges to tensors from outside the segment."""
 
-    nodes: Sequence[Node] = ()  # Those of the described steps, or of all with `keeps_nodes`.
+    nodes: Sequence[Node] = ()  # Those of each `StepGraph`'s first step, or see `keeps_nodes`.
     state_exits: Sequence[Edge] = ()  # The state depends on these.
     y_exits: Sequence[Edge] = ()  # A `y` depends on these.
     steps: Sequence[StepGraph] = ()
 
 
 class Walks:
-    """What the walkers of one pass share.
+    """What the walkers of one pass share. `foreign` is as in `Ownership`."""
 
-    `foreign` is as in `Ownership`. The forward pass takes the constants of each step that has a new
-    shape or whose number is a power of two. A replay is given those steps as `probed`.
-    """
-
-    def __init__(
-        self, foreign: Collection[Node], log: StepLog, probed: Container[int] | None = None
-    ) -> None:
-        self.foreign, self.log, self.probed = foreign, log, probed
+    def __init__(self, foreign: Collection[Node], log: StepLog, verifies: Any = True) -> None:
+        self.foreign, self.log, self.verifies = foreign, log, bool(verifies)
         self.has_convolution = False
         self.keeps_nodes = False  # Whether a `Graph` has the nodes of every step.
-        self.shapes: dict[Any, int | None] = {}  # By the trace of the walk, which is cheap to take.
+        self.shapes: dict[bytes, Any] = {}  # The `Structure` of each trace.
         self._newest_foreign = 0, -1  # How many `foreign` there were, and their highest number.
 
     def has_only_older(self, number: int) -> bool:
@@ -73,137 +59,99 @@ class Walks:
             self._newest_foreign = len(self.foreign), max(map(node_number, self.foreign))
         return self._newest_foreign[1] < number
 
+    def structure_of(self, trace: bytes) -> Structure:
+        if (structure := self.shapes.get(trace)) is None:
+            if len(self.shapes) >= _MOST_SHAPES:
+                self.shapes.clear()
+            structure = self.shapes[trace] = Structure.of(trace)
+        self.has_convolution |= structure.has_convolution
+        return structure
+
 
 class GraphWalker:
-    """Gathers the `Graph` of one segment's steps. A `Block` calls `begin` and `after_step`.
-
-    Most steps are like the one before them. The extension sees that, and those are not walked.
-    """
+    """Gathers the `Graph` of one segment's steps. A `Block` calls `begin` and `after_step`."""
 
     def __init__(self, walks: Walks, ownership: Ownership) -> None:
         self.count = 0  # The number of steps since the last `take`.
-        self._walks, self._ownership, self._first = walks, ownership, ownership.first
-        self._cast: Any = cast_node_type()
-        self._next_step = -1
-        self._may_skip = False  # Whether a step like the latest would add nothing to the `Graph`.
-        self._previous: Any = None
-        self._carried: list[Edge] = []
-        self._had_views = False
+        self._walks, self._ownership, self._events = walks, ownership, Events()
+        self._walker: Any = None  # It holds edges, so it lives only until the next `take`.
+        self._foreign: Collection[Node] | None = None
+        self._first = ownership.first  # The number of the running step's first node.
+        self._was_plain = False  # Whether its trace says all about the latest step's structure.
         self._nodes: list[Node] = []
         self._state_exits: list[Edge] = []
         self._y_exits: list[Edge] = []
         self._steps: list[StepGraph] = []
 
-    @functools.cached_property
-    def _finder(self) -> Any:
-        return _native.implementation().RepeatFinder(self._ownership.first, self._cast.__name__)
+    def watching(self) -> contextlib.AbstractContextManager[None]:
+        """The context in which the steps must run."""
+        return self._events.watching() if self._walks.verifies else contextlib.nullcontext()
 
-    def begin(self, start: int, carry: Any) -> None:
+    def begin(self, carry: Any) -> None:
         """The steps of one call are about to run."""
-        if start != self._next_step:  # Otherwise it goes on from the step that it saw last.
-            self._had_views = any(map(is_view, tensors_in(carry)))
-            self._previous, self._may_skip = None, False
-        self._may_skip = self._may_skip and self._walks.has_only_older(self._ownership.first)
+        walks, opened_at = self._walks, self._ownership.first
+        if self._walker is None:
+            self._walker = _native.implementation().StepWalker(opened_at, walks.verifies)
+        self._foreign = None if walks.has_only_older(opened_at) else walks.foreign
+        self._events.clear()
+        self._walker.begin(tensors_in(carry))
         self._first = next_node_number()
 
-    def after_step(self, step: int, carry: Any, ys: list[Tensor]) -> None:
-        state, walks = tensors_in(carry), self._walks
-        is_probed = step & (step - 1) == 0 if walks.probed is None else step in walks.probed
-        is_repeat = self._may_skip and self._finder.repeats(state + ys, self._first)
-        if not is_repeat or is_probed or walks.log.inner_shapes:
-            could_skip = self._may_skip
-            self._walk(step, state, ys, is_probed)
-            if self._may_skip and not could_skip:  # The next step is compared with this one.
-                self._finder.repeats(state + ys, self._first)
-        self._first, self._next_step, self.count = next_node_number(), step + 1, self.count + 1
-
-    def _walk(self, step: int, state: list[Tensor], ys: list[Tensor], is_probed: bool) -> None:
-        """Without the extension this is the hottest loop, so it calls no helper for most nodes."""
-        roots = [
-            (node, tensor.output_nr) if (node := tensor.grad_fn) is not None else _leaf_edge(tensor)
-            for tensor in (*state, *ys)
-        ]
-        first, last, (opened_at, foreign) = self._first, next_node_number(), self._ownership
-        walks, cast = self._walks, self._cast
-        numbers: dict[Node, int] = {None: _NONE}  # The nodes of the step, in the order of the walk.
-        trace: list[Any] = []
-        state_exits: list[Edge] = []
-        y_exits: list[Edge] = []
-        note = trace.append
-        for edges, exits in ((roots[: len(state)], state_exits), (roots[len(state) :], y_exits)):
-            for edge in edges:  # This list grows.
-                child = edge[0]
-                if child in numbers:
-                    note(numbers[child])
-                elif first <= (number := child._sequence_nr()) < last and child not in foreign:
-                    numbers[child] = len(trace)
-                    note(type(child))
-                    edges += child.next_functions
-                else:
-                    note(_OLDER)
-                    if not opened_at <= number < first or child in foreign:
-                        exits.append(edge)
-                    elif type(child) is cast and (outside := self._outside(edge)):
-                        exits.append(outside)
-        inner = walks.log.take_inner_shapes() if walks.log.inner_shapes else ()
-        seen = trace, inner, self._had_views, state_exits, y_exits, self._carried
-        is_described = seen != self._previous or is_probed
-        if is_described or walks.keeps_nodes:
-            nodes = list(numbers)[1:]
-            self._nodes += nodes
-        if is_described:
-            self._previous = seen
-            self._state_exits += state_exits
-            self._y_exits += y_exits
-            key = tuple(trace), tuple(inner), self._had_views
-            self._describe(step, key, roots, nodes, state_exits + y_exits, is_probed)
-        given, self._carried, self._had_views = (self._carried, self._had_views), [], False
-        for tensor, root in zip(state, roots):
-            self._had_views |= is_view(tensor)
-            may_be_outside = root[0] not in numbers or type(root[0]) is cast
-            if may_be_outside and (outside := self._outside(root)):
-                self._carried.append(outside)
-        is_alike = not (inner or walks.keeps_nodes) and given == (self._carried, self._had_views)
-        self._may_skip = is_alike and not is_described and walks.has_only_older(opened_at)
+    def after_step(self, step: int, x: list[Tensor], carry: Any, ys: list[Tensor]) -> None:
+        """`x` may be empty if none of its tensors requires grad."""
+        walker, events, state = self._walker, self._events, tensors_in(carry)
+        is_repeat = walker.walk(state, ys, x, self._foreign) and self._was_plain
+        if not is_repeat:
+            self._describe(step)
+        elif self._walks.keeps_nodes:
+            self._nodes += walker.nodes()
+        self._was_plain = True
+        if events.hooks or events.calls or self._walks.log.inner_shapes:
+            constants = self._end_eventful_step(step, state + ys)
+        else:
+            constants = walker.end_step()
+        self._steps[-1].constants.append(constants)
+        self._first, self.count = next_node_number(), self.count + 1
 
     def take(self) -> Graph:
         """What is new since the last call."""
         graph = Graph(self._nodes, self._state_exits, self._y_exits, self._steps)
         self._nodes, self._state_exits, self._y_exits, self._steps = [], [], [], []
-        self._next_step, self.count = -1, 0
+        self._walker, self.count = None, 0
+        self._events.clear()
         return graph
 
-    def _outside(self, edge: Edge) -> Edge | None:
-        """The tensor from outside the segment that `edge` leads to, at once or through a cast."""
-        node = edge[0]
-        if node is None:
-            return None
-        if not self._ownership.owns(node):
-            return edge
-        # Autocast casts a weight in the segment's first step, and later steps share that cast.
-        return self._outside(node.next_functions[0]) if isinstance(node, self._cast) else None
+    def _describe(self, step: int) -> None:
+        carried, state_exits, y_exits = self._walker.exits()
+        self._nodes += self._walker.nodes()
+        self._state_exits += state_exits
+        self._y_exits += y_exits
+        structure, exits = self._walks.structure_of(self._walker.trace()), state_exits + y_exits
+        self._steps.append(StepGraph(step, structure, exits, exits, carried, []))
 
-    def _describe(
-        self,
-        step: int,
-        key: Any,
-        roots: list[Edge],
-        nodes: list[Node],
-        exits: list[Edge],
-        is_probed: bool,
-    ) -> None:
-        shapes, (_, inner, had_views) = self._walks.shapes, key
-        is_new = key not in shapes
-        if is_new:
-            if len(shapes) >= _MOST_SHAPES:
-                shapes.clear()
-            self._walks.has_convolution |= any(is_convolution(node.name()) for node in nodes)
-            own = shape_of(roots, nodes, inputs_are_views=had_views)
-            shapes[key] = None if own is None or None in inner else hash((own, inner))
-        probes = is_probed or (is_new and self._walks.probed is None)
-        constants = constants_of(nodes) if probes else None
-        self._steps.append(StepGraph(step, Signature(shapes[key], constants), exits, self._carried))
-
-
-def _leaf_edge(tensor: Tensor) -> Edge:
-    return edge_of(tensor) if tensor.requires_grad else _NO_EDGE
+    def _end_eventful_step(self, step: int, results: list[Tensor]) -> Constants:
+        """Adds the step's compiled calls, its hooks and the loops that have run inside it."""
+        walker, events, graph = self._walker, self._events, self._steps[-1]
+        nodes, given = walker.nodes(), walker.given()
+        structure, ordered, constants = graph.structure, graph.ordered, None
+        if has_compiled_call(nodes, events):
+            views = Views(memoryview(walker.trace()).cast("q")[0])
+            own = self._ownership._replace(first=self._first)
+            tracer = Tracer(own, self._ownership, given, views, call_of=events.call_of)
+            (collapsed, constants), ordered = traced(results, tracer)
+            structure = collapsed._replace(expanded=structure.tree)
+            nodes = [node for node in tracer.nodes if not events.call_of(node)]
+        of_hooks = events.constants_of_hooks(nodes, given, graph.carried)
+        of_nodes = walker.end_step()
+        constants = constants or Constants(*of_nodes)
+        if of_hooks:
+            constants = constants.plus(reduce_constants(of_hooks), 0)
+        if inner := self._walks.log.take_inner_shapes():
+            structure, constants = with_inner_loops(structure, constants, inner)
+        events.clear()
+        if structure != graph.structure:
+            if not graph.constants:  # This very step has started it.
+                self._steps.pop()
+            self._steps.append(StepGraph(step, structure, ordered, graph.exits, graph.carried, []))
+            self._was_plain = False
+        return constants

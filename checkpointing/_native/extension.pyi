@@ -216,14 +216,34 @@ class AccessObserver:
     def note(self, tensor: Tensor, reads: bool, writes: bool, /) -> None:
         """Announces an access that is no operator."""
 
-class RepeatFinder:
-    """Tells quickly whether a step has built the graph of the step before it. It may miss that."""
+class StepWalker:
+    """Walks the graph of each step of one segment. `_verify/trace.py` describes the walk."""
 
-    def __init__(self, opened_at: int, cast: str, /) -> None:
-        """The segment's nodes are numbered from `opened_at` on. `cast` names the node of a cast."""
+    def __init__(self, opened_at: int, reads_constants: bool, /) -> None:
+        """The segment's nodes are numbered from `opened_at` on."""
 
-    def repeats(self, results: list[Tensor], first: int, /) -> bool:
-        """`results` are the step's, and its own nodes are numbered from `first` on."""
+    def begin(self, state: list[Tensor], /) -> None:
+        """A step is about to run from that state."""
+
+    def walk(self, state: list[Tensor], ys: list[Tensor], x: list[Tensor], foreign: Any, /) -> bool:
+        """Returns whether the trace and the exits are those of the previous walk.
+
+        The step has returned `state` and `ys`. `foreign` is as in `Ownership`, or None.
+        """
+
+    def trace(self) -> bytes: ...
+    def exits(self) -> tuple[list[Any], list[Any], list[Any]]:
+        """The edges out of the segment: among the given ones, under the state, and under `ys`."""
+
+    def nodes(self) -> list[Any]: ...
+    def given(self) -> list[Any]:
+        """The edges of the state that the step was given, and then those of its `x`."""
+
+    def end_step(self) -> tuple[Any, ...]:
+        """Returns the fields of its `Constants`. The next step begins with its state."""
+
+def sketch(tensor: Tensor, /) -> Tensor | None:
+    """Four random projections of a CPU tensor, its norm and a zero. None if it cannot be read."""
 
 def has_callbacks() -> bool:
     """Whether anything observes this thread's operators."""

@@ -51,6 +51,13 @@ def has_graph(tensor: Tensor) -> bool:
     return any(layer.requires_grad for layer in layers(tensor))
 
 
+def has_tangent(tensor: Tensor) -> bool:
+    """Whether a running `jvp` has wrapped it, as it does with all that it differentiates."""
+    levels = {number for number, name in enumerate(transforms(), 1) if name == "Jvp"}
+    is_real = tensor.is_floating_point() or tensor.is_complex()
+    return is_real and any(level_of(layer) in levels for layer in layers(tensor))
+
+
 def whole_batch(tensor: Tensor) -> Tensor:
     """The plain tensor inside, with all batch dimensions first. Call this outside transforms."""
     *wrappers, plain = layers(tensor)

@@ -141,39 +141,61 @@ def _saved_names(kind: type) -> list[str]:
     return [name for name in dir(kind) if name.startswith("_raw_saved_")]
 
 
-@functools.cache
-def saved_scalar_names(kind: type) -> list[str]:
-    """The attributes of that kind of node that can hold a factor, a bound or a dimension."""
-    tensors = {name.removeprefix("_raw") for name in _saved_names(kind)}
-    about_layout = (
-        "self_dim",
-        "size",
-        "stride",
-        "offset",
-        "numel",
-        "index",
-        "start",
-        "end",
-        "step",
+# The names under which operators save their arguments. What else they save is a result or a
+# workspace, which the arguments determine and which may have uninitialised parts.
+_ARGUMENTS = frozenset(
+    (
+        *("self", "other", "input", "weight", "src", "source", "end", "exponent", "min", "max"),
+        *("mat", "mat1", "mat2", "batch1", "batch2", "vec", "vec1", "vec2", "tensor1", "tensor2"),
+        *("condition", "mask", "index", "target", "pos_weight", "per_sample_weights", "grid"),
+        *("query", "key", "value", "attn_mask", "attn_bias", "scale", "zero_point", "x1", "x2"),
+        *("A", "grad_output"),
     )
+)
+
+
+def saved_argument_names(kind: type) -> list[str]:
+    """The attributes in which that kind of node keeps its operator's tensor arguments."""
+    names = set(_ARGUMENTS)
+    if kind.__name__.startswith(("Index", "Embedding")):  # For others, these are results.
+        names.add("indices")
+    if "Reduce" in kind.__name__:  # With `include_self=False` it may be uninitialised.
+        names.remove("self")
+    return [name for name in _saved_names(kind) if name.removeprefix("_raw_saved_") in names]
+
+
+def saved_scalar_names(kind: type) -> list[str]:
+    """The attributes of that kind of node that hold its operator's other arguments."""
+    tensors = {name.removeprefix("_raw") for name in _saved_names(kind)}
+    about_layout = ("_sym_", "self_dim", "stride", "storage_offset", "layout", "options")
     return [
         name
         for name in dir(kind)
         if name.startswith("_saved_")
         and name not in tensors
-        and not any(word in name for word in (*about_layout, "type", "layout", "options"))
+        and not any(word in name for word in about_layout)
     ]
+
+
+def saved_slots(node: Node, name: str) -> Sequence[Any]:
+    """The saved tensors in one attribute of `node`, as autograd holds them."""
+    try:
+        slots = getattr(node, name)
+    except RuntimeError:  # A backward inside the body has freed them.
+        return ()
+    return [slot for slot in (slots if isinstance(slots, tuple) else (slots,)) if slot is not None]
+
+
+def unpacked(slot: Any, if_packed: Any) -> Any:
+    """The tensor in that slot, or None. It runs no unpack hook and checks no version."""
+    return slot.data if slot.unpack_hook is None else if_packed
 
 
 def saved_tensors(node: Node) -> Iterator[Tensor]:
     """What `node` keeps for its backward. Runs no unpack hook and checks no version."""
     for name in _saved_names(type(node)):  # type: ignore[arg-type]
-        try:
-            slots = getattr(node, name)
-        except RuntimeError:  # A backward inside the body has freed them.
-            continue
-        for slot in slots if isinstance(slots, tuple) else (slots,):
-            if slot is not None and isinstance(data := slot.data, Tensor):
+        for slot in saved_slots(node, name):
+            if isinstance(data := slot.data, Tensor):
                 yield data
     if type(node).__dictoffset__:  # It is a Python Function's, which may keep tensors on `ctx`.
         yield from (value for value in vars(node).values() if isinstance(value, Tensor))

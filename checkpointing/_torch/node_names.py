@@ -46,8 +46,8 @@ def is_cast(name: str) -> bool:
     return name == cast_node_type().__name__
 
 
-def may_save_a_number_as_a_tensor(name: str) -> bool:
-    return name.startswith(("Mul", "Div"))
+def is_copy(name: str) -> bool:
+    return name == "CopyBackwards"
 
 
 def is_reentrant_checkpoint(node_type: type) -> bool:

@@ -1,5 +1,8 @@
 """Checks a replay against the forward pass.
 
-Values are reduced to a `sketch`, and graphs to a `signature`. `compare` judges two sketches, and
-`readback` brings them from an accelerator without a wait.
+Values are reduced to a `sketch`. `compare` judges two sketches, and `readback` brings them from an
+accelerator without a wait.
+
+A graph is reduced to a `signature`. A `trace` lists its nodes, `nodes` says what to read of each,
+and `constants` reduces what they have saved. `events` adds what the nodes do not show.
 """

@@ -1,37 +1,104 @@
-"""Describes one step's autograd graph, so that a replay's graph can be compared with it.
+"""Describes an autograd graph in a few numbers, so that a replay's graph can be compared with it.
 
-Equal values do not mean an equal graph: `detach`, a straight-through estimator and an adapter that
-starts at zero change only the gradient. The two passes put their segments' boundaries at different
-steps, so a description leaves out all that depends on where the step's inputs came from.
+Equal values do not mean an equal graph: `detach`, a hook, a straight-through estimator and an
+adapter that starts at zero change only the gradient.
 """
 
-import math
-from collections.abc import Iterable, Sequence
+import itertools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from .._errors import CheckpointError
-from .._torch.graph import Edge, Node, Ownership, function_of, saved_scalar_names, saved_tensors
-from .._torch.modes import without_modes
-from .._torch.node_names import (
-    is_compiled,
-    may_save_a_number_as_a_tensor,
-    name_of,
-    only_changes_layout,
-    updates_a_view,
-)
-from .._torch.objects import is_python_number
+from .._torch.graph import Edge, Node, Ownership
 from .compare import REMEDIES
+from .constants import Constants, reduce_constants
+from .events import Events
+from .nodes import CONVOLVES, COPIES, FLAG_BITS, GRAPH_VARIES, INPUTS_VARY, UPDATES_A_VIEW
+from .trace import Tag, Tracer, Views, edges_to
 
-_NO_EDGE, _INPUT = 0, 1
+_Token = tuple[int, int, int, int]  # The four words of an edge in a trace.
+_ANY_KIND = 0
+_OTHER_OPERATIONS = "has other operations or other inputs"
+OTHER_CONSTANTS = "has other hooks, or other constants for its backward"
+
+
+class Structure(NamedTuple):
+    """All that a trace says. Its hashes grow stricter from `tree` to `sources`."""
+
+    # A hash of the graph unfolded into a tree, which does not depend on which nodes are shared. It
+    # is None if the graph may rightly vary.
+    tree: int | None
+    connections: int  # A hash of the edges, without the kinds of the nodes.
+    kinds: bytes  # A byte for each node. It is `_ANY_KIND` where a boundary would change the kind.
+    aliasing: int  # A hash of which given tensors are the same, which depends on the boundaries.
+    sources: int  # A hash of the output or the given tensor that each edge leads to.
+    is_exit: bytes  # A byte for each edge to an input of the step.
+    has_convolution: bool
+    # The tree of the nodes themselves, if compiled calls stand for some of them in all the above.
+    expanded: int | None = None
+    inner: int | None = 0  # A hash of the trees of the loops that have run inside the step.
+
+    @classmethod
+    def of(cls, trace: bytes) -> "Structure":
+        views, count, *words = memoryview(trace).cast("q").tolist()
+        given, tokens = words[:count], list(zip(*[iter(words[count:-1])] * 4))
+        nodes = [word for tag, _, word, _ in tokens if tag == Tag.NODE]
+        inputs = [(place, is_exit) for tag, _, place, is_exit in tokens if tag == Tag.INPUT]
+        may_vary = any(word & GRAPH_VARIES for word in nodes)
+        if views and any(word & UPDATES_A_VIEW for word in nodes):
+            may_vary |= views == Views.TIED or _may_differentiate_an_update(tokens)
+        any_kind = UPDATES_A_VIEW if views else 0
+        kinds = [_ANY_KIND if word & any_kind else 1 + (word >> FLAG_BITS) % 255 for word in nodes]
+        edges = [(t[0], t[3] if t[0] == Tag.NODE else t[2] * (t[0] == Tag.SEEN)) for t in tokens]
+        # One of our loops numbers its outputs by which results are the same tensor.
+        outputs = [] if any(w & INPUTS_VARY for w in nodes) else [token[1] for token in tokens]
+        return cls(
+            tree=None if may_vary else _tree_of(tokens),
+            connections=hash(tuple(edges)),
+            kinds=bytes(kinds),
+            aliasing=hash(tuple(given)),
+            sources=hash((*outputs, *(place for place, _ in inputs))),
+            is_exit=bytes(is_exit for _, is_exit in inputs),
+            has_convolution=any(word & CONVOLVES for word in nodes),
+        )
+
+    def check(self, replayed: "Structure", step: int, hint: str = "") -> None:
+        """Refuses other kinds of node, or other connections between them."""
+        for then, now in ((self.expanded, replayed.expanded), (self.inner, replayed.inner)):
+            if then != now and None not in (then, now):
+                raise other_graph(step, _OTHER_OPERATIONS, hint)
+        if self.tree == replayed.tree or None in (self.tree, replayed.tree):
+            return
+        pairs = list(zip(self.kinds, replayed.kinds))
+        if not (
+            self.connections == replayed.connections
+            and any(_ANY_KIND in pair for pair in pairs)
+            and all(pair[0] == pair[1] or _ANY_KIND in pair for pair in pairs)
+        ):
+            raise other_graph(step, _OTHER_OPERATIONS, hint)
+
+    def lines_up_with(self, other: "Structure") -> bool:
+        """Whether the two traces list their inputs in the same order. `check` has passed."""
+        return None not in (self.tree, other.tree) and self.connections == other.connections
+
+    def check_sources(self, replayed: "Structure", step: int) -> None:
+        """The two line up. An update of a view leads to its base, which is no given tensor."""
+        is_comparable = _ANY_KIND not in self.kinds + replayed.kinds
+        if (
+            is_comparable
+            and self.aliasing == replayed.aliasing
+            and self.sources != replayed.sources
+        ):
+            raise other_graph(step, "uses its inputs in another order")
 
 
 class Signature(NamedTuple):
-    """What a replay of some steps must reproduce of their graph. A part that is None may differ."""
+    """What a replay of steps that no `GraphWalker` sees must reproduce of their graph."""
 
-    shape: int | None  # See `shape_of`.
-    constants: list[float] | None = None  # See `constants_of`.
+    structure: Structure
+    constants: Constants
 
     @classmethod
     def of(
@@ -40,89 +107,72 @@ class Signature(NamedTuple):
         ownership: Ownership,
         *,
         inputs_are_views: bool = False,
-        with_constants: bool = False,
+        with_constants: bool = True,
     ) -> "Signature":
         """A result that needs no gradient is given as None."""
-        nodes = ownership.walk([(t.grad_fn, 0) for t in results if t is not None])[0]
-        # A leaf must look like any other input, as it may be a proxy for one.
-        roots = [(None if t is None else t.grad_fn or "a leaf", 0) for t in results]
-        shape = shape_of(roots, nodes, inputs_are_views=inputs_are_views)
-        return cls(shape, constants_of(nodes) if with_constants else None)
+        views = Views.TIED if inputs_are_views else Views.NONE
+        tracer = Tracer(ownership, ownership, views=views, reads_constants=with_constants)
+        return traced(results, tracer)[0]
 
-    def check(self, replayed: "Signature", step: int, hint: str = "") -> None:
-        if self.shape is None or replayed.shape is None:
-            return
-        if self.shape != replayed.shape:
-            raise other_graph(step, "has other operations or other inputs", hint)
-        then, now = self.constants, replayed.constants or []
-        for one, other, verb in (
-            () if then is None else ((then, now, "had"), (now, then, "did not have"))
-        ):
-            if (value := _missing_constant(one, other)) is not None:
-                difference = f"differs in the constant {value}, which it {verb} at first"
-                raise other_graph(step, difference, hint)
+    def check(self, replayed: "Signature", step: int) -> None:
+        self.structure.check(replayed.structure, step)
+        if self.structure.lines_up_with(replayed.structure):
+            self.structure.check_sources(replayed.structure, step)
+            if replayed.constants.differ_from(self.constants):
+                raise other_graph(step, OTHER_CONSTANTS)
+
+
+def traced(results: Sequence[Tensor | None], tracer: Tracer) -> tuple[Signature, list[Edge]]:
+    """The signature of what `tracer` finds under `results`, and its exits."""
+    exits = tracer.follow(edges_to(results))
+    constants = reduce_constants(tracer.constants, [t for t in results if t is not None])
+    return Signature(Structure.of(tracer.trace(0)), constants), exits
+
+
+def has_compiled_call(nodes: Sequence[Node], events: Events) -> bool:
+    """A call that no result depends on, as for a log, may be made in one pass only."""
+    return bool(events.calls) and any(map(events.call_of, nodes))
+
+
+def with_inner_loops(
+    structure: Structure, constants: Constants, digests: Sequence[Any]
+) -> tuple[Structure, Constants]:
+    """Each digest has a hash of one loop's trees, or None, and the sum of its constants."""
+    trees = tuple(tree for tree, _ in digests)
+    for index, (tree, of_loop) in enumerate(digests, 1):
+        constants = constants.plus(of_loop if tree is not None else Constants(readable=1), index)
+    return structure._replace(inner=None if None in trees else hash(trees)), constants
 
 
 def other_graph(step: int, difference: str, hint: str = "") -> CheckpointError:
     return CheckpointError(
         f"replaying step {step} gave a different autograd graph than the forward pass: it "
         f"{difference}. {hint}The body depends on something that has changed since, such as a "
-        f"counter outside the state. {REMEDIES}"
+        f"dict entry, an attribute or a counter outside the state. {REMEDIES}"
     )
 
 
-def shape_of(roots: Sequence[Edge], nodes: Sequence[Node], *, inputs_are_views: bool) -> int | None:
-    """A hash of the kinds of `nodes` and of how they are connected. None if it may rightly vary.
-
-    It is that of the graph unfolded into a tree, so it does not depend on which nodes are shared.
-    To be compared less strictly, one of our nodes can set `graph_varies` or `inputs_vary`.
-    """
-    names = {node: name_of(node) for node in nodes}
-    if any(
-        is_compiled(name) or getattr(node, "graph_varies", False) for node, name in names.items()
-    ):
-        return None
-    # An in-place update of a view is recorded on its base, which a stored state does not have.
-    if inputs_are_views and any(map(updates_a_view, names.values())):
-        return None
-    hashes: dict[Node, int] = {None: _NO_EDGE}
-    pending = [node for node, _ in roots if node in names]
-    while pending:
-        node = pending[-1]
-        children = [child for child, _ in node.next_functions]
-        if waiting := [child for child in children if child in names and child not in hashes]:
-            pending += waiting
-            continue
-        below = [hashes.get(child, _INPUT) for child in children]
-        if only_changes_layout(names[pending.pop()]):
-            hashes[node] = below[0]
+def _tree_of(tokens: Sequence[_Token]) -> int:
+    hashes: list[int] = []  # There is one for each node, by its number in the trace.
+    roots: list[int] = []
+    # These are the nodes with edges still to come: number, word, edges, and the hashes below.
+    open_nodes: list[tuple[int, int, int, list[int]]] = [(-1, 0, -1, roots)]
+    for tag, _, detail, count in tokens:
+        if tag == Tag.NODE:
+            open_nodes.append((len(hashes), detail, count, []))
+            hashes.append(0)
         else:
-            varies = getattr(node, "inputs_vary", False)
-            hashes[node] = hash((names[node], frozenset(below) if varies else tuple(below)))
-    return hash(tuple([hashes.get(node, _INPUT) for node, _ in roots]))
+            open_nodes[-1][3].append(hashes[detail] if tag == Tag.SEEN else tag)
+        while len(open_nodes[-1][3]) == open_nodes[-1][2]:
+            number, word, _, below = open_nodes.pop()
+            hashes[number] = hash((word, frozenset(below) if word & INPUTS_VARY else tuple(below)))
+            open_nodes[-1][3].append(hashes[number])
+    return hash(tuple(roots))
 
 
-def constants_of(nodes: Iterable[Node]) -> list[float]:
-    """The Python numbers that `nodes` keep for their backward, such as a temperature, sorted."""
-    found: list[Any] = []
-    for node in nodes:
-        if function_of(node) is not None:
-            found += [value for value in vars(node).values() if isinstance(value, (int, float))]
-            continue
-        kind: Any = type(node)
-        if only_changes_layout(kind.__name__):
-            continue
-        found += [getattr(node, name) for name in saved_scalar_names(kind)]
-        if may_save_a_number_as_a_tensor(kind.__name__):
-            with without_modes():
-                found += map(Tensor.item, filter(is_python_number, saved_tensors(node)))
-    return sorted(value for value in found if isinstance(value, (int, float)) and value == value)
-
-
-def _missing_constant(constants: Iterable[float], others: Sequence[float]) -> float | None:
-    """One of `constants` that is not among `others`."""
-    for value in set(constants).difference(others):
-        # The number may be the `item()` of a float32 that was summed in another order.
-        if not any(math.isclose(value, near, rel_tol=1e-5) for near in others):
-            return value
-    return None
+def _may_differentiate_an_update(tokens: Sequence[_Token]) -> bool:
+    """The backward of a view's update copies a gradient into a new tensor, and adds more nodes."""
+    return any(
+        token[0] == Tag.NODE and token[2] & COPIES and following[0] == Tag.NO_EDGE
+        for token, following in itertools.pairwise(tokens)
+    )

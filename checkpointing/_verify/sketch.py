@@ -2,7 +2,7 @@
 
 The elements are cut into stretches, and each stretch gives its norm and a fixed random projection.
 Two projections differ by about the norm of the difference, whatever the order and the signs of the
-elements. `csrc/sketch.cpp` has a quicker form of it for the recorder's CPU tensors.
+elements. `csrc/sketch.cpp` has a quicker form of it for CPU tensors.
 """
 
 import functools
@@ -16,12 +16,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .. import _native
 from .._tensors import dense_part, finite
 from .._torch.objects import without_autocast
 from .readback import Sketch, derived, is_on_accelerator, read_back
 
 WIDEST = 1 << 13  # A stretch has at most this many elements.
 _TINY = 1 << 12  # A CPU tensor of up to this many bytes serves as its own sketch.
+_FEW = 251  # This many elements are projected in Python.
 _CHUNK = 1 << 16  # This many elements of a sequence are copied at a time.
 
 
@@ -77,9 +79,30 @@ def sketch_steps(sequence: Tensor, dim: int, most_steps: int = sys.maxsize) -> S
     return sketches[0] if len(sketches) == 1 else derived(lambda *all: torch.cat(all), *sketches)
 
 
+def projection_of(tensor: Tensor) -> tuple[float, float]:
+    """One random projection of an ordinary CPU tensor, and its norm."""
+    if (sketch := _native_sketch(tensor)) is not None:
+        *projections, norm, _ = sketch.tolist()
+        return sum(projections), norm
+    flat = _as_real(tensor).reshape(1, -1)
+    if flat.shape[1] <= _FEW:  # Operators would take longer than Python does.
+        numbers = [number if math.isfinite(number) else 0.7 for number in flat.tolist()[0]]
+        return sum(map(operator.mul, _first_weights(), numbers)), math.hypot(*numbers)
+    parts = [sketch_rows(finite(part.double()))[0] for part in flat.split(_CHUNK, 1)]
+    projections, norms = torch.cat(parts).T.tolist()
+    weights = itertools.cycle(_first_weights())
+    return sum(map(operator.mul, weights, projections)), math.hypot(*norms)
+
+
+def _native_sketch(tensor: Tensor) -> Tensor | None:
+    return _native.implementation().sketch(tensor.resolve_conj().resolve_neg())
+
+
 def _sketch_on_host(tensor: Tensor) -> Tensor:
     if tensor.nbytes <= _TINY:
         return tensor.clone()
+    if (sketch := _native_sketch(tensor)) is not None:
+        return sketch
     flat = _as_real(tensor).reshape(1, -1)
     length = flat.shape[1]
     width = _width(length)
@@ -146,6 +169,11 @@ def temporary_bytes(tensors: Sequence[Tensor]) -> int:
 def _width(largest: int) -> int:
     """About the root of the size, which keeps both the padding and the sketch small."""
     return min(WIDEST, max(1, largest if largest <= 64 else 1 << (largest.bit_length() + 1) // 2))
+
+
+@functools.cache
+def _first_weights() -> list[float]:
+    return projection_weights(torch.device("cpu"), torch.float64)[:_FEW].tolist()
 
 
 @functools.cache

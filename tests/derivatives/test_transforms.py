@@ -14,6 +14,8 @@ from torch.autograd import forward_ad
 
 import checkpointing
 from checkpointing import CheckpointError, checkpoint, scan, surrogate_loss, while_loop
+from tests.loop.guards.changes import FUNCTIONS, OPERATORS, Changing
+from tests.oracle import matches, refuses
 
 from ..oracle import assert_same, leaf, plain_scan, plain_while, rotation, scan_matches, seeded
 
@@ -554,3 +556,65 @@ def test_other_transforms_run_the_plain_loop_and_say_so(run):
 
     with pytest.warns(UserWarning, match="saves no memory"):
         assert_same(seeded(scenario, scan), seeded(scenario, plain_scan))
+
+
+def pulled_back_later(transform, f, *weights):
+    """Runs `f` under `transform` now. The function that it returns takes the gradients."""
+    if transform.startswith("backward"):
+        weights = [w.detach().requires_grad_() for w in weights]
+    inner = {
+        "vmap": lambda *ws: func.vmap(lambda h: f(h, *ws))(torch.eye(4)[:3]).sum(),
+        "jvp": lambda *ws: func.jvp(lambda h: f(h, *ws), (torch.ones(4),), (torch.ones(4),))[1],
+        "primal": lambda *ws: func.jvp(lambda h: f(h, *ws), (torch.ones(4),), (torch.ones(4),))[0],
+        "nothing": lambda *ws: f(torch.ones(4), *ws),
+    }[transform.split()[-1]]
+    if transform.startswith("backward"):
+        return functools.partial(torch.autograd.grad, inner(*weights), weights)
+    return functools.partial(func.vjp(inner, *weights)[1], torch.ones(()))
+
+
+LATER = [
+    "vjp of nothing",
+    *(f"{a} of {b}" for a in ("vjp", "backward") for b in ("vmap", "jvp", "primal")),
+]
+
+
+def with_a_knob(transform, case, *, changes, nested=False):
+    def scenario(loop):
+        def f(h, a, b):
+            body = changing.body(a, b)
+            if nested:
+                return loop((0, h @ a), lambda state: loop(state, body, 4), 2)[1].sum()
+            return loop((0, h @ a), body, 8)[1].sum()
+
+        changing, a = Changing(case, 7), rotation().detach()
+        pull_back = pulled_back_later(transform, f, a, a.clone())
+        if changes:
+            changing.change()
+        return pull_back()
+
+    return scenario
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("transform", LATER)
+@pytest.mark.parametrize("name", OPERATORS)
+def test_a_change_that_only_the_gradient_shows(name, transform):
+    matches(with_a_knob(transform, OPERATORS[name], changes=False))
+    refuses(with_a_knob(transform, OPERATORS[name], changes=True), "different autograd graph")
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("transform", ["vjp of nothing", "backward of vmap"])
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_a_change_of_what_a_function_keeps(name, transform):
+    matches(with_a_knob(transform, FUNCTIONS[name], changes=False))
+    refuses(with_a_knob(transform, FUNCTIONS[name], changes=True), "different autograd graph")
+
+
+@pytest.mark.parametrize("transform", LATER)
+@pytest.mark.parametrize("name", ["a number", "a detach"])
+def test_such_a_change_in_an_inner_loop(name, transform):
+    case = functools.partial(with_a_knob, transform, OPERATORS[name], nested=True)
+    matches(case(changes=False))
+    refuses(case(changes=True), "different autograd graph")

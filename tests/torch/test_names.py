@@ -40,8 +40,7 @@ NODES = [
     (node_names.is_convolution, lambda x: F.conv1d(x[None], torch.ones(1, 3, 1))),
     (node_names.is_transpose, torch.t),
     (node_names.is_cast, torch.Tensor.float),
-    (node_names.may_save_a_number_as_a_tensor, lambda x: x * 0.5),
-    (node_names.may_save_a_number_as_a_tensor, lambda x: x / 0.5),
+    (node_names.is_copy, lambda x: torch.zeros(3, 3).copy_(x)),
     (has_statistics, lambda x: F.batch_norm(x, None, None, training=True)),
 ]
 

@@ -1,81 +1,119 @@
 """Verifies that each replayed step builds the graph that it built in the forward pass."""
 
+import array
 import bisect
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..._torch.graph import Edge, edge_of, is_leaf_node
-from ..._verify.signature import Signature, other_graph
+from ..._verify.constants import PACKED, Constants
+from ..._verify.signature import OTHER_CONSTANTS, Structure, other_graph
+from .. import scope
 from ..boundary.captures import Captures
 from ..graph_walk import StepGraph
 from ..segment import Segment, Steps
 from ..static import BROKEN_PROMISE
 from . import Guard
 
-_MOST_PROBED = 64  # The constants of this many steps are kept.
-
 
 class _Step(NamedTuple):
     """A `StepGraph` that holds no node. Tensors are given by their ids."""
 
-    shape: int | None
+    structure: Structure
+    ordered: tuple[int | None, ...]  # The captured tensor behind each edge to an input, if any.
     used: frozenset[int]
     carried: frozenset[int]
+    is_promised: bool = False  # Whether the step built no graph, and is only said to be like this.
+
+    def only(self, known: set[int]) -> "_Step":
+        ordered = tuple([key if key in known else None for key in self.ordered])
+        return self._replace(ordered=ordered, used=self.used & known, carried=self.carried & known)
+
+
+class ConstantLog:
+    """The constants of each step, in 36 bytes for each one that differs from the step before it."""
+
+    def __init__(self) -> None:
+        self._starts, self._records, self._latest = array.array("q"), bytearray(), b""
+
+    def add(self, start: int, constants: Iterable[Sequence[Any]]) -> None:
+        for step, fields in enumerate(constants, start):
+            if (record := PACKED.pack(*fields[:5])) != self._latest:
+                self._starts.append(step)
+                self._records += record
+                self._latest = record
+
+    def check(self, start: int, constants: Iterable[Sequence[Any]]) -> None:
+        for step, now in enumerate(constants, start):
+            index = bisect.bisect_right(self._starts, step) - 1
+            then = PACKED.unpack_from(self._records, index * PACKED.size)
+            if then != now[:5] and Constants(*now).differ_from(then):
+                raise other_graph(step, OTHER_CONSTANTS)
 
 
 class GraphReference(Guard):
     """Gathers the graph of every step of the forward pass. Equal neighbours share one entry."""
 
     def __init__(self, captures: Captures, *, static: bool) -> None:
-        self.constants: dict[int, list[float]] = {}  # This is keyed by the step.
+        self.constants = ConstantLog()
         self.captures, self._static = captures, static
         self.reachable: set[int] = set()  # The captured tensors that the caller is known to have.
         self._starts: list[int] = []
         self._steps: list[_Step | None] = []  # None is for steps that built no graph.
         self._pending: list[tuple[int, _Step | None]] = []
+        self._latest: _Step | None = None
+        # The constants of all the steps are summed only for a loop around this one.
+        self._total = None if scope.current().log is None else Constants()
 
     def after_steps(self, segment: Segment, steps: Steps) -> None:
-        if not steps.graph.steps and not self._static:  # Static steps are like the last graph.
-            self._pending.append((steps.start, None))
-        for start, (shape, constants), exits, carried in steps.graph.steps:
-            self._pending.append((start, _Step(shape, self._ids(exits), self._ids(carried))))
-            if constants is not None and len(self.constants) < _MOST_PROBED:
-                self.constants[start] = constants
+        if not steps.graph.steps:
+            like = self._latest if self._static else None
+            self._pending.append((steps.start, like and like._replace(is_promised=True)))
+        for graph in steps.graph.steps:
+            used, carried = (frozenset(self._ids(edges)) for edges in (graph.exits, graph.carried))
+            ordered = _by_input(graph.structure, self._ids(graph.ordered))
+            self._latest = _Step(graph.structure, ordered, used, carried)
+            self._pending.append((graph.start, self._latest))
+            self.constants.add(graph.start, graph.constants)
+            if self._total is not None:
+                for step, constants in enumerate(graph.constants, graph.start):
+                    self._total = self._total.plus(constants, step)
 
     def after_release(self) -> None:
         """Only now is it known which leaves are captured, and which the steps made themselves."""
-        known = self.captures.preexisting
         for start, step in self._pending:
-            if step is not None:
-                step = _Step(step.shape, step.used & known, step.carried & known)
+            step = step and step.only(self.captures.preexisting)
             if not self._steps or step != self._steps[-1]:
                 self._starts.append(start)
                 self._steps.append(step)
         self._pending = []
+        self._latest = self._steps[-1] if self._steps else None
 
     def finish(self) -> None:
         self.reachable = self.captures.reachable_ids()
 
-    def between(self, start: int, stop: int) -> Iterable[tuple[int, _Step | None]]:
+    def between(self, start: int, stop: int) -> Iterable[tuple[int, int, _Step | None]]:
+        """The runs of equal steps in that range, each with its start and its stop."""
         first = max(0, bisect.bisect_right(self._starts, start) - 1)
         last = bisect.bisect_left(self._starts, stop)
-        starts = (max(start, step) for step in self._starts[first:last])
-        return zip(starts, self._steps[first:last])
+        starts = [max(start, step) for step in self._starts[first:last]]
+        return zip(starts, [*starts[1:], stop], self._steps[first:last])
 
-    def digest(self) -> int | None:
-        """One shape for the whole loop, for the step of an enclosing loop that it runs in."""
-        shapes = [step and step.shape for step in self._steps]
-        if None in shapes:
-            return None
-        runs = zip(self._starts, shapes, [None, *shapes])
-        return hash(tuple([(start, shape) for start, shape, before in runs if shape != before]))
+    def digest(self) -> Any:
+        """What `with_inner_loops` needs, for the step of an enclosing loop that this runs in."""
+        trees = [step and (step.structure.tree, step.structure.inner) for step in self._steps]
+        if any(tree is None or None in tree for tree in trees):
+            return None, self._total
+        runs = zip(self._starts, trees, [None, *trees])
+        changes = [(start, tree) for start, tree, before in runs if tree != before]
+        return hash(tuple(changes)), self._total
 
-    def _ids(self, edges: Sequence[Edge]) -> frozenset[int]:
+    def _ids(self, edges: Sequence[Edge]) -> list[int]:
         tensors = self.captures.tensors
-        return frozenset(id(e[0].variable if is_leaf_node(e[0]) else tensors.get(e)) for e in edges)
+        return [id(e[0].variable if is_leaf_node(e[0]) else tensors.get(e)) for e in edges]
 
 
 class GraphVerifier(Guard):
@@ -100,16 +138,33 @@ class GraphVerifier(Guard):
         self.check(steps.graph.steps, segment.stop)
 
     def check(self, graphs: Sequence[StepGraph], stop: int) -> None:
-        reference = self._reference
-        for graph, end in zip(graphs, [*(graph.start for graph in graphs[1:]), stop]):
-            used, carried = ({*map(self._ids.get, edges)} for edges in (graph.exits, graph.carried))
-            for step, then in reference.between(graph.start, end):
-                if then is None:
-                    continue
-                constants = reference.constants.get(step) if step == graph.start else None
-                Signature(then.shape, constants).check(graph.signature, step, self._hint)
-                # A captured tensor in the state is seen as such only until the next boundary.
-                changed = (used ^ then.used) - carried - then.carried - {None}
-                # A leaf that a step made, and that only its graph kept alive, is made anew.
-                if changed & (used | reference.reachable) or (changed and None not in used):
-                    raise other_graph(step, "leads to other captured tensors", self._hint)
+        """`stop` is the step at which the replay has ended."""
+        for graph in graphs:
+            end = min(stop, graph.start + len(graph.constants))
+            for first, last, then in self._reference.between(graph.start, end):
+                if then is not None:
+                    self._check_steps(then, graph, first, last)
+
+    def _check_steps(self, then: _Step, graph: StepGraph, start: int, stop: int) -> None:
+        then.structure.check(graph.structure, start, self._hint)
+        used, carried = ({*map(self._ids.get, edges)} for edges in (graph.exits, graph.carried))
+        # A captured tensor in the state is seen as such only until the next boundary.
+        changed = (used ^ then.used) - carried - then.carried - {None}
+        # A leaf that a step made, and that only its graph kept alive, is made anew.
+        if changed & (used | self._reference.reachable) or (changed and None not in used):
+            raise other_graph(start, "leads to other captured tensors", self._hint)
+        if then.is_promised or not then.structure.lines_up_with(graph.structure):
+            return
+        ordered = _by_input(graph.structure, map(self._ids.get, graph.ordered))
+        if any(None not in pair and pair[0] != pair[1] for pair in zip(then.ordered, ordered)):
+            raise other_graph(start, "uses the captured tensors in another order")
+        then.structure.check_sources(graph.structure, start)
+        # The node of a view's update hides the constants that its operator shows at a boundary.
+        if then.structure.kinds == graph.structure.kinds:
+            constants = graph.constants[start - graph.start : stop - graph.start]
+            self._reference.constants.check(start, constants)
+
+
+def _by_input(structure: Structure, exits: Iterable[int | None]) -> tuple[int | None, ...]:
+    rest = iter(exits)
+    return tuple([next(rest) if is_exit else None for is_exit in structure.is_exit])

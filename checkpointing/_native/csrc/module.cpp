@@ -1,10 +1,12 @@
 // The extension's Python interface, which `extension.pyi` declares.
+#include <ATen/EmptyTensor.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/Exceptions.h>
 
 #include "accesses.h"
 #include "observer.h"
-#include "repeats.h"
+#include "sketch.h"
+#include "walk.h"
 
 namespace checkpointing {
 namespace {
@@ -161,9 +163,24 @@ void bind_recorder(py::module_& module) {
 }
 
 void bind_loop_helpers(py::module_& module) {
-  py::class_<RepeatFinder>(module, "RepeatFinder", py::module_local())
-      .def(py::init<uint64_t, std::string>())
-      .def("repeats", &RepeatFinder::repeats);
+  py::class_<StepWalker>(module, "StepWalker", py::module_local())
+      .def(py::init<uint64_t, bool>())
+      .def("begin", &StepWalker::begin)
+      .def("walk", &StepWalker::walk)
+      .def("trace", &StepWalker::trace)
+      .def("exits", &StepWalker::exits)
+      .def("nodes", &StepWalker::nodes)
+      .def("given", &StepWalker::given)
+      .def("end_step", &StepWalker::end_step);
+  module.def("sketch", [](const at::Tensor& tensor) -> std::optional<at::Tensor> {
+    if (!can_sketch(tensor) || tensor.is_conj() || tensor.is_neg()) {
+      return std::nullopt;
+    }
+    const HostSketch sketch = sketch_elements(tensor, tensor.sizes(), tensor.strides());
+    at::Tensor numbers = at::detail::empty_cpu({std::ssize(sketch)}, c10::kDouble);
+    std::ranges::copy(sketch, numbers.mutable_data_ptr<double>());
+    return numbers;
+  });
   py::class_<AccessObserver> type(module, "AccessObserver", py::module_local());
   type.def(py::init())
       .def("start", &AccessObserver::start)

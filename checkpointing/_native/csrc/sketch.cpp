@@ -11,6 +11,9 @@
 #include <functional>
 #include <limits>
 #include <span>
+#include <vector>
+
+#include "views.h"
 
 namespace checkpointing {
 namespace {
@@ -27,19 +30,8 @@ constexpr size_t kChunk = 1 << 16;
 struct Chunk {
   std::span<const char> bytes;
   size_t offset;
+  bool is_linear;  // Whether it is sketched as `sketch_elements` says.
 };
-
-uint64_t scramble(uint64_t number) {
-  number = (number ^ (number >> 31)) * 0x9E3779B97F4A7C15;
-  number = (number ^ (number >> 29)) * 0xD6E8FEB86659FD93;
-  return number ^ (number >> 32);
-}
-
-// A fixed random number of either sign, with a magnitude between 0.5 and 1.5.
-double random_weight(uint64_t index) {
-  const uint64_t bits = scramble(index + 1);
-  return (0.5 + static_cast<double>(bits >> 40) / (1 << 24)) * (bits & 1 ? 1 : -1);
-}
 
 template <class Sum>
 const std::array<Sum, kWidth>& column_weights() {
@@ -69,6 +61,12 @@ Float compress(Float number) {
   const auto clamped = bits < large ? bits : large;
   const auto doublings = static_cast<Float>(bits - clamped) * std::numeric_limits<Float>::epsilon();
   return std::copysign(std::bit_cast<Float>(clamped) + doublings, number);
+}
+
+// This is `finite` of `_tensors.py`.
+template <class Float>
+Float made_finite(Float number) {
+  return std::isfinite(number) ? number : Float(std::isnan(number) ? 0.7 : number > 0 ? 1.3 : -1.9);
 }
 
 template <class Sum>
@@ -131,7 +129,10 @@ HostSketch sketch_floats(Chunk chunk) {
     }
     // Compressing takes three times as long, and the squares show that most rows do not need it.
     RowSums<Sum> sums = sum_row(row);
-    if (!sums.is_small) {
+    if (chunk.is_linear && !std::isfinite(sums.squares)) {
+      std::ranges::transform(row, buffer.begin(), made_finite<Sum>);
+      sums = sum_row<Sum>({buffer.data(), row.size()});
+    } else if (!chunk.is_linear && !sums.is_small) {
       sketch.back() += std::isnan(sums.squares) ? NAN : 0;
 #pragma omp simd
       for (size_t column = 0; column < row.size(); ++column) {
@@ -175,6 +176,13 @@ HostSketch sketch_chunk(Chunk chunk, c10::ScalarType dtype) {
       return sketch_floats<c10::Half, float>(chunk);
     case c10::kBFloat16:
       return sketch_floats<c10::BFloat16, float>(chunk);
+    case c10::kLong:
+      return chunk.is_linear ? sketch_floats<int64_t, double>(chunk) : checksum(chunk);
+    case c10::kInt:
+      return chunk.is_linear ? sketch_floats<int32_t, double>(chunk) : checksum(chunk);
+    case c10::kBool:
+    case c10::kByte:
+      return chunk.is_linear ? sketch_floats<uint8_t, double>(chunk) : checksum(chunk);
     default:
       return checksum(chunk);
   }
@@ -188,11 +196,10 @@ HostSketch sketch_chunk(Chunk chunk, c10::ScalarType dtype) {
 }
 #endif
 
-HostSketch sketch_nth_chunk(const c10::Storage& storage, c10::ScalarType dtype, size_t index) {
+HostSketch sketch_nth_chunk(Chunk whole, c10::ScalarType dtype, size_t index) {
   const size_t offset = index * kChunk;
-  const Chunk chunk{{static_cast<const char*>(storage.data()) + offset,
-                     std::min(kChunk, storage.nbytes() - offset)},
-                    offset};
+  const Chunk chunk{whole.bytes.subspan(offset, std::min(kChunk, whole.bytes.size() - offset)),
+                    offset, whole.is_linear};
 #ifdef __x86_64__
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
     return sketch_chunk_with_avx2(chunk, dtype);
@@ -220,18 +227,86 @@ void for_each_in_parallel(size_t count, c10::function_ref<void(size_t)> work) {
   at::TensorIterator::borrowing_nullary_op(places).for_each(loop, kFewestForAThread);
 }
 
-}  // namespace
-
-HostSketch sketch_on_host(const c10::Storage& storage, c10::ScalarType dtype) {
-  c10::SmallVector<HostSketch, 4> parts((storage.nbytes() + kChunk - 1) / kChunk);
-  for_each_in_parallel(
-      parts.size(), [&](size_t index) { parts[index] = sketch_nth_chunk(storage, dtype, index); });
+HostSketch sketch_in_chunks(Chunk whole, c10::ScalarType dtype) {
+  c10::SmallVector<HostSketch, 4> parts((whole.bytes.size() + kChunk - 1) / kChunk);
+  for_each_in_parallel(parts.size(),
+                       [&](size_t index) { parts[index] = sketch_nth_chunk(whole, dtype, index); });
   HostSketch sketch{};
   for (const HostSketch& part : parts) {
     std::ranges::transform(sketch, part, sketch.begin(), std::plus());
   }
   sketch[kProjections] = std::sqrt(sketch[kProjections]);
   return sketch;
+}
+
+// Copies the elements that those sizes and strides reach, in order. Returns where the copy ends.
+char* gather_elements(const char* from, char* to, c10::IntArrayRef sizes, c10::IntArrayRef strides,
+                      size_t itemsize) {
+  if (sizes.empty() || (sizes.size() == 1 && strides[0] == 1)) {
+    return std::copy_n(from, itemsize * (sizes.empty() ? 1 : sizes[0]), to);
+  }
+  for (int64_t index = 0; index < sizes[0]; ++index) {
+    to = gather_elements(from + index * strides[0] * itemsize, to, sizes.slice(1), strides.slice(1),
+                         itemsize);
+  }
+  return to;
+}
+
+// Unlike `const_data_ptr`, this neither warns nor fails for a tensor without elements.
+const char* first_element(const at::Tensor& tensor) {
+  return static_cast<const char*>(tensor.storage().data()) +
+         tensor.storage_offset() * tensor.itemsize();
+}
+
+}  // namespace
+
+HostSketch sketch_on_host(const c10::Storage& storage, c10::ScalarType dtype) {
+  return sketch_in_chunks({{static_cast<const char*>(storage.data()), storage.nbytes()}, 0, false},
+                          dtype);
+}
+
+bool can_sketch(const at::Tensor& tensor) {
+  constexpr std::array kTypes{c10::kFloat, c10::kDouble, c10::kHalf, c10::kBFloat16,
+                              c10::kLong,  c10::kInt,    c10::kBool, c10::kByte};
+  // Sharding frees a storage by resizing it, and leaves the tensor's sizes as they were.
+  return is_plain(tensor) && tensor.is_cpu() &&
+         std::ranges::count(kTypes, c10::toRealValueType(tensor.scalar_type())) &&
+         at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize(),
+                                          tensor.storage_offset()) <= tensor.storage().nbytes();
+}
+
+HostSketch sketch_elements(const at::Tensor& tensor, c10::IntArrayRef sizes,
+                           c10::IntArrayRef strides) {
+  int64_t count = 1;
+  bool is_contiguous = true;
+  for (size_t dim = sizes.size(); dim-- > 0; count *= sizes[dim]) {
+    is_contiguous &= sizes[dim] == 1 || strides[dim] == count;
+  }
+  std::span<const char> bytes(first_element(tensor), count * tensor.itemsize());
+  std::vector<char> copy;
+  if (!is_contiguous && count > 0) {
+    copy.resize(bytes.size());
+    gather_elements(bytes.data(), copy.data(), sizes, strides, tensor.itemsize());
+    bytes = copy;
+  }
+  return sketch_in_chunks({bytes, 0, true}, tensor.scalar_type());
+}
+
+uint64_t checksum_elements(const at::Tensor& tensor, int64_t count) {
+  // A plain sum is enough to notice other rounding, and the compiler makes vectors of it.
+  const char* bytes = first_element(tensor);
+  const size_t size = count * tensor.itemsize();
+  uint64_t sum = 0;
+  if (size > 0) {
+    std::memcpy(&sum, bytes + size - size % sizeof(sum), size % sizeof(sum));
+  }
+#pragma omp simd reduction(+ : sum)
+  for (size_t index = 0; index < size / sizeof(sum); ++index) {
+    uint64_t word;
+    std::memcpy(&word, bytes + index * sizeof(word), sizeof(word));
+    sum += word ^ (word << 29);
+  }
+  return sum;
 }
 
 bool is_identical(const HostSketch& one, const HostSketch& other) {

@@ -5,9 +5,10 @@ what it provides. It observes through a dispatch mode, so it sees each operator 
 no call is ever open while autograd saves a tensor.
 """
 
-from typing import Any
+from torch import Tensor
 
 from ..._torch.modes import dispatch_modes
+from ..._verify.trace import StepWalker
 from .accesses import AccessObserver
 from .hooks import Recorder
 from .record import Counts
@@ -17,22 +18,17 @@ __all__ = [
     "AccessObserver",
     "Counts",
     "Recorder",
-    "RepeatFinder",
+    "StepWalker",
     "has_callbacks",
     "is_pool_installed",
+    "sketch",
 ]
 
 NAME = "python"
 
 
-class RepeatFinder:
-    """In Python it would be no quicker than the walk that it spares, so it finds no repeat."""
-
-    def __init__(self, opened_at: int, cast: str) -> None:
-        pass
-
-    def repeats(self, results: list[Any], first: int) -> bool:
-        return False
+def sketch(tensor: Tensor) -> None:
+    """The caller then makes its sketch with operators."""
 
 
 def has_callbacks() -> bool:

@@ -1,14 +1,27 @@
 """A replay that gives the same values through another graph is refused."""
 
+import functools
 import itertools
+import tracemalloc
 import types
 
 import pytest
 import torch
 from torch import nn
 
-from checkpointing import CheckpointError, checkpoint, gradient_checkpointing
-from tests.oracle import grads, leaf, matches, rotation
+from checkpointing import CheckpointError, checkpoint, gradient_checkpointing, is_recomputing, scan
+from tests.loop.guards.changes import (
+    FUNCTIONS,
+    HOOKS,
+    OPERATORS,
+    OUTSIDE_TRANSFORMS,
+    SCRIPT,
+    Changing,
+    half,
+    hooked,
+    through,
+)
+from tests.oracle import grads, leaf, matches, refuses, rotation
 
 ANOTHER_GRAPH = "different autograd graph"
 
@@ -71,7 +84,7 @@ def test_a_constant_that_only_the_gradient_sees(estimator):
     w, config = rotation(), types.SimpleNamespace(tau=2.0)
     out = gradient_checkpointing(leaf(4), lambda h: estimator(h, config.tau) @ w, 7, block_size=3)
     config.tau = 0.5
-    with pytest.raises(CheckpointError, match=r"the constant 2\.0"):
+    with pytest.raises(CheckpointError, match="other constants"):
         out.sum().backward()
 
 
@@ -97,3 +110,200 @@ def test_a_scripted_cell_that_is_optimised_after_its_first_calls():
         return grads(out.square().sum(), *cell.parameters()), list(cell.buffers())
 
     matches(scenario)
+
+
+CHANGES = {**OPERATORS, **FUNCTIONS, **OUTSIDE_TRANSFORMS, **HOOKS}
+
+
+def with_a_knob(case, at, *, changes, steps=12, create_graph=False):
+    def scenario(loop):
+        changing, a = Changing(case, at), rotation()
+        b = a.detach().clone().requires_grad_()
+        _, h = loop((0, leaf(4) * 1), changing.body(a, b), steps)
+        if changes:
+            changing.change()
+        return torch.autograd.grad(h.sum(), (a, b), create_graph=create_graph)
+
+    return scenario
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize(("at", "steps"), [(0, 1), (3, 12), (11, 12)])
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_change_that_only_the_gradient_of_one_step_shows(name, at, steps, create_graph):
+    case = functools.partial(with_a_knob, CHANGES[name], at, steps=steps, create_graph=create_graph)
+    matches(case(changes=False))
+    refuses(case(changes=True), f"step {at} gave a {ANOTHER_GRAPH}")
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("name", ["a number", "a mask", "equal weights", "a hook is dropped"])
+def test_such_a_change_in_an_inner_loop(name):
+    def nested(changes):
+        def scenario(loop):
+            def twice(state, body, steps):
+                return loop(state, lambda state: loop(state, body, 4), steps // 4)
+
+            return with_a_knob(CHANGES[name], 6, changes=changes)(twice)
+
+        return scenario
+
+    matches(nested(changes=False))
+    refuses(nested(changes=True), ANOTHER_GRAPH)
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_an_argument_of_compiled_code(create_graph):
+    compiled = torch.compile(lambda h, factor: through(h, h * factor), backend="aot_eager")
+    case = (lambda knob, h, a, b: compiled(h, knob), lambda: (0.5, 0.6))
+    if not create_graph:  # Compiled code has no second derivative.
+        matches(with_a_knob(case, 5, changes=False))
+    with pytest.raises(CheckpointError, match=f"step 5 gave a {ANOTHER_GRAPH}"):
+        with_a_knob(case, 5, changes=True, create_graph=create_graph)(gradient_checkpointing)
+
+
+@pytest.mark.parametrize("place", ["state", "xs"])
+def test_equal_inputs_that_swap_places(place):
+    def scenario(scan, changes):
+        def step(state, x):
+            h, *pair = state
+            first, second = (pair if place == "state" else x)[:: knobs["order"]]
+            return (torch.sin(h + first) * second + h, *pair), None
+
+        knobs, a = {"order": 1}, leaf(9, 4)
+        b = a.detach().clone().requires_grad_()
+        (h, _, _), _ = scan(step, (leaf(4), a[0], b[0]), (a, b), block_size=3)
+        knobs["order"] = -1 if changes else 1
+        return grads(h.sum(), a, b)
+
+    scenario(scan, changes=False)
+    with pytest.raises(CheckpointError, match="inputs in another order"):
+        scenario(scan, changes=True)
+
+
+@pytest.mark.parametrize("at", range(7))
+@pytest.mark.parametrize("name", ["a detach", "equal weights"])
+def test_a_change_in_a_step_that_updates_a_view_from_the_state(name, at):
+    def updating(knob, h, a, b):
+        return CHANGES[name][0](knob, h.add_(1), a, b)
+
+    def case(changes):
+        def scenario(loop):
+            def with_views(state, body, steps):
+                return loop(state, lambda s: (s[0] + 1, body(s)[1].repeat(2)[2:6]), steps)
+
+            return with_a_knob((updating, CHANGES[name][1]), at, changes=changes)(with_views)
+
+        return scenario
+
+    matches(case(changes=False))
+    refuses(case(changes=True), f"step {at} gave a {ANOTHER_GRAPH}")
+
+
+def test_an_update_of_one_of_two_views_on_a_base_is_no_difference(schedule):
+    def scenario(loop):
+        def body(s):
+            s[0].add_(w[0])
+            both = torch.cat([torch.sin(s[0] @ w), s[1] @ w + s[0]])
+            return both[:4], both[4:]
+
+        w = rotation()
+        return grads(sum(loop((leaf(4) * 1, leaf(4)), body, 11)).sum(), w)
+
+    matches(scenario, **schedule)
+
+
+def test_a_gradient_through_the_update_of_a_view_is_no_difference(schedule):
+    def scenario(loop):
+        def body(h):
+            kick = w[0] * 2
+            (slope,) = torch.autograd.grad(h.add_(kick).sin().sum(), kick, create_graph=True)
+            return torch.cat([h @ w, slope])[2:6]
+
+        w = rotation()
+        return grads(loop(leaf(4) * 1, body, 11).sum(), w)
+
+    matches(scenario, **schedule)
+
+
+def test_a_hook_or_a_compiled_call_for_a_log_is_no_difference(schedule):
+    def scenario(loop):
+        def body(h):
+            if not is_recomputing():
+                log.append(hooked(SCRIPT.scale(h, float(len(log))), half).sum().item())
+            return torch.sin(h @ w)
+
+        w, log = rotation(), []
+        return grads(loop(leaf(4), body, 11).sum(), w)
+
+    matches(scenario, **schedule)
+
+
+def test_a_hook_that_counts_its_calls_is_no_difference(schedule):
+    def scenario(loop):
+        def counting():
+            def hook(grad):
+                nonlocal calls
+                calls += 1
+
+            calls = 0
+            return hook
+
+        w, hook = rotation(), counting()
+        return grads(loop(leaf(4), lambda h: hooked(torch.sin(h @ w), hook), 11).sum(), w)
+
+    matches(scenario, **schedule)
+
+
+@pytest.mark.host
+def test_a_workspace_and_an_accumulator_of_a_function_are_no_constants(schedule):
+    class WithWorkspace(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, h, total):
+            ctx.save_for_backward(torch.full((8,), float(next(garbage))))
+            ctx.total = total
+            return h.clone()
+
+        @staticmethod
+        def backward(ctx, grad):
+            ctx.total.add_(grad)
+            return grad, None
+
+    def scenario(loop):
+        w, total = rotation(), torch.zeros(20_000, 4)
+        body = lambda h: torch.sin(WithWorkspace.apply(h, total) @ w)
+        return grads(loop(leaf(4), body, 11).sum(), w)
+
+    garbage = itertools.count()
+    matches(scenario, **schedule)
+
+
+@pytest.mark.host
+def test_other_rounding_that_flips_an_element_of_a_mask_is_no_difference():
+    def scenario(loop):
+        def body(h):
+            h = torch.sin(h @ w)
+            near_zero = h - h.detach() * (torch.arange(4) == 0) * (torch.arange(100) == 0)[:, None]
+            near_zero = near_zero + (1e-13 if is_recomputing() else -1e-13)
+            return h + near_zero.detach().norm().item() * 1e-3 * h + 1e-12 * (near_zero > 0) * h
+
+        w = rotation()
+        return grads(loop(leaf(100, 4), body, 11).sum(), w)
+
+    matches(scenario, tolerance=1e-7)
+
+
+def test_constants_that_differ_in_each_step_take_little_memory():
+    def kept(steps):
+        tracemalloc.start()
+        out = gradient_checkpointing((0, leaf(4)), body, steps, block_size=steps // 2)
+        size = tracemalloc.get_traced_memory()[0]
+        tracemalloc.stop()
+        del out
+        return size
+
+    w = rotation()
+    body = lambda s: (s[0] + 1, s[1] @ w * (1 + 1 / (s[0] + 1)))
+    kept(200)
+    assert kept(2200) - kept(200) < 2000 * 64

@@ -1,0 +1,147 @@
+#include "constants.h"
+
+#include <torch/csrc/autograd/python_variable.h>
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <numeric>
+
+#include "sketch.h"
+
+namespace checkpointing {
+namespace constants {
+namespace {
+
+// `_verify/constants.py` explains these.
+constexpr int64_t kMostSmall = 64;
+constexpr double kFloor = 1e-2;
+constexpr double kFlips = 8;
+constexpr size_t kResultBytes = 1 << 16;
+
+double tolerance_of(c10::ScalarType dtype) {
+  switch (c10::toRealValueType(dtype)) {
+    case c10::kBFloat16:
+      return 5.5e-2;
+    case c10::kHalf:
+      return 1.6e-2;
+    default:
+      return 7e-5;
+  }
+}
+
+// The projection and the root mean square of a sketch of that many elements.
+std::pair<double, double> per_element(const HostSketch& sketch, int64_t count) {
+  const double root = std::sqrt(static_cast<double>(count));
+  return {(sketch[0] + sketch[1] + sketch[2] + sketch[3]) / root, sketch[4] / root};
+}
+
+double scale_free(double projection, double magnitude) {
+  const double scale = std::max(magnitude, kFloor);
+  const double number = projection / scale + std::log(scale);
+  return std::isfinite(number) ? number : 0;
+}
+
+}  // namespace
+}  // namespace constants
+
+void Constants::add_to(uint64_t& hash, uint64_t word) { hash = scramble(hash + word + 1); }
+
+void Constants::add(py::handle value) {
+  PyObject* object = value.ptr();
+  if (PyFloat_Check(object) && std::isfinite(PyFloat_AS_DOUBLE(object))) {
+    const double number = PyFloat_AS_DOUBLE(object);
+    add_small(number, std::abs(number));
+  } else if (PyFloat_Check(object)) {
+    const double number = PyFloat_AS_DOUBLE(object);
+    add_to(exact_, std::isnan(number) ? 0 : std::bit_cast<uint64_t>(number));
+  } else if (PyLong_Check(object)) {
+    add_to(exact_, PyLong_AsUnsignedLongLongMask(object));
+  } else if (PyUnicode_Check(object)) {
+    add_to(exact_, py::hash(value));
+  } else if (PyComplex_Check(object)) {
+    add(py::make_tuple(PyComplex_RealAsDouble(object), PyComplex_ImagAsDouble(object)));
+  } else if (PyTuple_Check(object)) {
+    for (py::handle item : py::reinterpret_borrow<py::tuple>(value)) {
+      add(item);
+    }
+  } else if (object == Py_Ellipsis) {
+    add_unknown();
+  } else if (!value.is_none() && THPVariable_Check(object)) {
+    add_tensor(THPVariable_Unpack(object));
+  } else {
+    add_to(exact_, 0);
+  }
+}
+
+void Constants::add_tensor(const at::Tensor& tensor) {
+  if (!tensor.defined() || tensor.requires_grad()) {
+    return;
+  }
+  if (!can_sketch(tensor) || tensor.numel() == 0) {
+    add_unknown();
+    return;
+  }
+  if (tensor.is_conj() || tensor.is_neg()) {
+    add_unknown();  // The sketch is of the memory, so it depends on these flags.
+  }
+  if (tensor.numel() > constants::kMostSmall ||
+      constants::tolerance_of(tensor.scalar_type()) > constants::tolerance_of(c10::kFloat)) {
+    add_large(tensor);
+    return;
+  }
+  const HostSketch sketch = sketch_elements(tensor, tensor.sizes(), tensor.strides());
+  const auto [projection, magnitude] = constants::per_element(sketch, tensor.numel());
+  add_small(projection, magnitude);
+}
+
+void Constants::add_small(double projection, double magnitude) {
+  small_ += random_weight(++small_count_) * constants::scale_free(projection, magnitude);
+}
+
+void Constants::add_large(const at::Tensor& tensor) {
+  // It is read in the order of its memory, so only a tensor of the same layout can be compared.
+  c10::SmallVector<int64_t, 6> order(tensor.dim());
+  std::iota(order.begin(), order.end(), 0);
+  std::stable_sort(order.begin(), order.end(),
+                   [&](int64_t a, int64_t b) { return tensor.stride(a) > tensor.stride(b); });
+  c10::SmallVector<int64_t, 6> sizes;
+  c10::SmallVector<int64_t, 6> strides;
+  int64_t count = 1;
+  for (const int64_t dim : order) {
+    if (tensor.size(dim) > 1 && tensor.stride(dim) > 0) {
+      add_to(readable_, dim);
+      sizes.push_back(tensor.size(dim));
+      strides.push_back(tensor.stride(dim));
+      count *= tensor.size(dim);
+    }
+  }
+  const auto [projection, magnitude] =
+      constants::per_element(sketch_elements(tensor, sizes, strides), count);
+  const double tolerance = constants::tolerance_of(tensor.scalar_type());
+  const double flips = constants::kFlips / std::max(magnitude, constants::kFloor) *
+                       std::max(magnitude, 1.0) / std::sqrt(static_cast<double>(count));
+  large_ += random_weight(++large_count_) * constants::scale_free(projection, magnitude);
+  large_noise_ += tolerance * tolerance + (std::isfinite(flips) ? flips * flips : 0);
+}
+
+void Constants::note_results(const std::vector<at::Tensor>& results) {
+  if (large_count_ == 0) {
+    return;
+  }
+  for (const at::Tensor& result : results) {
+    if (can_sketch(result) && result.is_non_overlapping_and_dense()) {
+      const int64_t count =
+          std::min<int64_t>(result.numel(), constants::kResultBytes / result.itemsize());
+      add_to(result_bits_, checksum_elements(result, count));
+    }
+  }
+}
+
+py::tuple Constants::to_python() const {
+  return py::make_tuple(static_cast<uint32_t>(readable_), static_cast<uint32_t>(exact_),
+                        static_cast<uint32_t>(result_bits_), small_, large_, small_count_,
+                        large_count_, large_noise_);
+}
+
+}  // namespace checkpointing
