@@ -75,7 +75,9 @@ class CaptureMode(TorchFunctionMode):
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
         def meet(args: Any) -> Any:
-            self._meet_all(args)
+            # Each transform applies a Function again, one level down, to what it has unwrapped.
+            if len(transforms()) >= self._depth:
+                self._meet_all(args)
             return tuple(self._proxies.get(id(item), item) for item in args)
 
         with self, rewriting_function_arguments(meet):

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from .._torch import node_names
+from .._torch.functorch import is_wrapped, layers
 from .._torch.graph import (
     Node,
     function_of,
@@ -97,21 +98,29 @@ def read_function(node: Node, reads_constants: bool) -> tuple[int, list[Any]]:
     )
     if word & (GRAPH_VARIES | INPUTS_VARY) or not reads_constants:
         return word, []
-    saved = [unpacked(slot, UNKNOWN) for slot in saved_slots(node, "_raw_saved_tensors")]
-    items, constants = [*saved, *attributes.values()], []
-    del saved
-    for item, is_shared in zip(items, _are_shared(items)):
-        if not isinstance(item, Tensor):
-            constants += constants_in(item)
-            continue
-        with without_function_modes():
-            # A tensor that only the node holds may be a workspace with uninitialised parts. One
-            # that is kept as an attribute and has been written to may collect a gradient.
-            is_written = version(item) and any(item is value for value in attributes.values())
-            if not item.requires_grad:
-                is_readable = (is_shared or item.numel() == 1) and not is_written
-                constants.append(item if is_readable else UNKNOWN)
+    constants: list[Any] = []
+    with without_function_modes():
+        for slot in saved_slots(node, "_raw_saved_tensors"):
+            constants += _kept_by_a_function([unpacked(slot, UNKNOWN)], is_attribute=False)
+        for name in attributes:
+            constants += _kept_by_a_function([attributes[name]], is_attribute=True)
     return word, constants
+
+
+def _kept_by_a_function(holder: list[Any], *, is_attribute: bool) -> list[Any]:
+    """The constants in the one item of `holder`. The caller has no other reference to it."""
+    if not isinstance(holder[0], Tensor):
+        return constants_in(holder[0])
+    if holder[0].requires_grad:
+        return []
+    # A tensor that only the node holds may be a workspace with uninitialised parts. Under
+    # `torch.func` the node holds a wrapper, and others hold what is inside.
+    is_shared = _are_shared(holder)[0] or (
+        is_wrapped(holder[0]) and _are_shared(layers(holder[0])[-1:])[0]
+    )
+    # An attribute that has been written to may be where the backward collects a gradient.
+    is_written = is_attribute and version(holder[0])
+    return holder if (is_shared or holder[0].numel() == 1) and not is_written else [UNKNOWN]
 
 
 def constants_in(item: Any, depth: int = 3) -> list[Any]:

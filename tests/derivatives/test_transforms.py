@@ -14,10 +14,19 @@ from torch.autograd import forward_ad
 
 import checkpointing
 from checkpointing import CheckpointError, checkpoint, scan, surrogate_loss, while_loop
-from tests.loop.guards.changes import FUNCTIONS, OPERATORS, Changing
-from tests.oracle import matches, refuses
 
-from ..oracle import assert_same, leaf, plain_scan, plain_while, rotation, scan_matches, seeded
+from ..loop.guards.changes import FUNCTIONS, OPERATORS, Changing
+from ..oracle import (
+    assert_same,
+    leaf,
+    matches,
+    plain_scan,
+    plain_while,
+    refuses,
+    rotation,
+    scan_matches,
+    seeded,
+)
 
 
 def backward(loss, w):

@@ -104,12 +104,23 @@ class GraphReference(Guard):
 
     def digest(self) -> Any:
         """What `with_inner_loops` needs, for the step of an enclosing loop that this runs in."""
-        trees = [step and (step.structure.tree, step.structure.inner) for step in self._steps]
-        if any(tree is None or None in tree for tree in trees):
-            return None, self._total
-        runs = zip(self._starts, trees, [None, *trees])
-        changes = [(start, tree) for start, tree, before in runs if tree != before]
-        return hash(tuple(changes)), self._total
+        steps = [step for step in self._steps if step is not None]
+        trees = [(step.structure.tree, step.structure.inner) for step in steps]
+        if self._total is None or len(steps) < len(self._steps) or any(None in t for t in trees):
+            return None, None
+        # The enclosing step may give this loop one tensor in one pass, and two aliases in another.
+        # The order of the captured tensors is comparable only if their number is the same.
+        keys = dict.fromkeys(key for step in steps for key in step.ordered)
+        numbers = {key: number for number, key in enumerate(keys)}
+        orders = [(s.structure.sources, *map(numbers.get, s.ordered)) for s in steps]
+        aliasing = self._hash_of([step.structure.aliasing for step in steps])
+        order = Constants(readable=hash((len(numbers), aliasing)), exact=self._hash_of(orders))
+        return self._hash_of(trees), self._total.plus(order, -2)
+
+    def _hash_of(self, items: Sequence[Any]) -> int:
+        """`items` has one for each run of equal steps. The hash is of where they change."""
+        runs = zip(self._starts, items, [None, *items])
+        return hash(tuple([(start, item) for start, item, before in runs if item != before]))
 
     def _ids(self, edges: Sequence[Edge]) -> list[int]:
         tensors = self.captures.tensors
