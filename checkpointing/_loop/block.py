@@ -100,10 +100,11 @@ class Block:
     def walked_by(self, walker: GraphWalker | None) -> Iterator[None]:
         outer, self.walker = self.walker, walker
         try:
-            with walker.watching() if walker else contextlib.nullcontext():
-                yield
+            yield
         finally:
             self.walker = outer
+            if walker is not None:
+                walker.end()
 
     def finish(self) -> None:
         """Ends the forward pass. Every later call is a replay."""

@@ -5,14 +5,13 @@ A walk gives the step's *exits*, which are its edges to tensors from outside the
 Most steps have the trace and the exits of the step before them. Any other starts a `StepGraph`.
 """
 
-import contextlib
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from .. import _native
-from .._torch.graph import Edge, Node, Ownership, next_node_number, node_number
+from .._torch.graph import Edge, Node, Ownership, node_number
 from .._tree import tensors_in
 from .._verify.constants import Constants, reduce_constants
 from .._verify.events import Events
@@ -69,23 +68,18 @@ class Walks:
 
 
 class GraphWalker:
-    """Gathers the `Graph` of one segment's steps. A `Block` calls `begin` and `after_step`."""
+    """Gathers the `Graph` of one segment's steps. A `Block` calls the first three methods."""
 
     def __init__(self, walks: Walks, ownership: Ownership) -> None:
         self.count = 0  # The number of steps since the last `take`.
         self._walks, self._ownership, self._events = walks, ownership, Events()
         self._walker: Any = None  # It holds edges, so it lives only until the next `take`.
         self._foreign: Collection[Node] | None = None
-        self._first = ownership.first  # The number of the running step's first node.
         self._was_plain = False  # Whether its trace says all about the latest step's structure.
         self._nodes: list[Node] = []
         self._state_exits: list[Edge] = []
         self._y_exits: list[Edge] = []
         self._steps: list[StepGraph] = []
-
-    def watching(self) -> contextlib.AbstractContextManager[None]:
-        """The context in which the steps must run."""
-        return self._events.watching() if self._walks.verifies else contextlib.nullcontext()
 
     def begin(self, carry: Any) -> None:
         """The steps of one call are about to run."""
@@ -94,8 +88,9 @@ class GraphWalker:
             self._walker = _native.implementation().StepWalker(opened_at, walks.verifies)
         self._foreign = None if walks.has_only_older(opened_at) else walks.foreign
         self._events.clear()
+        if walks.verifies:
+            self._events.start()
         self._walker.begin(tensors_in(carry))
-        self._first = next_node_number()
 
     def after_step(self, step: int, x: list[Tensor], carry: Any, ys: list[Tensor]) -> None:
         """`x` may be empty if none of its tensors requires grad."""
@@ -111,7 +106,11 @@ class GraphWalker:
         else:
             constants = walker.end_step()
         self._steps[-1].constants.append(constants)
-        self._first, self.count = next_node_number(), self.count + 1
+        self.count += 1
+
+    def end(self) -> None:
+        """No more steps run for now. This must follow `begin`, also after an error."""
+        self._events.stop()
 
     def take(self) -> Graph:
         """What is new since the last call."""
@@ -136,7 +135,7 @@ class GraphWalker:
         structure, ordered, constants = graph.structure, graph.ordered, None
         if has_compiled_call(nodes, events):
             views = Views(memoryview(walker.trace()).cast("q")[0])
-            own = self._ownership._replace(first=self._first)
+            own = self._ownership._replace(first=walker.first())
             tracer = Tracer(own, self._ownership, given, views, call_of=events.call_of)
             (collapsed, constants), ordered = traced(results, tracer)
             structure = collapsed._replace(expanded=structure.tree)

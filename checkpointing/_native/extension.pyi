@@ -239,6 +239,9 @@ class StepWalker:
     def given(self) -> list[Any]:
         """The edges of the state that the step was given, and then those of its `x`."""
 
+    def first(self) -> int:
+        """The number of the step's first node."""
+
     def end_step(self) -> tuple[Any, ...]:
         """Returns the fields of its `Constants`. The next step begins with its state."""
 

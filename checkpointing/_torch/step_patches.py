@@ -6,7 +6,7 @@ They can go once Python can read the hooks of a node, and the constants of a com
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
 import torch
@@ -16,6 +16,7 @@ from torch.utils.hooks import RemovableHandle
 from .patching import Patch, replace
 
 _DYNAMO = "torch._dynamo.eval_frame"
+_SCRIPTED: tuple[Any, ...] = torch._C.ScriptFunction, torch._C.ScriptMethod
 
 
 class StepWatcher(Protocol):
@@ -29,17 +30,11 @@ class StepWatcher(Protocol):
 
 
 def _watcher() -> Any:
-    return watchers[-1] if (watchers := _eager.thread.callbacks) else None
+    watchers = _steps.thread.callbacks
+    return watchers[-1] if watchers and not torch.compiler.is_compiling() else None
 
 
-@functools.cache
-def _eager_replacements() -> list[tuple[type, str, Any, Any]]:
-    """Each owner, name, original and replacement. A loop installs them for each call of a block."""
-    from .dispatch import hidden_from_dynamo
-
-    make_handle = RemovableHandle.__init__
-
-    @hidden_from_dynamo
+def _watched_handles(make_handle: Callable[..., None]) -> Callable[..., None]:
     def __init__(handle: RemovableHandle, *args: Any, **kwargs: Any) -> None:
         make_handle(handle, *args, **kwargs)
         if not torch.compiler.is_compiling() and (watcher := _watcher()):
@@ -50,44 +45,27 @@ def _eager_replacements() -> list[tuple[type, str, Any, Any]]:
             elif caller == ("torch.autograd.function", "_register_hook"):
                 watcher.on_hook(handle, None)
 
-    def watched(call: Callable[..., Any]) -> Callable[..., Any]:
-        @hidden_from_dynamo
-        def __call__(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling() or not (watcher := _watcher()):
-                return call(function, *args, **kwargs)
-            watcher.before_call([*args, *kwargs.values()])
-            try:
-                return call(function, *args, **kwargs)
-            finally:
-                watcher.after_call()
-
-        return __call__
-
-    scripted = torch._C.ScriptFunction, torch._C.ScriptMethod
-    return [
-        (RemovableHandle, "__init__", make_handle, __init__),
-        *((kind, "__call__", vars(kind)["__call__"], watched(kind.__call__)) for kind in scripted),
-    ]
+    return __init__
 
 
-def _install_eager(undo: contextlib.ExitStack) -> None:
-    for owner, name, original, replacement in _eager_replacements():
-        replace(undo, owner, name, original, replacement)
+def _watched_script(call: Callable[..., Any]) -> Callable[..., Any]:
+    def __call__(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or not (watcher := _watcher()):
+            return call(function, *args, **kwargs)
+        watcher.before_call([*args, *kwargs.values()])
+        try:
+            return call(function, *args, **kwargs)
+        finally:
+            watcher.after_call()
+
+    return __call__
 
 
-_eager = Patch(_install_eager)
-
-
-def _install_dynamo(undo: contextlib.ExitStack) -> None:
+def _watched_switch(switch: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """The wrapper of a compiled function switches Dynamo on before the call, and back after it."""
-    from .dispatch import hidden_from_dynamo
-
-    module: Any = sys.modules[_DYNAMO]
-    switch = module._maybe_set_eval_frame
     running: dict[int, StepWatcher] = {}  # This is keyed by the id of the wrapper's frame.
 
-    @hidden_from_dynamo
-    def watched_switch(callback: Any) -> Any:
+    def watched(callback: Any) -> Any:
         frame = sys._getframe(1)
         if frame.f_code.co_name == "compile_wrapper":
             if (watcher := running.pop(id(frame), None)) is not None:
@@ -98,18 +76,42 @@ def _install_dynamo(undo: contextlib.ExitStack) -> None:
                 running[id(frame)] = watcher
         return switch(callback)
 
-    replace(undo, module, "_maybe_set_eval_frame", switch, watched_switch)
+    return watched
 
 
-_dynamo = Patch(_install_dynamo, _DYNAMO)
+@functools.cache
+def _hide_from_dynamo() -> None:
+    """This marks the code of the replacements, so it serves every later installation."""
+    from .dispatch import hidden_from_dynamo
+
+    for wrap in (_watched_handles, _watched_script, _watched_switch):
+        hidden_from_dynamo(wrap(print))
 
 
-@contextlib.contextmanager
-def watching_steps(watcher: Any) -> Iterator[None]:
+def _install(undo: contextlib.ExitStack) -> None:
+    _hide_from_dynamo()
+    make_handle = RemovableHandle.__init__
+    replace(undo, RemovableHandle, "__init__", make_handle, _watched_handles(make_handle))
+    for kind in _SCRIPTED:
+        replace(undo, kind, "__call__", vars(kind)["__call__"], _watched_script(kind.__call__))
+
+
+def _install_in_dynamo(undo: contextlib.ExitStack) -> None:
+    module, name = sys.modules[_DYNAMO], "_maybe_set_eval_frame"
+    replace(undo, module, name, getattr(module, name), _watched_switch(getattr(module, name)))
+
+
+_steps, _dynamo = Patch(_install), Patch(_install_in_dynamo, _DYNAMO)
+
+
+def watch_steps(watcher: Any) -> None:
     """Only this thread's innermost `StepWatcher` is told."""
-    has_dynamo = hasattr(sys.modules.get(_DYNAMO), "_maybe_set_eval_frame")
-    with (
-        _eager.listening(watcher),
-        _dynamo.listening(watcher) if has_dynamo else contextlib.nullcontext(),
-    ):
-        yield
+    _steps.listen(watcher)
+    if hasattr(sys.modules.get(_DYNAMO), "_maybe_set_eval_frame"):
+        _dynamo.acquire(watcher)
+
+
+def stop_watching_steps(watcher: Any) -> None:
+    """It does no harm to call this again, or after `watch_steps` was interrupted."""
+    _dynamo.release(watcher)
+    _steps.stop_listening(watcher)

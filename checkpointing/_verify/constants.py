@@ -24,6 +24,7 @@ from .sketch import projection_of
 _MOST_SMALL = 64  # A small tensor has at most this many elements, and at least single precision.
 _FLOOR = 1e-2  # A number near zero may be a difference, so it is given the rounding of this one.
 _FLIPS = 8  # This allows for a few elements of a mask that other rounding has flipped.
+_PERMUTED = 8  # Indices may come in another order, which changes only how their sum is rounded.
 _RESULT_BYTES = 1 << 16
 _ROUNDING = 2 * tolerance(torch.float32)
 _TYPES = (
@@ -115,6 +116,8 @@ class _Sums:
             self.readable.append(-1)
             return
         rounding = max(tolerance(tensor.dtype), tolerance(torch.float32))
+        if tensor.dtype in (torch.int64, torch.int32) and tensor.numel() > 1:
+            rounding = _PERMUTED
         if tensor.numel() <= _MOST_SMALL and rounding == tolerance(torch.float32):
             self.small.append(_scale_free(*_per_element(tensor)))
             return

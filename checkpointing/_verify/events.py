@@ -14,7 +14,7 @@ from torch.utils.hooks import RemovableHandle
 
 from .._torch.graph import Edge, Node, edge_of, next_node_number, node_number
 from .._torch.modes import without_function_modes
-from .._torch.step_patches import watching_steps
+from .._torch.step_patches import stop_watching_steps, watch_steps
 from .nodes import UNKNOWN, constants_in, kind_of
 
 _PACKAGE = __name__.partition(".")[0] + "."
@@ -30,15 +30,31 @@ class CompiledCall:
 
 
 class Events:
-    """Collects them while it is `watching`."""
+    """Collects them between `start` and `stop`."""
 
     def __init__(self) -> None:
         self.calls: list[CompiledCall] = []
         self.hooks: list[tuple[RemovableHandle, Edge | None]] = []  # A node's own hook has no edge.
+        self._is_watching = False
         self._depth = 0  # The number of compiled calls that are running.
 
-    def watching(self) -> contextlib.AbstractContextManager[None]:
-        return watching_steps(self)
+    def start(self) -> None:
+        if not self._is_watching:
+            self._is_watching = True
+            watch_steps(self)
+
+    def stop(self) -> None:
+        if self._is_watching:
+            stop_watching_steps(self)
+            self._is_watching = False
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        try:
+            self.start()
+            yield
+        finally:
+            self.stop()
 
     def clear(self) -> None:
         self.calls, self.hooks = [], []

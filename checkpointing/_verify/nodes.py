@@ -12,6 +12,7 @@ import types
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from .._torch import node_names
@@ -128,12 +129,12 @@ def constants_in(item: Any, depth: int = 3) -> list[Any]:
 
     Backward reads a mutable object when it runs, in the plain loop too, so that is no constant.
     """
-    if item is None or item is UNKNOWN or isinstance(item, _SIMPLE):
+    if item is UNKNOWN or isinstance(item, _SIMPLE):
         return [item]
     if isinstance(item, enum.Enum):
         return [item.name]
     parts: Iterable[Any] = ()
-    if isinstance(item, tuple) and len(item) <= _LONGEST_TUPLE:
+    if type(item) in (tuple, torch.Size) and len(item) <= _LONGEST_TUPLE:
         parts = item
     elif isinstance(item, functools.partial):
         parts = item.func, *item.args, *item.keywords.values()

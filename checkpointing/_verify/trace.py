@@ -165,6 +165,9 @@ class StepWalker:
     def given(self) -> list[Edge]:
         return self._given
 
+    def first(self) -> int:
+        return self._first
+
     def end_step(self) -> tuple[Any, ...]:
         constants = reduce_constants(self._tracer.constants, self._state + self._ys)
         self.begin(self._state)

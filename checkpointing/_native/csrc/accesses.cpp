@@ -13,9 +13,11 @@ struct ThreadState {
   at::CallbackHandle handle = at::INVALID_CALLBACK_HANDLE;
   bool was_enabled = false;
   // The call of one of ATen's operators that is running. Its schema covers the calls that it makes
-  // in turn. Those are most of all calls, so the callback is switched off until it ends.
+  // in turn. Those are most of all calls, so from the first one on, the callback is switched off
+  // until it ends. Switching takes longer than a callback, and many operators make no call.
   const at::RecordFunction* open_call = nullptr;
   bool makes_storages = false;
+  bool is_switched_off = false;
 };
 
 thread_local ThreadState this_thread;
@@ -25,9 +27,33 @@ const c10::StorageImpl* storage_of(const at::Tensor& tensor) {
                           : nullptr;
 }
 
-void note_arguments(const Operator& op, c10::ArrayRef<c10::IValue> arguments) {
+void switch_off(ThreadState& thread) {
+  thread.is_switched_off = true;
+  at::disableCallback(thread.handle);
+}
+
+void note_reads(AccessObserver& observer, c10::ArrayRef<c10::IValue> arguments) {
+  for (const c10::IValue& argument : arguments) {
+    if (argument.isTensor()) {
+      const at::Tensor& tensor = argument.toTensor();
+      if (tensor.defined() && !tensor.unsafeGetTensorImpl()->is_wrapped_number()) {
+        observer.note(tensor, /*reads=*/true, /*writes=*/false);
+      }
+    } else if (argument.isList() && !argument.isIntList()) {
+      note_reads(observer, argument.toListRef());
+    }
+  }
+}
+
+void note_arguments(ThreadState& thread, const Operator& op, c10::ArrayRef<c10::IValue> arguments) {
+  if (op.written.empty() && op.statistics.empty()) {
+    for (AccessObserver* observer : thread.observers) {
+      note_reads(*observer, arguments);
+    }
+    return;
+  }
   const TensorArguments tensors = tensors_among(op, arguments);
-  for (AccessObserver* observer : this_thread.observers) {
+  for (AccessObserver* observer : thread.observers) {
     // Reads come first, since one call may read the storage that it overwrites.
     for (const TensorArgument& argument : tensors) {
       if (argument.access == Access::kRead) {
@@ -44,6 +70,10 @@ void note_arguments(const Operator& op, c10::ArrayRef<c10::IValue> arguments) {
 
 std::unique_ptr<at::ObserverContext> on_start(const at::RecordFunction& observed) {
   ThreadState& thread = this_thread;
+  if (thread.open_call != nullptr) {
+    switch_off(thread);
+    return nullptr;
+  }
   if (thread.observers.empty() || Unobserved::is_active()) {
     return nullptr;
   }
@@ -58,13 +88,15 @@ std::unique_ptr<at::ObserverContext> on_start(const at::RecordFunction& observed
     return nullptr;
   }
   if (!is_only_a_view) {
-    note_arguments(*op, arguments);
+    note_arguments(thread, *op, arguments);
   }
   // A custom operator's kernel may write to a tensor that it was not given, so it is looked into.
   if (op->is_builtin) {
     thread.open_call = &observed;
     thread.makes_storages = !is_only_a_view;
-    at::disableCallback(thread.handle);
+    if (op->is_composite) {
+      switch_off(thread);
+    }
   }
   return nullptr;
 }
@@ -75,7 +107,9 @@ void on_end(const at::RecordFunction& observed, at::ObserverContext* /*context*/
     return;
   }
   thread.open_call = nullptr;
-  at::reenableCallback(thread.handle);
+  if (std::exchange(thread.is_switched_off, false)) {
+    at::reenableCallback(thread.handle);
+  }
   if (thread.makes_storages) {
     for_each_result(observed.outputs(), [&](const c10::IValue& result) {
       for (AccessObserver* observer : thread.observers) {

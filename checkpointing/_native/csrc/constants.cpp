@@ -8,6 +8,7 @@
 #include <numeric>
 
 #include "sketch.h"
+#include "views.h"
 
 namespace checkpointing {
 namespace constants {
@@ -17,7 +18,21 @@ namespace {
 constexpr int64_t kMostSmall = 64;
 constexpr double kFloor = 1e-2;
 constexpr double kFlips = 8;
+constexpr double kPermuted = 8;
 constexpr size_t kResultBytes = 1 << 16;
+
+constexpr uint64_t kOther = 0x5555555555555555;  // This is hashed for None, and for a NaN.
+
+template <class Element>
+const Element* as(const at::Tensor& tensor) {
+  const bool is_readable = tensor.dtype().Match<Element>() && tensor.is_cpu() && is_plain(tensor);
+  return is_readable ? tensor.const_data_ptr<Element>() : nullptr;
+}
+
+bool holds_indices(const at::Tensor& tensor) {
+  const c10::ScalarType dtype = tensor.scalar_type();
+  return (dtype == c10::kLong || dtype == c10::kInt) && tensor.numel() > 1;
+}
 
 double tolerance_of(c10::ScalarType dtype) {
   switch (c10::toRealValueType(dtype)) {
@@ -49,18 +64,15 @@ void Constants::add_to(uint64_t& hash, uint64_t word) { hash = scramble(hash + w
 
 void Constants::add(py::handle value) {
   PyObject* object = value.ptr();
-  if (PyFloat_Check(object) && std::isfinite(PyFloat_AS_DOUBLE(object))) {
-    const double number = PyFloat_AS_DOUBLE(object);
-    add_small(number, std::abs(number));
-  } else if (PyFloat_Check(object)) {
-    const double number = PyFloat_AS_DOUBLE(object);
-    add_to(exact_, std::isnan(number) ? 0 : std::bit_cast<uint64_t>(number));
+  if (PyFloat_Check(object)) {
+    add_float(PyFloat_AS_DOUBLE(object));
   } else if (PyLong_Check(object)) {
     add_to(exact_, PyLong_AsUnsignedLongLongMask(object));
   } else if (PyUnicode_Check(object)) {
     add_to(exact_, py::hash(value));
   } else if (PyComplex_Check(object)) {
-    add(py::make_tuple(PyComplex_RealAsDouble(object), PyComplex_ImagAsDouble(object)));
+    add_float(PyComplex_RealAsDouble(object));
+    add_float(PyComplex_ImagAsDouble(object));
   } else if (PyTuple_Check(object)) {
     for (py::handle item : py::reinterpret_borrow<py::tuple>(value)) {
       add(item);
@@ -70,13 +82,42 @@ void Constants::add(py::handle value) {
   } else if (!value.is_none() && THPVariable_Check(object)) {
     add_tensor(THPVariable_Unpack(object));
   } else {
-    add_to(exact_, 0);
+    add_to(exact_, constants::kOther);
+  }
+}
+
+void Constants::add_scalar(const at::Scalar& scalar) {
+  if (scalar.isSymbolic()) {
+    add_unknown();
+  } else if (scalar.isComplex()) {
+    add_float(scalar.toComplexDouble().real());
+    add_float(scalar.toComplexDouble().imag());
+  } else if (scalar.isFloatingPoint()) {
+    add_float(scalar.toDouble());
+  } else {
+    add_to(exact_, std::bit_cast<uint64_t>(scalar.toDouble()));
+  }
+}
+
+void Constants::add_float(double number) {
+  if (std::isfinite(number)) {
+    add_small(number, std::abs(number));
+  } else {
+    add_to(exact_, std::isnan(number) ? constants::kOther : std::bit_cast<uint64_t>(number));
   }
 }
 
 void Constants::add_tensor(const at::Tensor& tensor) {
   if (!tensor.defined() || tensor.requires_grad()) {
     return;
+  }
+  if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) {
+    if (const double* number = constants::as<double>(tensor)) {
+      return add_float(*number);
+    }
+    if (const int64_t* number = constants::as<int64_t>(tensor)) {
+      return add_to(exact_, *number);
+    }
   }
   if (!can_sketch(tensor) || tensor.numel() == 0) {
     add_unknown();
@@ -85,7 +126,7 @@ void Constants::add_tensor(const at::Tensor& tensor) {
   if (tensor.is_conj() || tensor.is_neg()) {
     add_unknown();  // The sketch is of the memory, so it depends on these flags.
   }
-  if (tensor.numel() > constants::kMostSmall ||
+  if (tensor.numel() > constants::kMostSmall || constants::holds_indices(tensor) ||
       constants::tolerance_of(tensor.scalar_type()) > constants::tolerance_of(c10::kFloat)) {
     add_large(tensor);
     return;
@@ -118,7 +159,9 @@ void Constants::add_large(const at::Tensor& tensor) {
   }
   const auto [projection, magnitude] =
       constants::per_element(sketch_elements(tensor, sizes, strides), count);
-  const double tolerance = constants::tolerance_of(tensor.scalar_type());
+  const double tolerance = constants::holds_indices(tensor)
+                               ? constants::kPermuted
+                               : constants::tolerance_of(tensor.scalar_type());
   const double flips = constants::kFlips / std::max(magnitude, constants::kFloor) *
                        std::max(magnitude, 1.0) / std::sqrt(static_cast<double>(count));
   large_ += random_weight(++large_count_) * constants::scale_free(projection, magnitude);

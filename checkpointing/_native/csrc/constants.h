@@ -15,6 +15,7 @@ namespace checkpointing {
 class Constants {
  public:
   void add(py::handle value);
+  void add_scalar(const at::Scalar& scalar);
   void add_tensor(const at::Tensor& tensor);
   void add_unknown() { add_to(readable_, -2); }
   void note_results(const std::vector<at::Tensor>& results);
@@ -22,6 +23,7 @@ class Constants {
 
  private:
   static void add_to(uint64_t& hash, uint64_t word);
+  void add_float(double number);
   void add_small(double projection, double magnitude);
   void add_large(const at::Tensor& tensor);
 

@@ -171,6 +171,7 @@ void bind_loop_helpers(py::module_& module) {
       .def("exits", &StepWalker::exits)
       .def("nodes", &StepWalker::nodes)
       .def("given", &StepWalker::given)
+      .def("first", &StepWalker::first)
       .def("end_step", &StepWalker::end_step);
   module.def("sketch", [](const at::Tensor& tensor) -> std::optional<at::Tensor> {
     if (!can_sketch(tensor) || tensor.is_conj() || tensor.is_neg()) {

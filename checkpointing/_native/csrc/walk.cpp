@@ -1,6 +1,7 @@
 #include "walk.h"
 
 #include <ATen/SequenceNumber.h>
+#include <torch/csrc/autograd/generated/Functions.h>
 #include <torch/csrc/autograd/python_cpp_function.h>
 #include <torch/csrc/autograd/saved_variable.h>
 #include <torch/csrc/autograd/variable.h>
@@ -20,6 +21,7 @@ struct NodeKind {
   std::vector<py::object> tensor_lists;
   // Where in the node its single saved tensors lie. Asking Python for one takes ten times as long.
   std::vector<ptrdiff_t> tensor_offsets;
+  std::vector<ptrdiff_t> scalar_offsets;  // For the commonest kinds, these replace `scalars`.
 };
 
 namespace walking {
@@ -52,6 +54,17 @@ py::list edges_to_python(const std::vector<Edge>& edges, size_t start, size_t st
   return list;
 }
 
+template <class Kind, class... Members>
+void locate_scalars(const torch::autograd::Node& node, NodeKind& kind, Members Kind::*... members) {
+  if (typeid(node) == typeid(Kind) && kind.scalars.size() == sizeof...(members)) {
+    static_assert((std::is_same_v<Members, at::Scalar> && ...));
+    const Kind& typed = static_cast<const Kind&>(node);
+    kind.scalars.clear();
+    kind.scalar_offsets = {(reinterpret_cast<const char*>(&(typed.*members)) -
+                            reinterpret_cast<const char*>(&node))...};
+  }
+}
+
 NodeKind describe_kind(const Edge& edge) {
   const py::object node = to_python(edge);
   const py::object facts = call_method(python_nodes(), "kind_of", node);
@@ -60,6 +73,13 @@ NodeKind describe_kind(const Edge& edge) {
   for (py::handle name : facts.attr("scalars")) {
     kind.scalars.push_back(py::reinterpret_borrow<py::object>(name));
   }
+  using namespace torch::autograd::generated;
+  locate_scalars(*edge.function, kind, &AddBackward0::alpha);
+  locate_scalars(*edge.function, kind, &AddmmBackward0::alpha, &AddmmBackward0::beta);
+  locate_scalars(*edge.function, kind, &MulBackward1::other);
+  locate_scalars(*edge.function, kind, &PowBackward0::exponent);
+  locate_scalars(*edge.function, kind, &RsubBackward1::alpha);
+  locate_scalars(*edge.function, kind, &SubBackward0::alpha);
   for (py::handle name : facts.attr("tensors")) {
     const py::object slot = py::getattr(node, name, py::none());
     if (slot.is_none() || py::isinstance<py::tuple>(slot)) {
@@ -234,6 +254,9 @@ int64_t StepWalker::read_node(const Edge& edge, const NodeKind& kind) {
   for (const ptrdiff_t offset : kind.tensor_offsets) {
     walking::add_saved(*reinterpret_cast<const walking::SavedVariable*>(address + offset),
                        constants_);
+  }
+  for (const ptrdiff_t offset : kind.scalar_offsets) {
+    constants_.add_scalar(*reinterpret_cast<const at::Scalar*>(address + offset));
   }
   if (!kind.scalars.empty() || !kind.tensor_lists.empty()) {
     const py::object node = walking::to_python(edge);

@@ -32,6 +32,7 @@ class StepWalker {
   py::tuple exits() const;
   py::list nodes() const;
   py::list given() const;
+  uint64_t first() const { return first_; }
   py::tuple end_step();
 
  private:
