@@ -14,6 +14,7 @@ from .. import _native
 from .._torch.graph import Edge, Node, Ownership, node_number
 from .._tree import tensors_in
 from .._verify.constants import Constants, reduce_constants
+from .._verify.device_constants import reproducible
 from .._verify.events import Events
 from .._verify.signature import Structure, has_compiled_call, traced, with_inner_loops
 from .._verify.trace import Tracer, Views
@@ -101,10 +102,13 @@ class GraphWalker:
         elif self._walks.keeps_nodes:
             self._nodes += walker.nodes()
         self._was_plain = True
+        constants: Sequence[Any]
         if events.hooks or events.calls or self._walks.log.inner_shapes:
             constants = self._end_eventful_step(step, state + ys)
         else:
             constants = walker.end_step()
+        if constants[-1]:
+            constants = *constants[:-1], reproducible(constants[-1])
         self._steps[-1].constants.append(constants)
         self.count += 1
 

@@ -135,7 +135,10 @@ class Comparison:
             self.finish()
 
     def finish(self) -> None:
+        """If it has to wait, that also serves what has been left until the end of backward."""
         pending, self._pending = self._pending, []
+        if pending and (shared := _until_the_end.get(backward_id())) is not None:
+            pending, shared._pending = pending + shared._pending, []
         sketches = [sketch for entry in pending for sketch in (entry.expected, entry.actual)]
         for stream in {
             s for sketch in sketches if isinstance(sketch, Readback) for s in sketch.streams

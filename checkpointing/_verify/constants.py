@@ -14,15 +14,16 @@ import torch
 from torch import Tensor
 
 from .._tensors import is_freed, is_plain
-from .._torch.functorch import outside_transforms, whole_batch
+from .._torch.functorch import is_wrapped, outside_transforms, whole_batch
 from .._torch.modes import without_modes
 from .._torch.objects import storage_address
 from .compare import tolerance
 from .nodes import UNKNOWN
+from .readback import is_on_accelerator
 from .sketch import projection_of
 
 _MOST_SMALL = 64  # A small tensor has at most this many elements, and at least single precision.
-_FLOOR = 1e-2  # A number near zero may be a difference, so it is given the rounding of this one.
+FLOOR = 1e-2  # A number near zero may be a difference, so it is given the rounding of this one.
 _FLIPS = 8  # This allows for a few elements of a mask that other rounding has flipped.
 _PERMUTED = 8  # Indices may come in another order, which changes only how their sum is rounded.
 _RESULT_BYTES = 1 << 16
@@ -46,12 +47,16 @@ class Constants(NamedTuple):
     large_count: float = 0.0
     large_noise: float = 0.0  # The square of what other rounding may change in `large`.
 
+    # Small tensors on an accelerator are left to `device_constants`. This is a list if it has any.
+    on_devices: Any = ()
+
     def plus(self, other: Sequence[Any], index: int) -> "Constants":
         """These and the `index`th of some further constants."""
         weight = _weight(index)
         hashes = [hash((a, b, index)) & _MASK if b else a for a, b in zip(self[:3], other)]
         sums = [a + weight * b for a, b in zip(self[3:5], other[3:5])]
-        return Constants(*hashes, *sums, *(a + b for a, b in zip(self[5:], other[5:])))
+        counts = [a + b for a, b in zip(self[5:8], other[5:8])]
+        return self._make([*hashes, *sums, *counts, self.on_devices])
 
     def differ_from(self, earlier: Sequence[Any]) -> bool:
         """`earlier` needs only the `PACKED` fields."""
@@ -83,6 +88,7 @@ def reduce_constants(values: Iterable[Any], results: Sequence[Tensor] = ()) -> C
         small_count=len(sums.small),
         large_count=len(sums.large),
         large_noise=sums.noise,
+        on_devices=sums.on_devices or (),
     )
 
 
@@ -93,6 +99,7 @@ class _Sums:
         self.small: list[float] = []
         self.large: list[float] = []
         self.noise = 0.0
+        self.on_devices: list[Tensor] = []
         self._projections: dict[Any, tuple[float, float]] = {}  # Many steps may save one weight.
 
     def add(self, value: Any) -> None:
@@ -102,7 +109,7 @@ class _Sums:
             self.exact.append(repr(value))  # Python gives -1 and -2 the same hash.
         elif isinstance(value, Tensor):
             if not value.requires_grad:
-                self._add_tensor(whole_batch(value))
+                self._add_tensor(whole_batch(value) if is_wrapped(value) else value)
         elif isinstance(value, (tuple, complex)):
             for item in value if isinstance(value, tuple) else (value.real, value.imag):
                 self.add(item)
@@ -114,6 +121,8 @@ class _Sums:
     def _add_tensor(self, tensor: Tensor) -> None:
         if not (_is_readable(tensor) and tensor.numel()):
             self.readable.append(-1)
+            if _is_small_on_a_device(tensor):
+                self.on_devices.append(tensor)
             return
         rounding = max(tolerance(tensor.dtype), tolerance(torch.float32))
         if tensor.dtype in (torch.int64, torch.int32) and tensor.numel() > 1:
@@ -133,12 +142,19 @@ class _Sums:
             self._projections[key] = _per_element(tensor)
         projection, magnitude = self._projections[key]
         self.large.append(_scale_free(projection, magnitude))
-        flips = _FLIPS * max(magnitude, 1) / max(magnitude, _FLOOR) / math.sqrt(tensor.numel())
+        flips = _FLIPS * max(magnitude, 1) / max(magnitude, FLOOR) / math.sqrt(tensor.numel())
         self.noise += rounding**2 + (flips**2 if math.isfinite(flips) else 0)
 
 
 def _is_readable(tensor: Tensor) -> bool:
     return is_plain(tensor) and tensor.is_cpu and tensor.dtype in _TYPES and not is_freed(tensor)
+
+
+def _is_small_on_a_device(tensor: Tensor) -> bool:
+    is_real = tensor.dtype in _TYPES and (tensor.is_floating_point() or tensor.dtype == torch.bool)
+    if not (is_real and is_plain(tensor) and is_on_accelerator(tensor)):
+        return False
+    return 0 < tensor.numel() <= _MOST_SMALL and not is_freed(tensor)
 
 
 def _per_element(tensor: Tensor) -> tuple[float, float]:
@@ -149,7 +165,7 @@ def _per_element(tensor: Tensor) -> tuple[float, float]:
 
 
 def _scale_free(projection: float, magnitude: float) -> float:
-    scale = max(magnitude, _FLOOR)
+    scale = max(magnitude, FLOOR)
     number = projection / scale + math.log(scale)
     return number if math.isfinite(number) else 0.0
 

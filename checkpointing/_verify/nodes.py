@@ -116,8 +116,8 @@ def _kept_by_a_function(holder: list[Any], *, is_attribute: bool) -> list[Any]:
         return []
     # A tensor that only the node holds may be a workspace with uninitialised parts. Under
     # `torch.func` the node holds a wrapper, and others hold what is inside.
-    is_shared = _are_shared(holder)[0] or (
-        is_wrapped(holder[0]) and _are_shared(layers(holder[0])[-1:])[0]
+    is_shared = are_shared(holder)[0] or (
+        is_wrapped(holder[0]) and are_shared(layers(holder[0])[-1:])[0]
     )
     # An attribute that has been written to may be where the backward collects a gradient.
     is_written = is_attribute and version(holder[0])
@@ -152,7 +152,7 @@ def _parts_of_function(function: Any) -> list[Any]:
     parts = [code.co_name, code.co_firstlineno, *(function.__defaults__ or ())]
     parts += (function.__kwdefaults__ or {}).values()
     # A variable is a constant once no other code can assign it, and if the function does not.
-    for name, is_shared, cell in zip(code.co_freevars, _are_shared(cells), cells):
+    for name, is_shared, cell in zip(code.co_freevars, are_shared(cells), cells):
         if not is_shared and name not in _assigned_variables(code):
             try:
                 parts.append(cell.cell_contents)
@@ -166,7 +166,7 @@ def _assigned_variables(code: types.CodeType) -> frozenset[str]:
     return frozenset(i.argval for i in dis.get_instructions(code) if i.opname == "STORE_DEREF")
 
 
-def _are_shared(items: list[Any]) -> list[bool]:
+def are_shared(items: list[Any]) -> list[bool]:
     """Whether each has more than one holder besides that list."""
     *counts, held_once = map(sys.getrefcount, [*items, _HELD_ONCE[0]])
     return [count - 1 > held_once for count in counts]

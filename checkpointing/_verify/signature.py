@@ -112,7 +112,8 @@ class Signature(NamedTuple):
         """A result that needs no gradient is given as None."""
         views = Views.TIED if inputs_are_views else Views.NONE
         tracer = Tracer(ownership, ownership, views=views, reads_constants=with_constants)
-        return traced(results, tracer)[0]
+        structure, constants = traced(results, tracer)[0]
+        return cls(structure, constants._replace(on_devices=()))
 
     def check(self, replayed: "Signature", step: int) -> None:
         self.structure.check(replayed.structure, step)
@@ -148,7 +149,8 @@ def other_graph(step: int, difference: str, hint: str = "") -> CheckpointError:
     return CheckpointError(
         f"replaying step {step} gave a different autograd graph than the forward pass: it "
         f"{difference}. {hint}The body depends on something that has changed since, such as a "
-        f"dict entry, an attribute or a counter outside the state. {REMEDIES}"
+        "dict entry, an attribute or a counter outside the state, or it draws from a generator "
+        f"that was not restored. {REMEDIES}"
     )
 
 

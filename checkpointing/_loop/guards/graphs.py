@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from ..._torch.graph import Edge, edge_of, is_leaf_node
+from ..._verify.compare import Comparison
 from ..._verify.constants import PACKED, Constants
+from ..._verify.device_constants import DeviceConstantLog
 from ..._verify.signature import OTHER_CONSTANTS, Structure, other_graph
 from .. import scope
 from ..boundary.captures import Captures
@@ -46,19 +48,21 @@ class ConstantLog:
                 self._records += record
                 self._latest = record
 
-    def check(self, start: int, constants: Iterable[Sequence[Any]]) -> None:
+    def first_difference(self, start: int, constants: Iterable[Sequence[Any]]) -> int | None:
+        """The first of the steps from `start` on that had other constants."""
         for step, now in enumerate(constants, start):
             index = bisect.bisect_right(self._starts, step) - 1
             then = PACKED.unpack_from(self._records, index * PACKED.size)
             if then != now[:5] and Constants(*now).differ_from(then):
-                raise other_graph(step, OTHER_CONSTANTS)
+                return step
+        return None
 
 
 class GraphReference(Guard):
     """Gathers the graph of every step of the forward pass. Equal neighbours share one entry."""
 
     def __init__(self, captures: Captures, *, static: bool) -> None:
-        self.constants = ConstantLog()
+        self.constants, self.on_devices = ConstantLog(), DeviceConstantLog()
         self.captures, self._static = captures, static
         self.reachable: set[int] = set()  # The captured tensors that the caller is known to have.
         self._starts: list[int] = []
@@ -72,6 +76,7 @@ class GraphReference(Guard):
         if not steps.graph.steps:
             like = self._latest if self._static else None
             self._pending.append((steps.start, like and like._replace(is_promised=True)))
+        self.on_devices.add(steps.start, [c[-1] for g in steps.graph.steps for c in g.constants])
         for graph in steps.graph.steps:
             used, carried = (frozenset(self._ids(edges)) for edges in (graph.exits, graph.carried))
             ordered = _by_input(graph.structure, self._ids(graph.ordered))
@@ -130,12 +135,19 @@ class GraphReference(Guard):
 class GraphVerifier(Guard):
     """Compares replayed steps with the reference.
 
-    `proxies` are those that the replay uses, keyed by the id of the captured tensor.
+    `proxies` are those that the replay uses, keyed by the id of the captured tensor. `rounding` is
+    as in `Comparison`.
     """
 
     def __init__(
-        self, reference: GraphReference, proxies: Mapping[int, Tensor], *, static: bool
+        self,
+        reference: GraphReference,
+        proxies: Mapping[int, Tensor],
+        *,
+        static: bool,
+        rounding: torch.dtype | None = None,
     ) -> None:
+        self._comparison, self._differing = Comparison(rounding), list[int]()
         self._reference, self._hint = reference, f"{BROKEN_PROMISE} " if static else ""
         captures = reference.captures
         # For each edge to a captured tensor or to its proxy, that tensor's id.
@@ -146,17 +158,36 @@ class GraphVerifier(Guard):
             }
 
     def after_steps(self, segment: Segment, steps: Steps) -> None:
-        self.check(steps.graph.steps, segment.stop)
+        self._compare(steps.graph.steps, segment.stop)
+
+    def finish(self) -> None:
+        """Other constants mostly give other values too, and the error for those says more."""
+        if self._differing:
+            raise other_graph(min(self._differing), OTHER_CONSTANTS)
 
     def check(self, graphs: Sequence[StepGraph], stop: int) -> None:
-        """`stop` is the step at which the replay has ended."""
+        """Checks a replay that has ended at the step `stop`, and has no other events."""
+        self._compare(graphs, stop)
+        self.finish()
+
+    def _compare(self, graphs: Sequence[StepGraph], stop: int) -> None:
+        on_devices: list[Sequence[Tensor]] = []
         for graph in graphs:
             end = min(stop, graph.start + len(graph.constants))
             for first, last, then in self._reference.between(graph.start, end):
-                if then is not None:
-                    self._check_steps(then, graph, first, last)
+                constants = graph.constants[first - graph.start : last - graph.start]
+                if then is not None and self._check_nodes(then, graph, first):
+                    step = self._reference.constants.first_difference(first, constants)
+                    self._differing += [] if step is None else [step]
+                    on_devices += [fields[-1] for fields in constants]
+                else:
+                    on_devices += [()] * len(constants)
+        if any(on_devices):
+            self._reference.on_devices.check(graphs[0].start, on_devices, self._comparison)
+            self._comparison.finish_with_backward()
 
-    def _check_steps(self, then: _Step, graph: StepGraph, start: int, stop: int) -> None:
+    def _check_nodes(self, then: _Step, graph: StepGraph, start: int) -> bool:
+        """Returns whether the constants can be compared too."""
         then.structure.check(graph.structure, start, self._hint)
         used, carried = ({*map(self._ids.get, edges)} for edges in (graph.exits, graph.carried))
         # A captured tensor in the state is seen as such only until the next boundary.
@@ -165,15 +196,13 @@ class GraphVerifier(Guard):
         if changed & (used | self._reference.reachable) or (changed and None not in used):
             raise other_graph(start, "leads to other captured tensors", self._hint)
         if then.is_promised or not then.structure.lines_up_with(graph.structure):
-            return
+            return False
         ordered = _by_input(graph.structure, map(self._ids.get, graph.ordered))
         if any(None not in pair and pair[0] != pair[1] for pair in zip(then.ordered, ordered)):
             raise other_graph(start, "uses the captured tensors in another order")
         then.structure.check_sources(graph.structure, start)
         # The node of a view's update hides the constants that its operator shows at a boundary.
-        if then.structure.kinds == graph.structure.kinds:
-            constants = graph.constants[start - graph.start : stop - graph.start]
-            self._reference.constants.check(start, constants)
+        return then.structure.kinds == graph.structure.kinds
 
 
 def _by_input(structure: Structure, exits: Iterable[int | None]) -> tuple[int | None, ...]:

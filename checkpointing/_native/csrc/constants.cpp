@@ -1,5 +1,6 @@
 #include "constants.h"
 
+#include <pybind11/stl.h>
 #include <torch/csrc/autograd/python_variable.h>
 
 #include <algorithm>
@@ -32,6 +33,13 @@ const Element* as(const at::Tensor& tensor) {
 bool holds_indices(const at::Tensor& tensor) {
   const c10::ScalarType dtype = tensor.scalar_type();
   return (dtype == c10::kLong || dtype == c10::kInt) && tensor.numel() > 1;
+}
+
+bool is_small_on_a_device(const at::Tensor& tensor) {
+  const bool is_real =
+      (tensor.is_floating_point() && tensor.itemsize() > 1) || tensor.scalar_type() == c10::kBool;
+  return is_real && is_plain(tensor) && !tensor.is_cpu() && tensor.numel() > 0 &&
+         tensor.numel() <= kMostSmall && tensor.storage().nbytes() > 0;
 }
 
 double tolerance_of(c10::ScalarType dtype) {
@@ -121,6 +129,9 @@ void Constants::add_tensor(const at::Tensor& tensor) {
   }
   if (!can_sketch(tensor) || tensor.numel() == 0) {
     add_unknown();
+    if (constants::is_small_on_a_device(tensor)) {
+      on_devices_.push_back(tensor);
+    }
     return;
   }
   if (tensor.is_conj() || tensor.is_neg()) {
@@ -181,10 +192,12 @@ void Constants::note_results(const std::vector<at::Tensor>& results) {
   }
 }
 
-py::tuple Constants::to_python() const {
+py::tuple Constants::to_python() {
+  const py::object on_devices =
+      on_devices_.empty() ? py::tuple() : py::cast(std::exchange(on_devices_, {}));
   return py::make_tuple(static_cast<uint32_t>(readable_), static_cast<uint32_t>(exact_),
                         static_cast<uint32_t>(result_bits_), small_, large_, small_count_,
-                        large_count_, large_noise_);
+                        large_count_, large_noise_, on_devices);
 }
 
 }  // namespace checkpointing

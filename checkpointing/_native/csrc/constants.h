@@ -19,7 +19,7 @@ class Constants {
   void add_tensor(const at::Tensor& tensor);
   void add_unknown() { add_to(readable_, -2); }
   void note_results(const std::vector<at::Tensor>& results);
-  py::tuple to_python() const;
+  py::tuple to_python();
 
  private:
   static void add_to(uint64_t& hash, uint64_t word);
@@ -35,6 +35,7 @@ class Constants {
   int64_t small_count_ = 0;
   int64_t large_count_ = 0;
   double large_noise_ = 0;
+  std::vector<at::Tensor> on_devices_;
 };
 
 }  // namespace checkpointing

@@ -306,4 +306,15 @@ def test_constants_that_differ_in_each_step_take_little_memory():
     w = rotation()
     body = lambda s: (s[0] + 1, s[1] @ w * (1 + 1 / (s[0] + 1)))
     kept(200)
-    assert kept(2200) - kept(200) < 2000 * 64
+    assert kept(2200) - kept(200) < 2000 * 100
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize("at", [0, 4, 11])
+@pytest.mark.parametrize(
+    "name", ["a scalar tensor", "a permuted tensor", "a mask", "a tensor that a Function saves"]
+)
+def test_a_small_tensor_on_any_device(name, at, create_graph):
+    case = functools.partial(with_a_knob, CHANGES[name], at, create_graph=create_graph)
+    matches(case(changes=False))
+    refuses(case(changes=True), ANOTHER_GRAPH)
