@@ -18,9 +18,9 @@ from .outputs.stacking import Stacker
 BlockResult = tuple[Any, list[Tensor]]  # The carry, and a window for each leaf of `y`.
 BlockCall = Callable[[Any, Sequence[Tensor], int, int], BlockResult]  # `record` or `advance`.
 
-# One call should be long enough to outweigh its own overhead, and short enough that its
-# activations stay in the processor's cache.
-_STATE_BYTES_PER_CALL, _MOST_STEPS_PER_CALL = 1 << 22, 64
+# One call should be long enough to outweigh its own overhead. That includes page faults, since the
+# allocator may give the memory of each dropped graph back to the system.
+_STATE_BYTES_PER_CALL, _MOST_STEPS_PER_CALL = 1 << 24, 64
 
 
 class Block:

@@ -56,7 +56,8 @@ class Constants(NamedTuple):
         hashes = [hash((a, b, index)) & _MASK if b else a for a, b in zip(self[:3], other)]
         sums = [a + weight * b for a, b in zip(self[3:5], other[3:5])]
         counts = [a + b for a, b in zip(self[5:8], other[5:8])]
-        return self._make([*hashes, *sums, *counts, self.on_devices])
+        fields: list[Any] = [*hashes, *sums, *counts, self.on_devices]
+        return Constants(*fields)
 
     def differ_from(self, earlier: Sequence[Any]) -> bool:
         """`earlier` needs only the `PACKED` fields."""

@@ -107,7 +107,7 @@ class Events:
             if edge in carried:  # After a boundary, the same tensor is no captured one.
                 constants.append(UNKNOWN)
             elif edge is None or edge[0] in own or edge in given:
-                node = edge and edge[0]
+                node: Node = edge[0] if edge else None
                 while node in own and node not in places:
                     node = node.next_functions[0][0]
                 constants += places.get(node, -1), *constants_in(hook)
