@@ -43,7 +43,9 @@ class BlockGraph(NamedTuple):
             collapsing = Tracer(ownership, ownership, call_of=events.call_of)
             (collapsed, constants), exits = traced(results, collapsing)
             structure = collapsed._replace(expanded=structure.tree)
-        if inner := [graph for node in tracer.nodes if (graph := getattr(node, "block_graph", None))]:
+        if inner := [
+            graph for node in tracer.nodes if (graph := getattr(node, "block_graph", None))
+        ]:
             digests = [
                 (graph.signature.structure.tree, graph.signature.constants) for graph in inner
             ]

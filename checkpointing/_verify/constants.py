@@ -11,18 +11,21 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from .._tensors import is_freed, is_plain
+from .._tensors import is_freed, is_plain, storage_behind
 from .._torch.functorch import is_wrapped, outside_transforms, whole_batch
 from .._torch.modes import without_modes
-from .._torch.objects import storage_address
+from .._torch.objects import base_of, storage_address
 from .compare import tolerance
 from .nodes import UNKNOWN
 from .readback import is_on_accelerator
 from .sketch import projection_of
 
 _MOST_SMALL = 64  # A small tensor has at most this many elements, and at least single precision.
+# Reading all of a frozen parameter would take as long as a product with it. About this many of its
+# elements are read, which tells it from another parameter.
+_OF_A_WEIGHT = 1 << 14
 FLOOR = 1e-2  # A number near zero may be a difference, so it is given the rounding of this one.
 _FLIPS = 8  # This allows for a few elements of a mask that other rounding has flipped.
 _PERMUTED = 8  # Indices may come in another order, which changes only how their sum is rounded.
@@ -136,7 +139,11 @@ class _Sums:
         dims = [dim for dim in range(tensor.dim()) if sizes[dim] > 1 and strides[dim]]
         dims.sort(key=strides.__getitem__, reverse=True)
         self.readable += dims
+        is_parameter = isinstance(base_of(tensor), nn.Parameter)
         tensor = tensor.as_strided([sizes[dim] for dim in dims], [strides[dim] for dim in dims])
+        if is_parameter and tensor.numel() > _OF_A_WEIGHT:
+            tensor = tensor[: -(-_OF_A_WEIGHT * len(tensor) // tensor.numel())]
+            self.readable.append(-1)
         start = storage_address(tensor), tensor.storage_offset()
         key = start, tensor.dtype, tensor.shape, tensor.stride()
         if key not in self._projections:
@@ -148,14 +155,18 @@ class _Sums:
 
 
 def _is_readable(tensor: Tensor) -> bool:
-    return is_plain(tensor) and tensor.is_cpu and tensor.dtype in _TYPES and not is_freed(tensor)
+    return tensor.is_cpu and tensor.dtype in _TYPES and _has_memory(tensor)
+
+
+def _has_memory(tensor: Tensor) -> bool:
+    return is_plain(tensor) and storage_behind(tensor) is not None and not is_freed(tensor)
 
 
 def _is_small_on_a_device(tensor: Tensor) -> bool:
     is_real = tensor.dtype in _TYPES and (tensor.is_floating_point() or tensor.dtype == torch.bool)
-    if not (is_real and is_plain(tensor) and is_on_accelerator(tensor)):
+    if not (is_real and is_on_accelerator(tensor)):
         return False
-    return 0 < tensor.numel() <= _MOST_SMALL and not is_freed(tensor)
+    return 0 < tensor.numel() <= _MOST_SMALL and _has_memory(tensor)
 
 
 def _per_element(tensor: Tensor) -> tuple[float, float]:

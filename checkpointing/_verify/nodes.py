@@ -104,7 +104,10 @@ def read_function(node: Node, reads_constants: bool) -> tuple[int, list[Any]]:
         for slot in saved_slots(node, "_raw_saved_tensors"):
             constants += _kept_by_a_function([unpacked(slot, UNKNOWN)], is_attribute=False)
         for name in attributes:
-            constants += _kept_by_a_function([attributes[name]], is_attribute=True)
+            if type(attributes[name]) in _SIMPLE:
+                constants.append(attributes[name])
+            else:
+                constants += _kept_by_a_function([attributes[name]], is_attribute=True)
     return word, constants
 
 

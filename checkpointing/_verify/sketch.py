@@ -89,7 +89,7 @@ def projection_of(tensor: Tensor) -> tuple[float, float]:
         numbers = [number if math.isfinite(number) else 0.7 for number in flat.tolist()[0]]
         return sum(map(operator.mul, _first_weights(), numbers)), math.hypot(*numbers)
     parts = [sketch_rows(finite(part.double()))[0] for part in flat.split(_CHUNK, 1)]
-    projections, norms = torch.cat(parts).T.tolist()
+    projections, norms = torch.cat(parts, 1).tolist()
     weights = itertools.cycle(_first_weights())
     return sum(map(operator.mul, weights, projections)), math.hypot(*norms)
 

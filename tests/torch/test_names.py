@@ -16,7 +16,8 @@ from checkpointing._torch.foreign_patches import (
     numpy_calls,
     version_raises,
 )
-from checkpointing._torch.graph import Ownership, edge_of, saved_scalar_names
+from checkpointing._torch.graph import Ownership, edge_of, saved_argument_names, saved_scalar_names
+from checkpointing._verify.events import Events
 from tests.oracle import leaf
 
 
@@ -142,3 +143,22 @@ def test_inductor_announces_its_writes_and_checks_its_first_call():
         compiled(torch.ones(3))
     assert (True, [0.0]) in announced
     assert (lifted, checked) == ([[]], [True])
+
+
+def test_the_frames_that_register_hooks_and_call_compiled_code():
+    x, events = leaf(3).sin(), Events()
+    compiled = torch.compile(lambda x, factor: x * factor, backend="eager")
+    script = torch.jit.CompilationUnit("def f(x, factor: float):\n    return x * factor\n").f
+    with events.watching():
+        x.register_hook(print)
+        x.grad_fn.register_prehook(print)
+        results = compiled(x, 0.5), script(x, 0.25)
+    assert [edge for _, edge in events.hooks] == [edge_of(x), None]
+    assert [events.call_of(y.grad_fn).constants for y in results] == [[0.5], [0.25]]
+
+
+def test_the_attributes_in_which_a_node_keeps_its_arguments():
+    x = leaf(3)
+    assert saved_argument_names(type(x.max(0).values.grad_fn)) == []
+    assert saved_argument_names(type(x[x > 0].grad_fn)) == ["_raw_saved_indices"]
+    assert saved_argument_names(type(x.where(x > 0, 0).grad_fn)) == ["_raw_saved_condition"]

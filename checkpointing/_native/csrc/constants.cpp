@@ -17,6 +17,7 @@ namespace {
 
 // `_verify/constants.py` explains these.
 constexpr int64_t kMostSmall = 64;
+constexpr int64_t kOfAWeight = 1 << 14;
 constexpr double kFloor = 1e-2;
 constexpr double kFlips = 8;
 constexpr double kPermuted = 8;
@@ -40,6 +41,11 @@ bool is_small_on_a_device(const at::Tensor& tensor) {
       (tensor.is_floating_point() && tensor.itemsize() > 1) || tensor.scalar_type() == c10::kBool;
   return is_real && is_plain(tensor) && !tensor.is_cpu() && tensor.numel() > 0 &&
          tensor.numel() <= kMostSmall && tensor.storage().nbytes() > 0;
+}
+
+bool is_parameter(const at::Tensor& tensor) {
+  const at::Tensor base(tensor.is_view() ? tensor._base() : tensor);
+  return py::isinstance(py::cast(base), py::module_::import("torch.nn").attr("Parameter"));
 }
 
 double tolerance_of(c10::ScalarType dtype) {
@@ -167,6 +173,12 @@ void Constants::add_large(const at::Tensor& tensor) {
       strides.push_back(tensor.stride(dim));
       count *= tensor.size(dim);
     }
+  }
+  if (count > constants::kOfAWeight && constants::is_parameter(tensor)) {
+    const int64_t row = count / sizes[0];
+    sizes[0] = (constants::kOfAWeight + row - 1) / row;
+    count = sizes[0] * row;
+    add_unknown();
   }
   const auto [projection, magnitude] =
       constants::per_element(sketch_elements(tensor, sizes, strides), count);

@@ -98,6 +98,10 @@ OPERATORS = {
         lambda knob, h, a, b: through(h, (h @ knob.view(100, 4).t()).view(25, 4).mean(0)),
         lambda: (ramp(400), one_changed(ramp(400))),
     ),
+    "a large frozen parameter": (
+        lambda knob, h, a, b: through(h, F.linear(h, knob).view(-1, 4).mean(0)),
+        lambda: [torch.nn.Parameter(ramp(20_000).view(-1, 4) * n, False) for n in (1, 2)],
+    ),
     "a mask": (
         lambda knob, h, a, b: torch.where(knob, h, h.detach()),
         lambda: (ramp(4) > 0.6, ramp(4) > 0.7),
