@@ -42,7 +42,7 @@ class BlockGraph(NamedTuple):
         if has_compiled_call(list(tracer.nodes), events):
             collapsing = Tracer(ownership, ownership, call_of=events.call_of)
             (collapsed, constants), exits = traced(results, collapsing)
-            structure = collapsed._replace(expanded=structure.tree)
+            structure = collapsed.in_place_of(structure)
         if inner := [
             graph for node in tracer.nodes if (graph := getattr(node, "block_graph", None))
         ]:

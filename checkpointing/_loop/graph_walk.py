@@ -142,7 +142,7 @@ class GraphWalker:
             own = self._ownership._replace(first=walker.first())
             tracer = Tracer(own, self._ownership, given, views, call_of=events.call_of)
             (collapsed, constants), ordered = traced(results, tracer)
-            structure = collapsed._replace(expanded=structure.tree)
+            structure = collapsed.in_place_of(structure)
             nodes = [node for node in tracer.nodes if not events.call_of(node)]
         of_hooks = events.constants_of_hooks(nodes, given, graph.carried)
         of_nodes = walker.end_step()

@@ -36,8 +36,8 @@ class Structure(NamedTuple):
     sources: int  # A hash of the output or the given tensor that each edge leads to.
     is_exit: bytes  # A byte for each edge to an input of the step.
     has_convolution: bool
-    # The tree of the nodes themselves, if compiled calls stand for some of them in all the above.
-    expanded: int | None = None
+    has_calls: bool  # Whether compiled calls stand for their nodes in all the above.
+    expanded: int | None  # The tree of the nodes themselves, if no boundary can change it.
     inner: int | None = 0  # A hash of the trees of the loops that have run inside the step.
 
     @classmethod
@@ -54,22 +54,29 @@ class Structure(NamedTuple):
         edges = [(t[0], t[3] if t[0] == Tag.NODE else t[2] * (t[0] == Tag.SEEN)) for t in tokens]
         # One of our loops numbers its outputs by which results are the same tensor.
         outputs = [] if any(w & INPUTS_VARY for w in nodes) else [token[1] for token in tokens]
+        tree = None if may_vary else _tree_of(tokens)
         return cls(
-            tree=None if may_vary else _tree_of(tokens),
+            tree=tree,
             connections=hash(tuple(edges)),
             kinds=bytes(kinds),
             aliasing=hash(tuple(given)),
             sources=hash((*outputs, *(place for place, _ in inputs))),
             is_exit=bytes(is_exit for _, is_exit in inputs),
             has_convolution=any(word & CONVOLVES for word in nodes),
+            has_calls=False,
+            expanded=None if _ANY_KIND in kinds else tree,
         )
+
+    def in_place_of(self, of_nodes: "Structure") -> "Structure":
+        """This is of a trace that lists compiled calls, and that is of the same graph's nodes."""
+        return self._replace(has_calls=True, expanded=of_nodes.expanded)
 
     def check(self, replayed: "Structure", step: int, hint: str = "") -> None:
         """Refuses other kinds of node, or other connections between them."""
         for then, now in ((self.expanded, replayed.expanded), (self.inner, replayed.inner)):
             if then != now and None not in (then, now):
                 raise other_graph(step, _OTHER_OPERATIONS, hint)
-        if self.tree == replayed.tree or None in (self.tree, replayed.tree):
+        if self.tree == replayed.tree or not self._is_comparable_with(replayed):
             return
         pairs = list(zip(self.kinds, replayed.kinds))
         if not (
@@ -81,7 +88,11 @@ class Structure(NamedTuple):
 
     def lines_up_with(self, other: "Structure") -> bool:
         """Whether the two traces list their inputs in the same order. `check` has passed."""
-        return None not in (self.tree, other.tree) and self.connections == other.connections
+        return self._is_comparable_with(other) and self.connections == other.connections
+
+    def _is_comparable_with(self, other: "Structure") -> bool:
+        # A call is not seen in the step that first imports PyTorch's compiler.
+        return None not in (self.tree, other.tree) and self.has_calls == other.has_calls
 
     def check_sources(self, replayed: "Structure", step: int) -> None:
         """The two line up. An update of a view leads to its base, which is no given tensor."""

@@ -318,3 +318,14 @@ def test_a_small_tensor_on_any_device(name, at, create_graph):
     case = functools.partial(with_a_knob, CHANGES[name], at, create_graph=create_graph)
     matches(case(changes=False))
     refuses(case(changes=True), ANOTHER_GRAPH)
+
+
+def test_a_compiled_call_in_a_step_that_updates_a_view_is_no_difference(schedule):
+    def scenario(loop):
+        def body(h):
+            return torch.sin(SCRIPT.scale(h.add_(w[0]), 0.5) @ w).repeat(2)[2:6]
+
+        w = rotation()
+        return grads(loop(leaf(4) * 1, body, 11).sum(), w)
+
+    matches(scenario, **schedule)
