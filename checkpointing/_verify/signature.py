@@ -54,13 +54,15 @@ class Structure(NamedTuple):
         edges = [(t[0], t[3] if t[0] == Tag.NODE else t[2] * (t[0] == Tag.SEEN)) for t in tokens]
         # One of our loops numbers its outputs by which results are the same tensor.
         outputs = [] if any(w & INPUTS_VARY for w in nodes) else [token[1] for token in tokens]
+        # A replay may reach a captured tensor through a proxy, while the state holds the original.
+        places = [-1 if is_exit else place for place, is_exit in inputs]
         tree = None if may_vary else _tree_of(tokens)
         return cls(
             tree=tree,
             connections=hash(tuple(edges)),
             kinds=bytes(kinds),
             aliasing=hash(tuple(given)),
-            sources=hash((*outputs, *(place for place, _ in inputs))),
+            sources=hash((*outputs, *places)),
             is_exit=bytes(is_exit for _, is_exit in inputs),
             has_convolution=any(word & CONVOLVES for word in nodes),
             has_calls=False,

@@ -329,3 +329,12 @@ def test_a_compiled_call_in_a_step_that_updates_a_view_is_no_difference(schedule
         return grads(loop(leaf(4) * 1, body, 11).sum(), w)
 
     matches(scenario, **schedule)
+
+
+def test_a_proxy_for_a_tensor_that_the_state_holds_is_no_difference(schedule):
+    def scenario(loop):
+        w, kick = rotation(), hooked(leaf(4), half)
+        body = lambda s: (kick, torch.sin((s[0] + s[1]) @ w))
+        return grads(loop((leaf(4), leaf(4)), body, 11)[1].sum(), w, kick)
+
+    matches(scenario, **schedule)
