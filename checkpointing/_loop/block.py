@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._tree import Structure
+from .._tree import Structure, tensors_in
 from .axis import Axis
 from .graph_walk import GraphWalker
 from .items import Items
@@ -18,9 +18,9 @@ from .outputs.stacking import Stacker
 BlockResult = tuple[Any, list[Tensor]]  # The carry, and a window for each leaf of `y`.
 BlockCall = Callable[[Any, Sequence[Tensor], int, int], BlockResult]  # `record` or `advance`.
 
-# One call should be long enough to outweigh its own overhead, and short enough that its
-# activations stay in the processor's cache.
-_STATE_BYTES_PER_CALL, _MOST_STEPS_PER_CALL = 1 << 22, 64
+# One call should be long enough to outweigh its own overhead. That includes page faults, since the
+# allocator may give the memory of each dropped graph back to the system.
+_STATE_BYTES_PER_CALL, _MOST_STEPS_PER_CALL = 1 << 24, 64
 
 
 class Block:
@@ -78,9 +78,10 @@ class Block:
         step_fn, stacker, slices = self.step_fn, self.stacker, self._slices(xs, start, stop)
         walker = self.walker if torch.is_grad_enabled() else None
         ys: list[Tensor] = []
+        has_x_edges = walker is not None and any(window.requires_grad for window in xs)
         stacker.begin()
         if walker is not None:
-            walker.begin(start, carry)
+            walker.begin(carry)
         for step, x in enumerate(slices, start):
             result = step_fn(carry, x)
             if not isinstance(result, (tuple, list)) or len(result) != 2:
@@ -92,7 +93,7 @@ class Block:
             leaves = stacker.collect(y, step)
             ys += leaves
             if walker is not None:
-                walker.after_step(step, carry, leaves)
+                walker.after_step(step, tensors_in(x) if has_x_edges else [], carry, leaves)
         return carry, stacker.stack(ys, carry, start)
 
     @contextlib.contextmanager
@@ -102,6 +103,8 @@ class Block:
             yield
         finally:
             self.walker = outer
+            if walker is not None:
+                walker.end()
 
     def finish(self) -> None:
         """Ends the forward pass. Every later call is a replay."""

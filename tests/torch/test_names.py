@@ -16,7 +16,8 @@ from checkpointing._torch.foreign_patches import (
     numpy_calls,
     version_raises,
 )
-from checkpointing._torch.graph import Ownership, edge_of, saved_scalar_names
+from checkpointing._torch.graph import Ownership, edge_of, saved_argument_names, saved_scalar_names
+from checkpointing._verify.events import Events
 from tests.oracle import leaf
 
 
@@ -40,8 +41,7 @@ NODES = [
     (node_names.is_convolution, lambda x: F.conv1d(x[None], torch.ones(1, 3, 1))),
     (node_names.is_transpose, torch.t),
     (node_names.is_cast, torch.Tensor.float),
-    (node_names.may_save_a_number_as_a_tensor, lambda x: x * 0.5),
-    (node_names.may_save_a_number_as_a_tensor, lambda x: x / 0.5),
+    (node_names.is_copy, lambda x: torch.zeros(3, 3).copy_(x)),
     (has_statistics, lambda x: F.batch_norm(x, None, None, training=True)),
 ]
 
@@ -143,3 +143,22 @@ def test_inductor_announces_its_writes_and_checks_its_first_call():
         compiled(torch.ones(3))
     assert (True, [0.0]) in announced
     assert (lifted, checked) == ([[]], [True])
+
+
+def test_the_frames_that_register_hooks_and_call_compiled_code():
+    x, events = leaf(3).sin(), Events()
+    compiled = torch.compile(lambda x, factor: x * factor, backend="eager")
+    script = torch.jit.CompilationUnit("def f(x, factor: float):\n    return x * factor\n").f
+    with events.watching():
+        x.register_hook(print)
+        x.grad_fn.register_prehook(print)
+        results = compiled(x, 0.5), script(x, 0.25)
+    assert [edge for _, edge in events.hooks] == [edge_of(x), None]
+    assert [events.call_of(y.grad_fn).constants for y in results] == [[0.5], [0.25]]
+
+
+def test_the_attributes_in_which_a_node_keeps_its_arguments():
+    x = leaf(3)
+    assert saved_argument_names(type(x.max(0).values.grad_fn)) == []
+    assert saved_argument_names(type(x[x > 0].grad_fn)) == ["_raw_saved_indices"]
+    assert saved_argument_names(type(x.where(x > 0, 0).grad_fn)) == ["_raw_saved_condition"]
