@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from .._errors import CheckpointError, add_remedy
 from .._loop.axis import Axis
+from .._loop.block import NO_Y
 from .._loop.loop import Settings
 from .launch import launch, make_loop, outside_dynamo, repeating
 from .modules import checkpointed_module
@@ -34,6 +35,10 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _DEFAULTS = Settings()
+_TAKEN_FOR_A_PAIR = (
+    "The state is a pair, and step_fn seems to return only the state, which scan took for "
+    f"(carry, y). {NO_Y}"
+)
 _TAKEN_FOR_A_NEST = (
     "scan took xs, a list or tuple of tensors, for a nest, so each step got one slice of every "
     "tensor. To go over the tensors themselves, pass iter(xs)."
@@ -113,11 +118,15 @@ def scan(
     settings = settings_of(options)
     dim = integer(dim, "dim")
     stack, reverse = flag(stack, "stack"), lenient_flag(reverse, "reverse")
+    loop = None
     try:
         inputs = sequence_of(xs, length, dim, reverse=reverse)
         axis = Axis(inputs.length, dim, reverse)
-        return launch(make_loop(step_fn, step_fn, inputs, axis, settings, stack=stack), init)
+        loop = make_loop(step_fn, step_fn, inputs, axis, settings, stack=stack)
+        return launch(loop, init)
     except Exception as error:
+        if loop is not None and loop.block.may_lack_y:
+            add_remedy(error, _TAKEN_FOR_A_PAIR)
         is_flat = type(xs) in (list, tuple) and xs and all(isinstance(x, Tensor) for x in xs)
         if is_flat and not isinstance(error, CheckpointError) and "iter(xs)" not in str(error):
             add_remedy(error, _TAKEN_FOR_A_NEST)

@@ -23,6 +23,9 @@ BlockCall = Callable[[Any, Sequence[Tensor], int, int], BlockResult]  # `record`
 _STATE_BYTES_PER_CALL, _MOST_STEPS_PER_CALL = 1 << 24, 64
 
 
+NO_Y = "If a step has no output, return (state, None), or use gradient_checkpointing."
+
+
 class Block:
     """Maps `(carry, windows of xs)` to `(carry, windows of ys)` over any range of steps.
 
@@ -42,6 +45,7 @@ class Block:
     ) -> None:
         self.step_fn, self.x_structure, self.axis, self.items = step_fn, x_structure, axis, items
         self.stacker = Stacker(axis) if stack else Lister(axis)
+        self.may_lack_y = False  # Whether the first step was given a pair, and returned only that.
         self.walker: GraphWalker | None = None  # While one is set, it is shown each eager step.
 
     @property
@@ -87,8 +91,10 @@ class Block:
             if not isinstance(result, (tuple, list)) or len(result) != 2:
                 raise TypeError(
                     f"step_fn must return a pair (carry, y), but step {step} returned "
-                    f"{type(result).__name__}"
+                    f"{type(result).__name__}. {NO_Y}"
                 )
+            if step == 0 and isinstance(carry, (tuple, list)) and len(carry) == 2:
+                self.may_lack_y = not isinstance(result[0], (tuple, list))
             carry, y = result
             leaves = stacker.collect(y, step)
             ys += leaves

@@ -60,7 +60,8 @@ class ForwardPass:
         self._guards, self._kept = forward_guards(
             loop, self.boundaries, self.replay, self.checkpoints, planner
         )
-        self._walks = Walks(self.boundaries.captures.foreign, scope.StepLog())
+        foreign = self.boundaries.captures.foreign
+        self._walks = Walks(foreign, scope.StepLog(), verifies=loop.settings.verify)
         self._walks.keeps_nodes = planner.measures
         self._state: Crossing | None = self.boundaries.first
         self._segment: Segment | None = None

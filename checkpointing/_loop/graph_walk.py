@@ -18,7 +18,7 @@ from .._verify.device_constants import reproducible
 from .._verify.events import Events
 from .._verify.signature import Structure, has_compiled_call, traced, with_inner_loops
 from .._verify.trace import Tracer, Views
-from .scope import StepLog
+from .scope import StepLog, current, with_proxies
 
 _MOST_SHAPES = 256  # A loop whose steps all differ forgets their traces after this many.
 
@@ -46,8 +46,8 @@ class Graph(NamedTuple):
 class Walks:
     """What the walkers of one pass share. `foreign` is as in `Ownership`."""
 
-    def __init__(self, foreign: Collection[Node], log: StepLog, verifies: Any = True) -> None:
-        self.foreign, self.log, self.verifies = foreign, log, bool(verifies)
+    def __init__(self, foreign: Collection[Node], log: StepLog, *, verifies: bool) -> None:
+        self.foreign, self.log, self.verifies = foreign, log, verifies
         self.has_convolution = False
         self.keeps_nodes = False  # Whether a `Graph` has the nodes of every step.
         self.shapes: dict[bytes, Any] = {}  # The `Structure` of each trace.
@@ -76,6 +76,7 @@ class GraphWalker:
         self._walks, self._ownership, self._events = walks, ownership, Events()
         self._walker: Any = None  # It holds edges, so it lives only until the next `take`.
         self._foreign: Collection[Node] | None = None
+        self._has_proxies = False
         self._was_plain = False  # Whether its trace says all about the latest step's structure.
         self._nodes: list[Node] = []
         self._state_exits: list[Edge] = []
@@ -91,11 +92,15 @@ class GraphWalker:
         self._events.clear()
         if walks.verifies:
             self._events.start()
-        self._walker.begin(tensors_in(carry))
+        # A replay computes with the proxy of a captured tensor, also where the state holds that.
+        self._has_proxies = bool(current().proxies)
+        self._walker.begin(with_proxies(tensors_in(carry)))
 
     def after_step(self, step: int, x: list[Tensor], carry: Any, ys: list[Tensor]) -> None:
         """`x` may be empty if none of its tensors requires grad."""
         walker, events, state = self._walker, self._events, tensors_in(carry)
+        if self._has_proxies:
+            state, ys = with_proxies(state), with_proxies(ys)
         is_repeat = walker.walk(state, ys, x, self._foreign) and self._was_plain
         if not is_repeat:
             self._describe(step)

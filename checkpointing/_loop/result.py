@@ -41,7 +41,7 @@ class ForwardResult:
     replay: Replay
     guards: Kept
     foreign_nodes: Collection[Node]  # The nodes of all captured tensors. See `Ownership`.
-    shapes: dict[Any, int | None]  # See `Walks`. The replays go on with the forward pass's.
+    shapes: dict[bytes, Any]  # See `Walks`. The replays go on with the forward pass's.
     has_convolution: bool
     tail_hooks: TakenHooks | None
     has_surrogate: bool
@@ -64,8 +64,7 @@ class ForwardResult:
 
     def walks(self, log: StepLog) -> Walks:
         """For the replays of one backward pass."""
-        graphs = self.guards.graphs
-        walks = Walks(self.foreign_nodes, log, () if graphs is None else graphs.constants)
+        walks = Walks(self.foreign_nodes, log, verifies=self.guards.graphs is not None)
         walks.shapes = self.shapes
         return walks
 
@@ -77,4 +76,5 @@ class ForwardResult:
     def graph_verifier(self, proxies: Mapping[int, Tensor]) -> GraphVerifier | None:
         if (graphs := self.guards.graphs) is None:
             return None
-        return GraphVerifier(graphs, proxies, static=self.loop.settings.static)
+        static = self.loop.settings.static
+        return GraphVerifier(graphs, proxies, static=static, rounding=self.rounding)

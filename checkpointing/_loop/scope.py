@@ -37,7 +37,7 @@ class StepLog:
 
     has_surrogate: bool = False
     losses: list[Tensor] = field(default_factory=list)
-    inner_shapes: list[int | None] = field(default_factory=list)
+    inner_shapes: list[Any] = field(default_factory=list)
     gate: Gate | None = None  # The steps have one if they are replayed for a higher derivative.
     term_count: int = 0
 
@@ -46,7 +46,7 @@ class StepLog:
         losses, self.losses, self.inner_shapes = self.losses, [], []
         return losses
 
-    def take_inner_shapes(self) -> list[int | None]:
+    def take_inner_shapes(self) -> list[Any]:
         shapes, self.inner_shapes = self.inner_shapes, []
         return shapes
 

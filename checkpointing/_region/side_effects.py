@@ -10,7 +10,7 @@ from torch.autograd import Function
 
 from .._torch.graph import Node
 from .._torch.objects import set_version, version
-from .._torch.patches import new_hooks
+from .._torch.step_patches import new_hooks
 from .accesses import Accesses
 
 

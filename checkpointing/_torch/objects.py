@@ -237,15 +237,6 @@ def is_under_torch_func() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
-def is_python_number(tensor: Tensor) -> bool:
-    """Whether autograd has made that tensor from a Python number, as for `x / 2`."""
-    if tensor.dim() or tensor.dtype not in (torch.float64, torch.int64):
-        return False
-    # A tensor of the user's would decide the type, while a number gives way.
-    narrow = torch.float16 if tensor.is_floating_point() else torch.int8
-    return torch.result_type(tensor, torch.empty((), dtype=narrow, device="cpu")) == narrow
-
-
 def is_transformed() -> bool:
     """Whether the caller runs under `torch.func` or forward mode."""
     return is_under_torch_func() or has_dual_level()

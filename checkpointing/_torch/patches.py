@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
 from .patching import Patch, replace
 
@@ -101,19 +100,6 @@ def rewriting_function_arguments(
     """
     return _function_arguments.listening(rewrite)
 
-
-def _install_hook_watch(undo: contextlib.ExitStack) -> None:
-    def initialise(handle: RemovableHandle, /, *args: Any, **kwargs: Any) -> None:
-        native(handle, *args, **kwargs)
-        for callback in new_hooks.thread.callbacks:
-            callback(handle)
-
-    native = RemovableHandle.__init__
-    replace(undo, RemovableHandle, "__init__", native, initialise)
-
-
-# A listener is given the handle of each hook that its thread puts on a tensor, a node or a module.
-new_hooks = Patch(_install_hook_watch)
 
 GradientWatcher = Callable[[Sequence[Any], Sequence[Tensor], Sequence[Any], bool], None]
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from .dispatch import hidden_from_dynamo
-from .patching import Patch, replace
+from .step_patches import script_calls
 
 Swap = Callable[[Any], Any]
 Module = Any  # This is the C++ object behind a `torch.jit.ScriptModule`.
@@ -94,31 +94,17 @@ def _is_same(one: Any, other: Any) -> bool:
     return bool(one == other)
 
 
-def _rewriting(original: Callable[..., Any]) -> Callable[..., Any]:
-    @hidden_from_dynamo
-    def call(callee: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not (callbacks := _script_calls.thread.callbacks):
-            return original(callee, *args, **kwargs)
-        swap, copies = callbacks[-1], _Copies(callbacks[-1])
-        if isinstance(callee, _native.ScriptMethod) and _is_module(callee.owner):
-            callee = copies.of(callee.owner)._get_method(callee.name)
-        try:
-            return original(callee, *swap(args), **swap(kwargs))
-        finally:
-            copies.write_back()
-
-    return call
-
-
-def _install(undo: contextlib.ExitStack) -> None:
-    for kind in (_native.ScriptFunction, _native.ScriptMethod):
-        original = vars(kind)["__call__"]
-        replace(undo, kind, "__call__", original, _rewriting(kind.__call__))
-
-
-_script_calls = Patch(_install)
+@hidden_from_dynamo
+def _call(swap: Swap, native: Callable[..., Any], callee: Any, /, *args: Any, **kwargs: Any) -> Any:
+    copies = _Copies(swap)
+    if isinstance(callee, _native.ScriptMethod) and _is_module(callee.owner):
+        callee = copies.of(callee.owner)._get_method(callee.name)
+    try:
+        return native(callee, *swap(args), **swap(kwargs))
+    finally:
+        copies.write_back()
 
 
 def rewriting_script_calls(table: Mapping[int, Tensor]) -> contextlib.AbstractContextManager[None]:
     """Has this thread's TorchScript use the tensors of `table`, which is keyed by others' ids."""
-    return _script_calls.listening(functools.partial(_swapped, table))
+    return script_calls.listening(functools.partial(_call, functools.partial(_swapped, table)))

@@ -37,6 +37,8 @@ def _watcher() -> Any:
 def _watched_handles(make_handle: Callable[..., None]) -> Callable[..., None]:
     def __init__(handle: RemovableHandle, *args: Any, **kwargs: Any) -> None:
         make_handle(handle, *args, **kwargs)
+        for callback in new_hooks.thread.callbacks:
+            callback(handle)
         if not torch.compiler.is_compiling() and (watcher := _watcher()):
             frame = sys._getframe(1)
             caller = frame.f_globals.get("__name__"), frame.f_code.co_name
@@ -48,8 +50,10 @@ def _watched_handles(make_handle: Callable[..., None]) -> Callable[..., None]:
     return __init__
 
 
-def _watched_script(call: Callable[..., Any]) -> Callable[..., Any]:
+def _watched_script(native: Callable[..., Any]) -> Callable[..., Any]:
     def __call__(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        callbacks = script_calls.thread.callbacks
+        call = functools.partial(callbacks[-1], native) if callbacks else native
         if torch.compiler.is_compiling() or not (watcher := _watcher()):
             return call(function, *args, **kwargs)
         watcher.before_call([*args, *kwargs.values()])
@@ -102,6 +106,18 @@ def _install_in_dynamo(undo: contextlib.ExitStack) -> None:
 
 
 _steps, _dynamo = Patch(_install), Patch(_install_in_dynamo, _DYNAMO)
+
+
+def _share_the_installation(undo: contextlib.ExitStack) -> None:
+    """Two patches of one attribute could be undone in the wrong order by two threads."""
+    undo.callback(_steps.release, undo)
+    _steps.acquire(undo)
+
+
+# A listener is given the handle of each hook that its thread puts on a tensor, a node or a module.
+new_hooks = Patch(_share_the_installation)
+# The innermost listener makes each call of TorchScript. It is given the native `__call__` first.
+script_calls = Patch(_share_the_installation)
 
 
 def watch_steps(watcher: Any) -> None:

@@ -123,6 +123,8 @@ BAD_INPUT = [
     ("fn", lambda: checkpoint(3)),
     (r"Write checkpoint\(fn\)\(x\)", lambda: checkpoint(abs, leaf(2), use_reentrant=False)),
     ("use_reentrant .* Leave it out", lambda: checkpoint(abs, use_reentrant=False)),
+    (r"return \(state, None\)", lambda: scan(lambda h, x: h + x, leaf(2), leaf(3, 2))),
+    ("only the state", lambda: scan(lambda s, x: (s[0] + x, s[1]), [leaf(2, 2)] * 2, leaf(3, 2))),
     ("reverse must be True or False", lambda: _scan(torch.ones(3), reverse="no")),
     (r"pass iter\(xs\)", lambda: scan(lambda h, x: (h + x, h), leaf(2), [leaf(2)] * 3)),
     ("loss_fn", lambda: checkpointing.surrogate_loss(torch.sin, leaf(2))),

@@ -411,15 +411,19 @@ def test_an_update_of_a_state_tensor_that_is_also_captured_is_refused(name, thro
         TRANSFORMS[name](loss, rotation(), torch.randn(3, 8, 4))
 
 
-def test_a_failure_leaves_the_generator_as_it_was():
-    def cell(h, x, w):
-        calls.append(torch.rand(()))
-        return h @ w if len(calls) < 6 else None
+def test_the_draws_before_a_failure_stand():
+    def after_failure(block_size):
+        def cell(h, x, w):
+            calls.append(torch.rand(()))
+            return h @ w if len(calls) < 6 else None
 
-    calls, w, xs, before = [], rotation(), torch.randn(8, 4), torch.get_rng_state()
-    with pytest.raises(AttributeError):
-        func.grad(recurrent(functools.partial(scan, block_size=2), cell))(w, xs)
-    assert torch.equal(torch.get_rng_state(), before)
+        torch.manual_seed(0)
+        calls, w, xs = [], rotation(), torch.randn(8, 4)
+        with pytest.raises(AttributeError):
+            func.grad(recurrent(functools.partial(scan, block_size=block_size), cell))(w, xs)
+        return torch.rand(())
+
+    assert after_failure(2) == after_failure(0)
 
 
 def test_activations_that_the_body_keeps_are_refused_and_freed():
