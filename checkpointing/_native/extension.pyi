@@ -194,6 +194,8 @@ class AccessObserver:
     """
 
     is_neutral: bool  # Whether operators are dispatched just as they are without it.
+    # The results of over 64 bytes that may be partly uninitialised, as that of `torch.empty` may.
+    blanks: int
 
     def start(self, listener: Callable[[Tensor, bool, bool], bool], /) -> None:
         """The listener is given a tensor, whether the call reads it, and whether it writes.

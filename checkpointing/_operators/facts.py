@@ -66,6 +66,7 @@ class Operator(NamedTuple):
     is_random: bool = False
     is_opaque: bool = False  # It is not PyTorch's own, and is replayed on its maker's word.
     has_effects: bool = False  # A call that makes this call must never run again either.
+    is_blank: bool = False  # Elements of its result may be uninitialised.
     leaves_gaps: bool = False  # A result may have unwritten bytes between or after its elements.
     is_flagged: bool = False
     has_workspace: bool = False  # Its results after the first cannot be verified.
@@ -207,6 +208,7 @@ def _describe_aten(common: Operator, schema: Any, written: tuple[int, ...]) -> O
         scatters=name in ("index_put_", "index_copy_"),
         has_effects=name in _HIDDEN_STATE or name == "_print",
         leaves_gaps=name == "_grouped_mm",
+        is_blank=name in _UNINITIALISED or "_grouped_mm" in name,
         is_flagged=any(word in name for word in _FLAGGED),
         has_workspace=any(word in name for word in _WORKSPACES),
         why_kept=why_kept,

@@ -122,12 +122,15 @@ class Region:
                 dropped.append((position, saved, tensor))
         self._count, self._results = len(recording.saved), []
         if dropped and self._settings.verify:
-            # Not all that a custom Function saves can be compared, so then the results are too.
-            results = results if recording.functions else []
-            sketches = verification.sketches_of([*(entry[2] for entry in dropped), *results])
-            for (_, saved, _), sketch in zip(dropped, sketches):
+            # Any saved tensor may have been computed from uninitialised memory, and not all that a
+            # custom Function saves can be compared. The results stand in for those.
+            has_blanks = self._state.has_seen_blanks and bool(results)
+            results = results if has_blanks or recording.functions else []
+            compared = [] if has_blanks else dropped
+            sketches = verification.sketches_of([*(entry[2] for entry in compared), *results])
+            for (_, saved, _), sketch in zip(compared, sketches):
                 saved.sketch = sketch
-            self._results = list(zip([t.shape for t in results], sketches[len(dropped) :]))
+            self._results = list(zip([t.shape for t in results], sketches[len(compared) :]))
         for position, saved, _ in dropped:
             saved.drop()
             self._dropped[position] = weakref.ref(saved)
@@ -216,12 +219,13 @@ class Region:
             results = results if self._results else []
             if [t.shape for t in results] != [shape for shape, _ in self._results]:
                 raise verification.mismatch("autograd graph")
-            sketches = verification.sketches_of([*(tensor for _, tensor in pairs), *results])
+            compared = [pair for pair in pairs if pair[0].sketch is not None]
+            sketches = verification.sketches_of([*(tensor for _, tensor in compared), *results])
             self._rounding = self._state.contexts.rounding(has_convolution=True)
             backward.comparison.rounding = self._rounding
-            for result, (_, then), now in zip(results, self._results, sketches[len(pairs) :]):
+            for result, (_, then), now in zip(results, self._results, sketches[len(compared) :]):
                 verification.compare(backward.comparison, then, now, result.dtype, "result")
-            for (saved, _), sketch in zip(pairs, sketches):
+            for (saved, _), sketch in zip(compared, sketches):
                 saved.replayed_sketch = sketch
         for saved, tensor in pairs:
             saved.tensor = tensor

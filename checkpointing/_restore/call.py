@@ -75,6 +75,10 @@ class CallState:
         return result
 
     @property
+    def has_seen_blanks(self) -> bool:
+        return self._writes.has_seen_blanks
+
+    @property
     def changes_gradients(self) -> bool:
         return self._registry.changes_gradients
 

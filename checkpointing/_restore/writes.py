@@ -71,6 +71,11 @@ class Writes(Saver):
         return sum(saver.nbytes for saver in self._savers.values()) if self._savers else 0
 
     @property
+    def has_seen_blanks(self) -> bool:
+        """Whether a tensor that the steps have made may hold uninitialised memory."""
+        return self._observer.blanks > 0
+
+    @property
     def working_bytes(self) -> int:
         return sum(saver.working_bytes for saver in self._savers.values())
 

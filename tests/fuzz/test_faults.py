@@ -1,4 +1,4 @@
-"""A failure at any call of the body leaves what the plain loop would, and training leaks nothing."""
+"""A failure at any call of the body leaves what the plain loop would, and nothing leaks."""
 
 import contextlib
 import gc

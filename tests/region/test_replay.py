@@ -175,11 +175,29 @@ def test_torchscript_and_compiled_code_save_the_same_in_both_passes():
     agrees(scenario)
 
 
+def test_a_buffer_that_is_only_partly_filled():
+    def scenario(wrap):
+        def fn(h):
+            buffer = torch.empty(50, 4)
+            buffer.data[5:] = random.SystemRandom().random()  # This stands for what was there.
+            buffer[:5] = h
+            return buffer.sin().sin()[:5]
+
+        x = leaf(5, 4)
+        return grads(wrap(fn)(x).sum(), x)
+
+    agrees(scenario)
+
+
 CHANGES = {
     "constant": lambda h, config: (h * config["number"]).sin(),
     "straight-through": lambda h, config: h.detach() + (config["number"] * h).sin() * 0,
     "graph": lambda h, config: h.exp().sin() if config["number"] == 1 else h.exp().sin().sin(),
     "mask": lambda h, config: h.masked_fill(h * 0 + config["number"] > 1, 0),
+    "filled": lambda h, config: (
+        (h * config["number"]).sin() * 0 + torch.empty(4, 9).normal_()[:, 0]
+    ),
+    "blank": lambda h, config: (h * config["number"]).sin() + 0 * len(torch.empty(99)),
     "function": lambda h, config: Keeping.apply(h * config["number"], config["weight"]),
 }
 

@@ -17,6 +17,7 @@ struct ThreadState {
   // until it ends. Switching takes longer than a callback, and many operators make no call.
   const at::RecordFunction* open_call = nullptr;
   bool makes_storages = false;
+  bool is_blank = false;
   bool is_switched_off = false;
 };
 
@@ -63,6 +64,9 @@ void note_arguments(ThreadState& thread, const Operator& op, c10::ArrayRef<c10::
     for (const TensorArgument& argument : tensors) {
       if (argument.access != Access::kRead) {
         observer->note(argument.tensor, /*reads=*/!op.overwrites, /*writes=*/true);
+        if (op.overwrites) {
+          observer->note_filled(argument.tensor);
+        }
       }
     }
   }
@@ -94,6 +98,7 @@ std::unique_ptr<at::ObserverContext> on_start(const at::RecordFunction& observed
   if (op->is_builtin) {
     thread.open_call = &observed;
     thread.makes_storages = !is_only_a_view;
+    thread.is_blank = op->is_blank;
     if (op->is_composite) {
       switch_off(thread);
     }
@@ -115,6 +120,9 @@ void on_end(const at::RecordFunction& observed, at::ObserverContext* /*context*/
       for (AccessObserver* observer : thread.observers) {
         if (result.isTensor()) {
           observer->note_result(result.toTensor());
+          if (thread.is_blank) {
+            observer->note_blank(result.toTensor());
+          }
         }
       }
     });
@@ -155,6 +163,22 @@ void AccessObserver::ignore(const at::Tensor& tensor) {
   const c10::StorageImpl* storage = accesses::storage_of(tensor);
   if (storage != nullptr && tensor.nbytes() >= storage->nbytes()) {
     seen_[storage] = kRead | kWritten;
+  }
+}
+
+void AccessObserver::note_blank(const at::Tensor& tensor) {
+  const c10::StorageImpl* storage = accesses::storage_of(tensor);
+  if (storage != nullptr && storage->sym_nbytes() > kLiteralBytes) {
+    latest_blank_ = storage;
+    ++blanks;
+  }
+}
+
+void AccessObserver::note_filled(const at::Tensor& tensor) {
+  const c10::StorageImpl* storage = accesses::storage_of(tensor);
+  if (storage != nullptr && storage == latest_blank_ && tensor.nbytes() >= storage->nbytes()) {
+    latest_blank_ = nullptr;
+    --blanks;
   }
 }
 

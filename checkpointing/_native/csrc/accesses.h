@@ -27,11 +27,17 @@ class AccessObserver {
 
   void note_result(const at::Tensor& tensor);
   void note(const at::Tensor& tensor, bool reads, bool writes);
+  void note_blank(const at::Tensor& tensor);
+  void note_filled(const at::Tensor& tensor);
+
+  int64_t blanks = 0;  // `extension.pyi` says what this counts.
 
  private:
+  static constexpr int64_t kLiteralBytes = 64;  // `torch.tensor` fills its result with no operator.
   static constexpr uint8_t kRead = 1;
   static constexpr uint8_t kWritten = 2;
 
+  const c10::StorageImpl* latest_blank_ = nullptr;
   py::object listener_;
   std::exception_ptr error_;
   // An address can only be reused by a newer storage, so an entry that outlives its own is

@@ -186,6 +186,7 @@ void bind_loop_helpers(py::module_& module) {
   type.def(py::init())
       .def("start", &AccessObserver::start)
       .def("stop", &AccessObserver::stop)
+      .def_readonly("blanks", &AccessObserver::blanks)
       .def("forget", &AccessObserver::forget)
       .def("ignore", &AccessObserver::ignore)
       .def("note_result", &AccessObserver::note_result)

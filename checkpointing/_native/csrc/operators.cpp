@@ -51,6 +51,7 @@ Operator::Operator(c10::OperatorHandle op, py::object python_facts)
       is_opaque(facts.attr("is_opaque").cast<bool>()),
       has_effects(facts.attr("has_effects").cast<bool>()),
       has_repeater(facts.attr("has_repeater").cast<bool>()),
+      is_blank(facts.attr("is_blank").cast<bool>()),
       leaves_gaps(facts.attr("leaves_gaps").cast<bool>()),
       is_flagged(facts.attr("is_flagged").cast<bool>()),
       has_workspace(facts.attr("has_workspace").cast<bool>()) {}

@@ -41,6 +41,7 @@ struct Operator {
   bool is_opaque;
   bool has_effects;
   bool has_repeater;
+  bool is_blank;
   bool leaves_gaps;
   bool is_flagged;
   bool has_workspace;

@@ -22,6 +22,7 @@ from ..._torch.modes import (
 from ..._torch.objects import dispatches_in_python, storage_address
 
 _READ, _WRITTEN = 1, 2
+_LITERAL_BYTES = 64  # `torch.tensor` fills its result with no operator.
 _SIMPLE = frozenset({"mm", "addmm", "sum", "mean", "cat", "stack"})
 
 
@@ -32,6 +33,7 @@ class AccessObserver(DispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self._listener: Any = None
+        self.blanks, self._latest_blank = 0, -1
         self._seen: dict[int | None, int] = {}  # This is keyed by the storage's address.
 
     @classmethod
@@ -92,6 +94,8 @@ class AccessObserver(DispatchMode):
                     returned = operator.call(*args, **kwargs)
         for result in [returned] if type(returned) is Tensor else tensors_among(returned):
             self.note_result(result)
+            if operator.is_blank and is_plain(result) and result.nbytes > _LITERAL_BYTES:
+                self.blanks, self._latest_blank = self.blanks + 1, storage_address(result) or -1
         return returned
 
     def _note_writing_call(
@@ -104,6 +108,9 @@ class AccessObserver(DispatchMode):
                 self.note(tensor, True, False)
         for tensor in written:
             self.note(tensor, not operator.overwrites, True)
+            is_latest = operator.overwrites and storage_address(tensor) == self._latest_blank
+            if is_latest and tensor.nbytes >= tensor.untyped_storage().nbytes():
+                self.blanks, self._latest_blank = self.blanks - 1, -1
 
 
 @functools.cache
