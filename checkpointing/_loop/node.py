@@ -83,7 +83,7 @@ class LoopNode(Function):
         spare_hooks([inputs[i] for i in unused], [nodes[i] for i in unused if flags[i]])
         result.checkpoints.close(keep_start=retains_graph())
         if not retains_graph():
-            ctx.result = None
+            ctx.result = ctx.watch = None
         return None, None, *input_grads, None
 
 

@@ -8,6 +8,7 @@ import functools
 import math
 import re
 import warnings
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -104,10 +105,13 @@ def rewriting_function_arguments(
 GradientWatcher = Callable[[Sequence[Any], Sequence[Tensor], Sequence[Any], bool], None]
 
 
+_of_every_thread: set[GradientWatcher] = set()
+
+
 def _run_watched_backward(*args: Any, **kwargs: Any) -> Any:
     if len(args) >= 5:
         roots, cotangents, _, create_graph, targets = args[:5]
-        for callback in _gradients.thread.callbacks:
+        for callback in (*_of_every_thread, *_gradients.thread.callbacks):
             callback(roots, cotangents, targets, create_graph)
     return torch.autograd.graph._engine_run_backward(*args, **kwargs)
 
@@ -127,6 +131,19 @@ def watching_gradients(callback: GradientWatcher) -> contextlib.AbstractContextM
     same calls, but it would slow every operation.
     """
     return _gradients.listening(callback)
+
+
+class _Watch:
+    pass
+
+
+def watching_every_gradient(callback: GradientWatcher) -> object:
+    """Like `watching_gradients`, for all threads, and at least as long as the result lives."""
+    watch, user = _Watch(), object()
+    weakref.finalize(watch, _gradients.release, user).atexit = False
+    _of_every_thread.add(callback)
+    _gradients.acquire(user)
+    return watch
 
 
 _MATH = (

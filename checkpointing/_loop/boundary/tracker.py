@@ -22,6 +22,7 @@ from .hooks import Hook, HookCollector
 from .initial import InitialCarry, InitialReach
 from .lineage import lineage_of
 from .originals import Originals
+from .readers import Readers, readers_of, refuse_partial_gradients
 from .result_hooks import ResultHooks
 from .retained import Retained, with_a_node_of_its_own
 from .views import Tie, Views, tie
@@ -68,6 +69,7 @@ class Boundaries:
         self._hooks_before = hooks_so_far()
         # That of the initial state is not computed, as its graph may be long. See `InnerGradients`.
         self._lineage: Lineage | None = None
+        self._readers: Readers = {}  # Static steps have those of the last step that was inspected.
         if (items := loop.block.items) is not None:
             items.keep()
             self.captures.expect(items.tensors.values())
@@ -103,6 +105,8 @@ class Boundaries:
         tensors, direct = segment.state.tensors, self._crossing
         # Static steps take no gradient that the first steps did not take.
         self._lineage = None if self._loop.block.static else lineage_of(tensors, segment.ownership)
+        if not self._loop.block.static:
+            self._readers = readers_of(segment, self._lineage)
         containers = self._containers_after(segment)
         self._views.exit(segment, direct)
         self.initial.exit(segment)
@@ -146,6 +150,7 @@ class Boundaries:
         self.initial.write_back(tensors)
         tie(tensors, self._ties)
         if node is not None:
+            refuse_partial_gradients(node, self._readers, outputs)
             node.result_hooks = self._result_hooks(tensors, outputs, node)
         with unwatched_retain_grad():
             for index in self.retained.in_state:

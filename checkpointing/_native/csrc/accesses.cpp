@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "calls.h"
+#include "constants.h"
 
 namespace checkpointing {
 namespace accesses {
@@ -190,6 +191,9 @@ void AccessObserver::note_result(const at::Tensor& tensor) {
 void AccessObserver::note(const at::Tensor& tensor, bool reads, bool writes) {
   const uint8_t access = (reads ? kRead : 0) | (writes ? kWritten : 0);
   const c10::StorageImpl* storage = accesses::storage_of(tensor);
+  if (writes) {
+    forget_sketch(storage);
+  }
   if ((seen_[storage] & access) == access || Unobserved::is_active()) {
     return;
   }

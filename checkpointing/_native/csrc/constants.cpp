@@ -1,5 +1,6 @@
 #include "constants.h"
 
+#include <c10/util/flat_hash_map.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/autograd/python_variable.h>
 
@@ -71,8 +72,41 @@ double scale_free(double projection, double magnitude) {
   return std::isfinite(number) ? number : 0;
 }
 
+// The sketch of a large constant that many steps save, such as a fixed matrix.
+struct Remembered {
+  c10::weak_intrusive_ptr<c10::StorageImpl> storage;  // This keeps its address from being reused.
+  c10::SmallVector<int64_t, 16> window;
+  HostSketch sketch;
+};
+
+thread_local ska::flat_hash_map<const c10::StorageImpl*, Remembered> remembered;
+
+HostSketch sketch_once(const at::Tensor& tensor, c10::IntArrayRef sizes, c10::IntArrayRef strides) {
+  const c10::Storage& storage = tensor.storage();
+  // NumPy, which makes a storage fixed in size, may write to it unseen.
+  if (tensor.numel() <= kOfAWeight || !storage.resizable() || tensor.is_inference()) {
+    return sketch_elements(tensor, sizes, strides);
+  }
+  c10::SmallVector<int64_t, 16> window{tensor._version(), tensor.storage_offset(),
+                                       static_cast<int64_t>(tensor.scalar_type())};
+  window.append(sizes.begin(), sizes.end());
+  window.append(strides.begin(), strides.end());
+  const auto found = remembered.find(storage.unsafeGetStorageImpl());
+  if (found != remembered.end() && found->second.window == window) {
+    return found->second.sketch;
+  }
+  const HostSketch sketch = sketch_elements(tensor, sizes, strides);
+  remembered.insert_or_assign(storage.unsafeGetStorageImpl(),
+                              Remembered{storage.getWeakStorageImpl(), window, sketch});
+  return sketch;
+}
+
 }  // namespace
 }  // namespace constants
+
+void forget_sketches() { constants::remembered.clear(); }
+
+void forget_sketch(const c10::StorageImpl* storage) { constants::remembered.erase(storage); }
 
 void Constants::add_to(uint64_t& hash, uint64_t word) { hash = scramble(hash + word + 1); }
 
@@ -181,7 +215,7 @@ void Constants::add_large(const at::Tensor& tensor) {
     add_unknown();
   }
   const auto [projection, magnitude] =
-      constants::per_element(sketch_elements(tensor, sizes, strides), count);
+      constants::per_element(constants::sketch_once(tensor, sizes, strides), count);
   const double tolerance = constants::holds_indices(tensor)
                                ? constants::kPermuted
                                : constants::tolerance_of(tensor.scalar_type());
@@ -192,11 +226,11 @@ void Constants::add_large(const at::Tensor& tensor) {
 }
 
 void Constants::note_results(const std::vector<at::Tensor>& results) {
-  if (large_count_ == 0) {
-    return;
-  }
   for (const at::Tensor& result : results) {
-    if (can_sketch(result) && result.is_non_overlapping_and_dense()) {
+    if (can_sketch(result)) {  // A replay does not watch for writes to the state.
+      forget_sketch(result.storage().unsafeGetStorageImpl());
+    }
+    if (large_count_ > 0 && can_sketch(result) && result.is_non_overlapping_and_dense()) {
       const int64_t count =
           std::min<int64_t>(result.numel(), constants::kResultBytes / result.itemsize());
       add_to(result_bits_, checksum_elements(result, count));

@@ -12,6 +12,10 @@
 
 namespace checkpointing {
 
+// A large constant is read once for each call of a block, unless its storage is written to.
+void forget_sketches();
+void forget_sketch(const c10::StorageImpl* storage);
+
 class Constants {
  public:
   void add(py::handle value);

@@ -142,6 +142,7 @@ void add_saved(const SavedVariable& saved, Constants& constants) {
 }  // namespace walking
 
 void StepWalker::begin(const Tensors& state) {
+  forget_sketches();
   given_.clear();
   walking::append_edges(state, given_);
   given_views_ = walking::views_among(state);

@@ -189,3 +189,23 @@ def test_retain_grad_in_the_body(options, which):
         return grads(h.sum(), w, *kept, *[h] * (which == "output")), h.retains_grad
 
     matches(scenario, **options)
+
+
+@pytest.mark.parametrize("options", [{}, {"static": True}, {"checkpoints": 2}], ids=str)
+@pytest.mark.parametrize("through", ["y", "state", "nothing"])
+def test_a_gradient_with_respect_to_a_result_is_whole_or_refused(through, options):
+    def scenario(scan):
+        def step(state, x):
+            h = torch.sin(state[0] @ w + x)
+            reads = lambda name: h if through == name else state[0]
+            return (h, state[1] + reads("state")), reads("y").square()
+
+        w = rotation()
+        (h, total), ys = scan(step, (leaf(4), torch.zeros(4)), torch.randn(12, 4))
+        return torch.autograd.grad(h.sum() + total.sum() + ys.sum(), h)
+
+    if through == "nothing":
+        scan_matches(scenario, **options)
+    else:
+        with pytest.raises(checkpointing.CheckpointError, match="through another result"):
+            scan_matches(scenario, **options)

@@ -338,3 +338,19 @@ def test_a_proxy_for_a_tensor_that_the_state_holds_is_no_difference(schedule):
         return grads(loop((leaf(4), leaf(4)), body, 11)[1].sum(), w, kick)
 
     matches(scenario, **schedule)
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("place", ["captured", "state"])
+def test_a_large_constant_that_steps_update_through_data_is_read_again(place):
+    def scenario(loop):
+        def body(state):
+            table = captured if place == "captured" else state[1]
+            h = torch.sin(state[0] + 0 * (state[0] * table).mean())
+            table.data.add_(1)
+            return h, state[1]
+
+        x, captured = leaf(1), torch.zeros(20_000)
+        return grads(loop((x, torch.zeros(20_000)), body, 9)[0].sum(), x)
+
+    matches(scenario, block_size=9)

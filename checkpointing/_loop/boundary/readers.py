@@ -1,0 +1,77 @@
+"""Refuses a gradient with respect to a result from which other results of the loop are computed.
+
+The loop's node hides that dependence, so `autograd.grad(loss, h)` would miss what comes through a
+last `y` that is computed from `h`. A hook or `retain_grad` gets all of it: see `result_hooks`.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from ..._errors import CheckpointError
+from ..._torch.graph import Node, edge_of, node_number, search
+from ..._torch.patches import watching_every_gradient
+from ..gradients import NodeOutputs
+from ..segment import Lineage, Segment
+
+_PARTIAL = (
+    "a gradient is asked for with respect to a tensor of a loop's final state, and would miss the "
+    "part that comes through another result of the loop. Call retain_grad() on that tensor and "
+    "run a full backward, or run the plain loop with block_size=0."
+)
+
+Readers = dict[int, tuple[set[int], set[int]]]  # The state tensors and the leaves of `y`.
+
+
+def readers_of(segment: Segment, lineage: Lineage | None) -> Readers:
+    """For the index of each state tensor, the other results that are computed from it."""
+    tensors = segment.state.tensors
+    edges = {(t.grad_fn, t.output_nr): i for i, t in enumerate(tensors) if t.grad_fn is not None}
+    readers: Readers = {}
+    for children, parents in reversed(lineage or ()):
+        below = set(children).union(*(readers[child][0] for child in children if child in readers))
+        for parent in parents:
+            readers.setdefault(parent, (set(), set()))[0].update(below)
+    if not (edges and segment.y_windows):
+        return readers
+    earliest = max(segment.ownership.first, min(node_number(node) for node, _ in edges))
+    later = segment.ownership._replace(first=earliest)
+    for window in segment.y_windows:
+        if window.stop == segment.stop:
+            nodes = later.walk([window.edge[:2]])[0]
+            met = {window.edge[:2], *(edge for node in nodes for edge in node.next_functions)}
+            for edge in met & edges.keys():
+                readers.setdefault(edges[edge], (set(), set()))[1].add(window.leaf)
+    return readers
+
+
+def refuse_partial_gradients(node: Node, readers: Readers, outputs: NodeOutputs) -> None:
+    """This holds until `node.watch` is dropped."""
+    of_state = {index: number for number, index in enumerate(outputs.state)}
+    of_ys = {leaf: number for number, leaf in enumerate(outputs.ys, len(of_state))}
+    node.readers = {
+        of_state[index]: _numbers(state, of_state) | _numbers(ys, of_ys)
+        for index, (state, ys) in readers.items()
+        if index in of_state
+    }
+    if node.readers:
+        node.watch = watching_every_gradient(_check)
+
+
+def _numbers(indices: set[int], numbers: Mapping[int, int]) -> set[int]:
+    return {numbers[index] for index in indices if index in numbers}
+
+
+def _check(roots: Sequence[Any], _: Any, targets: Sequence[Any], __: bool) -> None:
+    hidden = set()
+    for target in targets:
+        node, number = (
+            (target.grad_fn, target.output_nr) if isinstance(target, Tensor) else target[:2]
+        )
+        if getattr(node, "watch", None) is not None:
+            hidden.update((node, reader) for reader in node.readers.get(number, ()))
+    if hidden:
+        starts = [edge_of(root) if isinstance(root, Tensor) else root[:2] for root in roots]
+        if not hidden.isdisjoint(search(starts).edges):
+            raise CheckpointError(_PARTIAL)
