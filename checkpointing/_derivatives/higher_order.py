@@ -53,7 +53,14 @@ def chained_backward(
             "4*sqrt(T) states and the graph of sqrt(T) steps."
         )
     terms.may_repeat, chain = True, _Chain(terms)
-    with torch.inference_mode(False), torch.enable_grad(), terms.as_one_backward():
+    is_multithreaded = torch.autograd.is_multithreading_enabled()
+    with (
+        torch.inference_mode(False),
+        # The line above turns this on, but an enclosing loop needs its nodes made on its thread.
+        torch.autograd.set_multithreading_enabled(is_multithreaded),
+        torch.enable_grad(),
+        terms.as_one_backward(),
+    ):
         inputs, roots = _build(result, cotangents, chain)
         grads = gradients(roots, inputs, wanted.flags, create_graph=create_graph)
     chain.is_reversed = True
