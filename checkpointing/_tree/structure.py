@@ -176,7 +176,11 @@ def _take_over(existing: Any, new: Any) -> Any:
     if _updates(existing) or type(existing) is set:
         if getattr(existing, "is_locked", False):
             return new
-        existing.clear()
+        if isinstance(existing, (set, collections.Counter)):
+            existing.clear()
+        else:  # A tensorclass shares its refilled TensorDict with `new`, so it must not be cleared.
+            for key in set(existing.keys()).difference(new.keys()):
+                existing.pop(key)
         existing.update(new)
         return existing
     native = {kind for kind in type(new).__mro__ if not kind.__flags__ & _DEFINED_IN_PYTHON}
