@@ -87,7 +87,8 @@ def launch(
         planner = Planner(_schedule(settings, loop.known_length, keep_last))
     last_terms = LastTerms(loop.block.step_fn)
     loop.block.step_fn = last_terms.step
-    return last_terms.attach(*run(loop, init, planner, node))
+    last = None if loop.block.stacker.stacks else 0 if loop.axis.reverse else -1
+    return last_terms.attach(*run(loop, init, planner, node), last)
 
 
 class _SizedByTheBlock(Planner):

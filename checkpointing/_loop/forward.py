@@ -24,6 +24,7 @@ from .boundary.tracker import Boundaries
 from .checkpoints import Checkpoints
 from .gradients import NodeOutputs
 from .graph_walk import Graph, Walks
+from .guards.captured import HooksStillThere
 from .guards.lists import forward_guards
 from .loop import Loop
 from .outputs.buffers import Outputs
@@ -250,6 +251,7 @@ class ForwardPass:
         if self._kept.values is not None:
             axis, span = loop.block.stacker.axis, self._planner.schedule.span
             self._kept.values.take_results(state, self.outputs.ys, axis, span)
+        self._kept.checks.append(HooksStillThere(self._walks.removed_hooks))
         self._tell_enclosing_loop()
         # A tensor that has come through every step untouched is returned as it is.
         untouched = self.boundaries.initial.untouched()

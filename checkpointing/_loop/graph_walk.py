@@ -49,6 +49,7 @@ class Walks:
     def __init__(self, foreign: Collection[Node], log: StepLog, *, verifies: bool) -> None:
         self.foreign, self.log, self.verifies = foreign, log, verifies
         self.has_convolution = False
+        self.removed_hooks: list[int] = []  # See `Events`.
         self.keeps_nodes = False  # Whether a `Graph` has the nodes of every step.
         self.shapes: dict[bytes, Any] = {}  # The `Structure` of each trace.
         self._newest_foreign = 0, -1  # How many `foreign` there were, and their highest number.
@@ -73,7 +74,7 @@ class GraphWalker:
 
     def __init__(self, walks: Walks, ownership: Ownership) -> None:
         self.count = 0  # The number of steps since the last `take`.
-        self._walks, self._ownership, self._events = walks, ownership, Events()
+        self._walks, self._ownership, self._events = walks, ownership, Events(walks.removed_hooks)
         self._walker: Any = None  # It holds edges, so it lives only until the next `take`.
         self._foreign: Collection[Node] | None = None
         self._has_proxies = False

@@ -13,6 +13,7 @@ from torch.autograd import Function
 
 from .._torch.functorch import has_graph, layers
 from .._torch.graph import Edge, Node, Ownership, is_leaf_node, next_node_number, node_number
+from .._torch.objects import is_under_torch_func
 from .._tree import flatten, tensors_in
 from . import add_loss
 
@@ -44,8 +45,12 @@ class LastTerms:
         self._is_first = False
         return result
 
-    def attach(self, carry: Any, ys: Any) -> tuple[Any, Any]:
+    def attach(self, carry: Any, ys: Any, last: int | None) -> tuple[Any, Any]:
+        """If the `ys` are a list, the last step's is at the index `last`."""
         self._is_over = True
+        if self._terms and last is not None:
+            carry, ys[last] = self.attach(carry, ys[last], None)
+            return carry, ys
         if not self._terms:
             return carry, ys
         containers: list[Any] = []
@@ -110,7 +115,27 @@ def _edges(carry: Any) -> list[Edge]:
 def _plus(tensor: Tensor, zero: Tensor) -> Tensor:
     if not has_graph(tensor) or tensor.layout != torch.strided:
         return tensor
-    return tensor + zero.to(tensor.device, tensor.dtype)
+    if is_under_torch_func():
+        return tensor + zero.to(tensor.device, tensor.dtype)
+    return _Beside.apply(tensor, zero)
+
+
+class _Beside(Function):
+    """`tensor + zero` without the copy, since the `ys` may be large."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, zero: Tensor) -> Tensor:
+        ctx.zero = zero.detach()
+        ctx.set_materialize_grads(False)
+        return tensor.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
+        return grads[0], None if grads[0] is None else ctx.zero
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor | None) -> Tensor | None:
+        return None if tangents[0] is None else tangents[0].clone()
 
 
 class _Anchor(Function):

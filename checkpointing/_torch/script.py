@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .dispatch import hidden_from_dynamo
 from .step_patches import script_calls
 
 Swap = Callable[[Any], Any]
@@ -94,7 +93,6 @@ def _is_same(one: Any, other: Any) -> bool:
     return bool(one == other)
 
 
-@hidden_from_dynamo
 def _call(swap: Swap, native: Callable[..., Any], callee: Any, /, *args: Any, **kwargs: Any) -> Any:
     copies = _Copies(swap)
     if isinstance(callee, _native.ScriptMethod) and _is_module(callee.owner):
@@ -107,4 +105,7 @@ def _call(swap: Swap, native: Callable[..., Any], callee: Any, /, *args: Any, **
 
 def rewriting_script_calls(table: Mapping[int, Tensor]) -> contextlib.AbstractContextManager[None]:
     """Has this thread's TorchScript use the tensors of `table`, which is keyed by others' ids."""
+    from .dispatch import hidden_from_dynamo
+
+    hidden_from_dynamo(_call)
     return script_calls.listening(functools.partial(_call, functools.partial(_swapped, table)))

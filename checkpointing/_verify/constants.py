@@ -26,6 +26,9 @@ _MOST_SMALL = 64  # A small tensor has at most this many elements, and at least 
 # Reading all of a frozen parameter would take as long as a product with it. About this many of its
 # elements are read, which tells it from another parameter.
 _OF_A_WEIGHT = 1 << 14
+# The same goes for any tensor beyond this size, such as a table of which a compiled call reads one
+# row. The extension reads all of one that a node has saved, but only once for each call of a block.
+_MOST_READ = 1 << 17
 FLOOR = 1e-2  # A number near zero may be a difference, so it is given the rounding of this one.
 _FLIPS = 8  # This allows for a few elements of a mask that other rounding has flipped.
 _PERMUTED = 8  # Indices may come in another order, which changes only how their sum is rounded.
@@ -141,7 +144,7 @@ class _Sums:
         self.readable += dims
         is_parameter = isinstance(base_of(tensor), nn.Parameter)
         tensor = tensor.as_strided([sizes[dim] for dim in dims], [strides[dim] for dim in dims])
-        if is_parameter and tensor.numel() > _OF_A_WEIGHT:
+        if tensor.numel() > (_OF_A_WEIGHT if is_parameter else _MOST_READ):
             tensor = tensor[: -(-_OF_A_WEIGHT * len(tensor) // tensor.numel())]
             self.readable.append(-1)
         start = storage_address(tensor), tensor.storage_offset()

@@ -5,6 +5,8 @@ another, and that node does not show its constants. So the call is compared in p
 """
 
 import contextlib
+import functools
+import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -32,7 +34,9 @@ class CompiledCall:
 class Events:
     """Collects them between `start` and `stop`."""
 
-    def __init__(self) -> None:
+    def __init__(self, removals: list[int] | None = None) -> None:
+        """`removals` gets the id of each of the steps' hooks that is removed after its step."""
+        self._removals = [] if removals is None else removals
         self.calls: list[CompiledCall] = []
         self.hooks: list[tuple[RemovableHandle, Edge | None]] = []  # A node's own hook has no edge.
         self._is_watching = False
@@ -111,7 +115,17 @@ class Events:
                 while node in own and node not in places:
                     node = node.next_functions[0][0]
                 constants += places.get(node, -1), *constants_in(hook)
+                vars(handle)["remove"] = functools.partial(
+                    _remove, weakref.ref(handle), self._removals
+                )
         return constants
+
+
+def _remove(reference: weakref.ref[RemovableHandle], removals: list[int]) -> None:
+    """The hook's own graph may be gone, and a replay would register the hook again."""
+    if (handle := reference()) is not None:
+        removals.append(handle.id)
+        RemovableHandle.remove(handle)
 
 
 def _flattened(items: Iterable[Any], depth: int = 4) -> Iterator[Any]:

@@ -31,6 +31,7 @@ from .._torch.objects import version
 UNKNOWN = ...
 _SIMPLE = (int, float, complex, str)
 _LONGEST_TUPLE = 16
+_ADDRESSES = range(1 << 32, 1 << 48, 8)
 _HELD_ONCE = [object()]
 
 # The low bits of the word that stands for a kind of node. One of our own nodes sets the first two
@@ -105,10 +106,15 @@ def read_function(node: Node, reads_constants: bool) -> tuple[int, list[Any]]:
             constants += _kept_by_a_function([unpacked(slot, UNKNOWN)], is_attribute=False)
         for name in attributes:
             if type(attributes[name]) in _SIMPLE:
-                constants.append(attributes[name])
+                constants.append(_unless_an_address(attributes[name]))
             else:
                 constants += _kept_by_a_function([attributes[name]], is_attribute=True)
     return word, constants
+
+
+def _unless_an_address(value: Any) -> Any:
+    """An `id` or a pointer, which libraries keep as a key, differs in every pass."""
+    return "an address" if type(value) is int and value in _ADDRESSES else value
 
 
 def _kept_by_a_function(holder: list[Any], *, is_attribute: bool) -> list[Any]:
@@ -133,7 +139,7 @@ def constants_in(item: Any, depth: int = 3) -> list[Any]:
     Backward reads a mutable object when it runs, in the plain loop too, so that is no constant.
     """
     if item is UNKNOWN or isinstance(item, _SIMPLE):
-        return [item]
+        return [_unless_an_address(item)]
     if isinstance(item, enum.Enum):
         return [item.name]
     parts: Iterable[Any] = ()

@@ -192,7 +192,7 @@ class _Rewrite(Function):
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, history: Tensor | None, _: Tensor, lost: bool) -> Tensor:
-        ctx.lost = lost
+        ctx.lost, ctx.is_view = lost, is_view(tensor)
         ctx.set_materialize_grads(False)
         ctx.mark_dirty(tensor)
         return tensor
@@ -201,7 +201,9 @@ class _Rewrite(Function):
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         if ctx.lost and grads[0] is not None:
             raise CheckpointError(_OVERWRITTEN)
-        return None, grads[0] if ctx.needs_input_grad[1] else None, None, None
+        # Given None for a view, autograd would drop the gradient of the rest of its base too.
+        old = torch.zeros_like(grads[0]) if ctx.is_view and grads[0] is not None else None
+        return old, grads[0] if ctx.needs_input_grad[1] else None, None, None
 
 
 class _Handle(Function):
@@ -232,6 +234,10 @@ class InitialReach:
         self._block = block
         # A leaf has no graph to free. These are the others, while only the state depends on them.
         self._open = {i for i, tensor in enumerate(initial) if tensor.grad_fn is not None}
+        # An update of a view in place leads to its base, and not to the view's own node.
+        self._bases = {
+            i: edge_of(base) for i in self._open if (base := base_of(initial[i])).grad_fn
+        }
         self._edges = {index: edge_of(initial[index]) for index in self._open}
 
     def exit(self, segment: Segment) -> None:
@@ -240,12 +246,17 @@ class InitialReach:
         entries = {index: edge[:2] for index, edge in segment.entries.items()}
         # A tensor that crosses directly has no entry.
         ends = [*entries.values(), *(self._edges[index] for index in self._open)]
+        ends += [self._bases[index] for index in self._open & self._bases.keys()]
         ys = [window.edge[:2] for window in segment.y_windows]
         state = edges_of(segment.state.tensors)
         if segment.start == 0:
-            targets = {entries.get(index, self._edges[index]): index for index in self._open}
-            self._open -= {targets[edge] for edge in _reached(ys, targets, segment)}
-            kept = {targets[edge] for edge in _reached(state, targets, segment)}
+            targets = [(entries.get(index, self._edges[index]), index) for index in self._open]
+            targets += [
+                (self._bases[i], i) for i in self._open & self._bases.keys() - entries.keys()
+            ]
+            found = [_reached(roots, dict(targets), segment) for roots in (ys, state)]
+            self._open -= {index for edge, index in targets if edge in found[0]}
+            kept = {index for edge, index in targets if edge in found[1]}
             self.unreached, self._open = self._open - kept, self._open & kept
         # From here on, any tensor of the state is taken to depend on all that are still open.
         elif _reached(ys, ends, segment, most=1):

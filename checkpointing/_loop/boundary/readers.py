@@ -37,12 +37,13 @@ def readers_of(segment: Segment, lineage: Lineage | None) -> Readers:
         return readers
     earliest = max(segment.ownership.first, min(node_number(node) for node, _ in edges))
     later = segment.ownership._replace(first=earliest)
+    # The `y` of an earlier segment may have read a tensor that has been handed on since.
+    handed_on = {edge[:2] for edge in segment.entries.values()} if segment.start else set()
     for window in segment.y_windows:
-        if window.stop == segment.stop:
-            nodes = later.walk([window.edge[:2]])[0]
-            met = {window.edge[:2], *(edge for node in nodes for edge in node.next_functions)}
-            for edge in met & edges.keys():
-                readers.setdefault(edges[edge], (set(), set()))[1].add(window.leaf)
+        nodes = later.walk([window.edge[:2]])[0]
+        met = {window.edge[:2], *(edge for node in nodes for edge in node.next_functions)}
+        for edge in (met | handed_on) & edges.keys():
+            readers.setdefault(edges[edge], (set(), set()))[1].add(window.leaf)
     return readers
 
 

@@ -163,10 +163,8 @@ class Boundaries:
         views = {index for tie in self._ties for index in tie.views}
         indices, own = views.union(outputs.state), set(outputs.state) - views
         # The gradient of these may be added to, or changed, inside the loop.
-        inner = {index for _, parents in self._lineage or () for index in parents}
-        if outputs.ys or (self._loop.block.static and len(indices) > 1):
-            inner = indices
-        elif hooks_so_far() != self._hooks_before:
+        inner = set(self._readers)
+        if hooks_so_far() != self._hooks_before:
             inner |= own
         if not inner and len(indices) < 2:
             return None

@@ -1,4 +1,4 @@
-"""Refuses a body whose captured tensors cannot all be made inputs of the node (invariant 2)."""
+"""Refuses a body whose captured tensors (invariant 2) or hooks the node cannot stand for."""
 
 from ..._errors import CheckpointError
 from ..._torch.node_names import is_reentrant_checkpoint
@@ -26,3 +26,17 @@ class AllCaptured(Guard):
         """The forward pass has only warned of it, since its values are right."""
         if self._captures.refusal is not None:
             raise CheckpointError(self._captures.refusal)
+
+
+class HooksStillThere(Guard):
+    """It is made when the forward pass ends. `removed` grows with each hook that is removed."""
+
+    def __init__(self, removed: list[int]) -> None:
+        self._removed, self._count = removed, len(removed)
+
+    def before_backward(self) -> None:
+        if len(self._removed) > self._count:
+            raise CheckpointError(
+                "a tensor hook that the body registers was removed after the loop, but a replay "
+                "would register it again. Remove it after backward, or have the hook read a flag."
+            )

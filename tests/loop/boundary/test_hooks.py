@@ -209,3 +209,22 @@ def test_a_gradient_with_respect_to_a_result_is_whole_or_refused(through, option
     else:
         with pytest.raises(checkpointing.CheckpointError, match="through another result"):
             scan_matches(scenario, **options)
+
+
+def test_a_result_that_no_y_reads_keeps_its_hook_in_a_second_derivative():
+    def scenario(scan):
+        w = rotation()
+        h, ys = scan(lambda h, x: (torch.sin(h @ w + x), h.square()), leaf(4), torch.randn(9, 4))
+        h.register_hook(lambda grad: 2 * grad)
+        return torch.autograd.grad(h.sum() + ys.sum(), w, create_graph=True)
+
+    scan_matches(scenario)
+
+
+def test_a_hook_of_the_body_that_is_removed_before_backward_is_refused():
+    handles = []
+    body = lambda h: handles.append((h := h.sin()).register_hook(clip)) or h * 2
+    out = checkpointing.gradient_checkpointing(leaf(4), body, 9)
+    handles[2].remove()
+    with pytest.raises(checkpointing.CheckpointError, match="was removed after the loop"):
+        out.sum().backward()

@@ -104,3 +104,24 @@ def test_an_update_through_a_view_that_has_crossed_a_boundary():
         return grads(start.sum(), x)
 
     refuses(scenario, "given to a loop as its state")
+
+
+@pytest.mark.parametrize("is_named", [False, True])
+@pytest.mark.parametrize("part", [slice(2), slice(4)], ids=["part", "whole"])
+@pytest.mark.parametrize("stays", [False, True])
+def test_an_initial_view_that_the_body_updates_in_place(is_named, part, stays, schedule):
+    def scenario(loop):
+        def update(h):
+            h.mul_(0.9).add_(gain[part])
+            return h if stays else h * 1.1
+
+        x, gain = leaf(4), leaf(4)
+        view = (base := x * 1)[part]
+        out = loop(
+            view,
+            (lambda h: update(h if h.shape == view.shape else None)) if is_named else update,
+            7,
+        )
+        return grads(out.square().sum() + (base.sin().sum() if stays else 0), x, gain)
+
+    matches(scenario, **schedule)
