@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from ..._errors import CheckpointError
-from ..._torch.graph import Node, edge_of, node_number, search
+from ..._torch.graph import Edge, Node, edge_of, node_number, search
 from ..._torch.patches import watching_every_gradient
 from ..gradients import NodeOutputs
 from ..segment import Lineage, Segment
@@ -65,7 +65,8 @@ def _numbers(indices: set[int], numbers: Mapping[int, int]) -> set[int]:
 
 
 def _check(roots: Sequence[Any], _: Any, targets: Sequence[Any], __: bool) -> None:
-    hidden = set()
+    hidden: set[Edge] = set()
+    node: Node
     for target in targets:
         node, number = (
             (target.grad_fn, target.output_nr) if isinstance(target, Tensor) else target[:2]
