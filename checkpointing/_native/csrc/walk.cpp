@@ -68,8 +68,11 @@ void locate_scalars(const torch::autograd::Node& node, NodeKind& kind, Members K
 NodeKind describe_kind(const Edge& edge) {
   const py::object node = to_python(edge);
   const py::object facts = call_method(python_nodes(), "kind_of", node);
-  NodeKind kind{facts.attr("word").cast<int64_t>(), facts.attr("is_layout").cast<bool>(),
-                facts.attr("is_cast").cast<bool>(), facts.attr("is_function").cast<bool>()};
+  NodeKind kind;
+  kind.word = facts.attr("word").cast<int64_t>();
+  kind.is_layout = facts.attr("is_layout").cast<bool>();
+  kind.is_cast = facts.attr("is_cast").cast<bool>();
+  kind.is_function = facts.attr("is_function").cast<bool>();
   for (py::handle name : facts.attr("scalars")) {
     kind.scalars.push_back(py::reinterpret_borrow<py::object>(name));
   }
