@@ -117,12 +117,3 @@ def test_scan_with_nested_inputs_and_outputs_along_another_dim():
 def test_scan_names_inputs_of_unequal_length():
     with pytest.raises(ValueError, match="targets"):
         checkpointing.scan(lambda c, x: (c, None), 0, {"inputs": leaf(5), "targets": leaf(6)})
-
-
-@pytest.mark.parametrize("reverse", [False, True])
-def test_a_listed_y_adds_no_surrogate_loss_of_a_later_step(reverse):
-    w, h = leaf(4), torch.ones(4)
-    step = lambda h, _: (h := checkpointing.surrogate_loss(torch.sum, torch.sin(h * w)), h)
-    ys = checkpointing.scan(step, h, length=9, stack=False, reverse=reverse)[1]
-    plain = plain_loop(h, lambda h: step(h, None)[0], 4)
-    assert_same(*(torch.autograd.grad(y.sum(), w) for y in (ys[5 if reverse else 3], plain)))

@@ -196,3 +196,12 @@ def test_a_term_on_the_received_state_is_added_only_through_its_result():
         return torch.autograd.grad(ys.square().sum(), [w, *start])
 
     scan_matches(scenario, block_size=3)
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_listed_y_adds_no_surrogate_loss_of_a_later_step(reverse):
+    w, h = leaf(4), torch.ones(4)
+    step = lambda h, _: (h := surrogate_loss(torch.sum, torch.sin(h * w)), h)
+    ys = scan(step, h, length=9, stack=False, reverse=reverse)[1]
+    plain = plain_loop(h, lambda h: step(h, None)[0], 4)
+    assert_same(*(torch.autograd.grad(y.sum(), w) for y in (ys[5 if reverse else 3], plain)))
