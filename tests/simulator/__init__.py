@@ -148,4 +148,4 @@ def install():
 def warm_up(dtype):
     """A process copies the constants of verification to a device once, and waits for that."""
     start = torch.ones(4, dtype=dtype, device="sim", requires_grad=True)
-    checkpointing.checkpoint(torch.sin)(start).sum().backward()
+    checkpointing.gradient_checkpointing(start, torch.sin, 1).sum().backward()

@@ -1,6 +1,7 @@
 """`rematerialize`'s budget on an accelerator, which may also send saved tensors to the host."""
 
 import contextlib
+import gc
 import warnings
 
 import pytest
@@ -25,6 +26,7 @@ class Run:
         h = torch.randn(64, 1024, dtype=torch.float32).to("sim").requires_grad_()
         w, start = w.detach(), h
         simulator.warm_up(h.dtype)
+        gc.collect()  # An earlier run's garbage would lower the peak if it were freed meanwhile.
         simulator.take_counts()
         torch.accelerator.reset_peak_memory_stats()
         before = torch.accelerator.memory_allocated()
