@@ -17,9 +17,7 @@ from .._tape.region import suspended
 from .._tensors import SMALL, is_plain, nbytes
 from .._torch import modes
 from .._torch.dispatch import methods_hidden_from_dynamo
-from .._torch.foreign_patches import (
-    returning_saved_originals,
-)
+from .._torch.foreign_patches import returning_saved_originals
 from .._torch.graph import Ownership
 from .._torch.objects import base_of, storage_address
 from .._torch.patches import function_calls

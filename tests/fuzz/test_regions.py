@@ -29,6 +29,8 @@ def check(program):
     except CheckpointError:
         if program.change in ("gate", "adapter") and program.uses(program.change):
             return "refused: an entry of a dict has changed"
+        if program.uses("slope"):
+            return "refused: a gradient goes through the history of arguments that have died"
         raise
     _assert_close(actual, expected)
     return "same"
@@ -43,4 +45,4 @@ def test_any_program_of_regions_matches_the_plain_loop():
 
     outcomes = collections.Counter()
     check_one()
-    assert outcomes["same"] > 0.8 * outcomes.total()
+    assert outcomes["same"] > 0.9 * outcomes.total()
