@@ -74,6 +74,7 @@ def main() -> None:
         F.mse_loss(model(noisy), clean).backward()
         optimiser.step()
     report("after", model, *held_out)
+    dist.barrier()  # No collective may still be finishing when the interpreter shuts down.
     dist.destroy_process_group()
 
 

@@ -31,6 +31,8 @@ def check(program):
             return "refused: an entry of a dict has changed"
         if program.uses("slope"):
             return "refused: a gradient goes through the history of arguments that have died"
+        if program.container == "same list" and "closure" in str(program.instructions):
+            return "refused: it reads through a closure a container that later calls change"
         raise
     _assert_close(actual, expected)
     return "same"
