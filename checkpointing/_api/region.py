@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
 
 from .._loop import scope
 from .._loop.axis import Axis
@@ -27,9 +26,7 @@ class Checkpointed:
     """A function as a region. Unlike a closure, it is copied and pickled with its function."""
 
     def __init__(self, fn: Callable[..., Any], settings: Settings) -> None:
-        functools.update_wrapper(
-            self, fn, updated=() if isinstance(fn, nn.Module) else ["__dict__"]
-        )
+        functools.update_wrapper(self, fn)
         self.__wrapped__, self._settings = fn, settings
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -71,10 +68,11 @@ def _call_eagerly(
 
 
 def _needs_a_node(fn: Callable[..., Any], settings: Settings) -> bool:
-    """Whether the call must be one autograd node, or is one that the loops' engine knows better.
+    """Whether the call must run as a loop of one step, which is one autograd node.
 
-    `torch.func` takes no saved-tensor hooks. In a loop's body, a node keeps a gradient with a graph
-    small too. `rematerialize` replays a node as one operation.
+    `torch.func` takes no saved-tensor hooks. In a loop's body, only a node also saves memory under
+    `create_graph=True`. `rematerialize` replays a node as one operation. The loops also handle
+    inference mode, tracing and graph capture, and they alone have a budget and a progress bar.
     """
     return (
         scope.current().log is not None

@@ -26,14 +26,14 @@ class Inputs:
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._structure: Structure | None = None
         self.values: list[Any] = []  # The leaves that may be generators or modules.
-        if kwargs or not _SIMPLE.issuperset(map(type, args)):
+        self._tensors = [item for item in args if type(item) is Tensor]
+        are_distinct = len(set(map(id, self._tensors))) == len(self._tensors)
+        # Most calls have only distinct tensors and numbers, which are not worth flattening.
+        if are_distinct and not kwargs and _SIMPLE.issuperset(map(type, args)):
+            self._args = [_TENSOR if type(item) is Tensor else item for item in args]
+        else:
             self._tensors, self._structure, _ = flatten((args, kwargs), open_modules=False)
             self.values = self._structure.values()
-        else:
-            self._tensors = [item for item in args if isinstance(item, Tensor)]
-            self._args = [_TENSOR if isinstance(item, Tensor) else item for item in args]
-            if len(set(map(id, self._tensors))) < len(self._tensors):
-                self._tensors, self._structure, _ = flatten((args, kwargs))
 
     def take_arguments(self) -> list["Argument"]:
         tensors, self._tensors = self._tensors, []
@@ -54,7 +54,8 @@ class Argument:
 
     _held: Held | None = None
     _packed: tuple[Callable[[Any], Tensor], Any] | None = None  # An unpack hook and its argument.
-    is_copy = is_rewound = False
+    is_copy = False
+    is_rewound = False  # The function writes to it, so `Writes` restores it for the replay.
 
     def __init__(self, tensor: Tensor) -> None:
         self.original, self._version = weakref.ref(tensor), version(tensor)

@@ -4,11 +4,11 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.autograd import Function
 
 from .._torch.graph import Node
+from .._torch.handles import Handle
 from .._torch.objects import set_version, version
 from .._torch.step_patches import new_hooks
 from .accesses import Accesses
@@ -24,21 +24,21 @@ def sparing_the_callers_graph(accesses: Accesses) -> Iterator[None]:
     handles: list[Any] = []
     histories: list[tuple[Tensor, Node, Tensor]] = []
     receivers = accesses.receiving_gradients()
-    grads, listener = (
-        [receiver.grad for receiver in receivers],
-        lambda handle: handles.append(handle),
-    )
+    grads = [receiver.grad for receiver in receivers]
+
+    def listener(handle: Any) -> None:
+        handles.append(handle)
+
     try:
         new_hooks.listen(listener)
         for receiver in receivers:
             receiver.grad = None
         for reference, required_grad in accesses.targets.values():
-            if (tensor := reference()) is not None and not (
-                tensor.is_leaf and tensor.requires_grad
-            ):
-                histories.append((tensor, tensor.grad_fn, _History.apply(tensor)))
-                if tensor.requires_grad and not required_grad:
-                    tensor.detach_()
+            if (tensor := reference()) is None or (tensor.is_leaf and tensor.requires_grad):
+                continue
+            histories.append((tensor, tensor.grad_fn, Handle.apply(tensor)))
+            if tensor.requires_grad and not required_grad:
+                tensor.detach_()
         yield
     finally:
         new_hooks.stop_listening(listener)
@@ -53,19 +53,9 @@ def sparing_the_callers_graph(accesses: Accesses) -> Iterator[None]:
                     set_version(_Rebase.apply(tensor, history), count)  # It has the same values.
 
 
-class _History(Function):
-    """Makes a tensor that has the shape and the present history of `tensor`, but not its memory."""
-
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor) -> Tensor:
-        return torch.empty((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape).data
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> Tensor:
-        return grads[0]
-
-
 class _Rebase(Function):
+    """Gives `tensor` the history that a `Handle` has kept."""
+
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, history: Tensor) -> Tensor:
         ctx.mark_dirty(tensor)

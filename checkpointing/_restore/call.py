@@ -33,10 +33,8 @@ class CallState:
         registry = self._registry = Registry(self._layers.add)
         self._writes = Writes(registry, keeps_all=False, on_access=on_access)
         self._lazy, self._met = InitialisationDraws(registry.generators), set[Any]()
-        self._context, self._has_device = (
-            contextvars.copy_context(),
-            accelerator_in_use() is not None,
-        )
+        self._context = contextvars.copy_context()
+        self._has_device = accelerator_in_use() is not None
         savers: list[Saver] = [ParametrizationSaver()]
         for item in preserve:
             savers += registry.preserve(item)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._storage import duplicate
 from .._tensors import SMALL, is_freed, may_repeat_elements
-from .._torch.objects import set_version, storage_address, version
+from .._torch.objects import grad_mark, set_version, storage_address, version
 from .savers import Saver
 
 
@@ -33,7 +33,7 @@ class TensorSaver(Saver):
         # Snapshots share this object until something changes, so a copy serves earlier ones too.
         self.baseline = self._last = _Value(version(tensor), tensor.data)
         self._place = _place(tensor)  # It is empty if the next snapshot has to be a new one.
-        self._grad = _grad_mark(tensor)
+        self._grad = grad_mark(tensor)
         self._is_changed = self._accumulates = self._expects_writes = self._is_finished = False
 
     @property
@@ -84,7 +84,7 @@ class TensorSaver(Saver):
 
     def check_gradient(self) -> None:
         if (tensor := self._readable()) is not None:
-            self._accumulates |= _grad_mark(tensor) != self._grad
+            self._accumulates |= grad_mark(tensor) != self._grad
 
     def finish(self) -> bool:
         self.settle()
@@ -164,8 +164,3 @@ def _same(one: Tensor, other: Tensor) -> bool:
     return torch.equal(one, other) or (
         one.nbytes > SMALL and bool(one.ne(other).eq(one.isnan() & other.isnan()).all())
     )
-
-
-def _grad_mark(tensor: Tensor) -> tuple[int, int] | None:
-    grad = tensor.grad if tensor.is_leaf else None
-    return None if grad is None else (id(grad), version(grad))

@@ -37,6 +37,12 @@ def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def grad_mark(tensor: Tensor) -> tuple[int, int] | None:
+    """A value that changes when a leaf's `.grad` is assigned or updated in place."""
+    grad = tensor.grad if tensor.is_leaf else None
+    return None if grad is None else (id(grad), version(grad))
+
+
 def set_version(tensor: Tensor, count: int) -> None:
     if not tensor.is_inference():
         torch._C._autograd._unsafe_set_version_counter((tensor,), (count,))

@@ -91,6 +91,12 @@ def assigned_outside(code: types.CodeType) -> str | None:
     return None
 
 
+@functools.lru_cache(1024)
+def assigned_variables(code: types.CodeType) -> frozenset[str]:
+    """The closure variables that this very function assigns to."""
+    return frozenset(name for opname, name, _ in _instructions(code) if opname == "STORE_DEREF")
+
+
 def line_with(name: str, codes: Iterable[types.CodeType]) -> str | None:
     """A line that assigns to that name, or else one that mentions it."""
     found = []

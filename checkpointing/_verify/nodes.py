@@ -4,7 +4,6 @@ A constant is a Python value, or a tensor that does not require grad. One that c
 is given as `UNKNOWN`, and a step's constants are compared only if both passes could read the same.
 """
 
-import dis
 import enum
 import functools
 import sys
@@ -27,6 +26,7 @@ from .._torch.graph import (
 )
 from .._torch.modes import without_function_modes
 from .._torch.objects import version
+from .._tree.code import assigned_variables
 
 UNKNOWN = ...
 _SIMPLE = (int, float, complex, str)
@@ -162,17 +162,12 @@ def _parts_of_function(function: Any) -> list[Any]:
     parts += (function.__kwdefaults__ or {}).values()
     # A variable is a constant once no other code can assign it, and if the function does not.
     for name, is_shared, cell in zip(code.co_freevars, are_shared(cells), cells):
-        if not is_shared and name not in _assigned_variables(code):
+        if not is_shared and name not in assigned_variables(code):
             try:
                 parts.append(cell.cell_contents)
             except ValueError:
                 continue
     return parts
-
-
-@functools.lru_cache(256)
-def _assigned_variables(code: types.CodeType) -> frozenset[str]:
-    return frozenset(i.argval for i in dis.get_instructions(code) if i.opname == "STORE_DEREF")
 
 
 def are_shared(items: list[Any]) -> list[bool]:

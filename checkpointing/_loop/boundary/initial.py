@@ -15,6 +15,7 @@ from torch.autograd import Function
 
 from ..._errors import CheckpointError
 from ..._torch.graph import Edge, Node, edge_of, edges_of, is_node_of
+from ..._torch.handles import Handle
 from ..._torch.hook_tables import unwatched_retain_grad
 from ..._torch.objects import base_of, is_view, set_version, tensor_hooks, version
 from ..._tree.traits import Traits, linked_tensors
@@ -45,7 +46,7 @@ class InitialCarry:
     ) -> None:
         self.tensors, self._checkpoints = tensors, checkpoints
         differentiable = {index: t for index, t in enumerate(tensors) if t.requires_grad}
-        self.handles = {index: _Handle.apply(tensor) for index, tensor in differentiable.items()}
+        self.handles = {index: Handle.apply(tensor) for index, tensor in differentiable.items()}
         self.origins = {i: (weakref.ref(t), edge_of(t)[0]) for i, t in differentiable.items()}
         self.direct = {
             i: t for i, t in enumerate(tensors) if not is_trial and _crosses_directly(t, named)
@@ -58,7 +59,7 @@ class InitialCarry:
         }
         # A handle on the history of each one's base, if it has a history.
         self._histories = {
-            index: _Handle.apply(base) if is_view(tensors[index]) else self.handles[index]
+            index: Handle.apply(base) if is_view(tensors[index]) else self.handles[index]
             for index in self._nodes
             if (base := base_of(tensors[index])).requires_grad
         }
@@ -204,22 +205,6 @@ class _Rewrite(Function):
         # Given None for a view, autograd would drop the gradient of the rest of its base too.
         old = torch.zeros_like(grads[0]) if ctx.is_view and grads[0] is not None else None
         return old, grads[0] if ctx.needs_input_grad[1] else None, None, None
-
-
-class _Handle(Function):
-    """Makes a tensor that has the shape and the present history of `tensor`, but not its memory."""
-
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor) -> Tensor:
-        ctx.set_materialize_grads(False)
-        if tensor.is_nested:  # Only a tensor like itself can have its ragged shape.
-            return tensor.detach()
-        scalar = torch.empty((), dtype=tensor.dtype, device=tensor.device)
-        return scalar.expand(tensor.shape).detach()
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> Tensor | None:
-        return grads[0]
 
 
 class InitialReach:

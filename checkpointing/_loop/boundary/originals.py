@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from ..._tensors import SMALL, is_freed, is_plain, nbytes
 from ..._torch.graph import Edge, edge_of
 from ..._torch.modes import without_modes
-from ..._torch.objects import version
+from ..._torch.objects import grad_mark, version
 from ..._tree import Nest
 from ..._tree.traits import traits_of
 from .containers import SharedContainers
@@ -67,7 +67,7 @@ class Originals:
         self._captured = captured
         for original in self._noted:
             tensor = original.get()
-            if tensor is None or (original.is_leaf and _grad_mark(tensor) != original.grad_mark):
+            if tensor is None or (original.is_leaf and grad_mark(tensor) != original.grad_mark):
                 original.tensor = None
         self.containers.finish()
 
@@ -103,7 +103,7 @@ class Originals:
         if grad is not None:
             grad = grad.detach().clone() if nbytes([grad]) <= SMALL else weakref.ref(grad)
         reference = weakref.ref(tensor) if self._is_from_outside(tensor) else None
-        mark = _grad_mark(tensor) if is_leaf else None
+        mark = grad_mark(tensor) if is_leaf else None
         self._noted.add(original := _Original(reference, version(tensor), is_leaf, grad, mark))
         return original
 
@@ -126,8 +126,3 @@ class Originals:
         with without_modes():
             is_alike = tensor.dtype == copy.dtype and tensor.device == copy.device
             return is_alike and not is_freed(tensor) and torch.equal(tensor, copy)
-
-
-def _grad_mark(leaf: Tensor) -> tuple[int, int] | None:
-    grad = leaf.grad if leaf.is_leaf else None
-    return None if grad is None else (id(grad), version(grad))
