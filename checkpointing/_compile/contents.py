@@ -150,7 +150,7 @@ def _hidden_contents(item: Any) -> list[Any]:
         return [item.gi_frame and item.gi_frame.f_lasti]
     if hasattr(kind, "__next__"):  # A native iterator keeps its position in fields of its own.
         native = next(base for base in kind.__mro__ if is_library(base.__module__))
-        return [raw_fields(item, native)]
+        return [raw_fields(item, native).raw]
     if kind is bytearray or hasattr(kind, "tobytes"):
         return [zlib.crc32(item if kind is bytearray else item.tobytes())]
     if kind.__module__.startswith(("random", "numpy.random")):

@@ -30,7 +30,7 @@ class CallState:
     ) -> None:
         """`values` are the arguments that are not tensors. See `Writes` for `on_access`."""
         self.contexts, self._layers = Contexts(), Layers()
-        registry = self._registry = Registry(self._layers.add)
+        registry = self._registry = Registry(self._layers.take)
         self._writes = Writes(registry, keeps_all=False, on_access=on_access)
         self._lazy, self._met = InitialisationDraws(registry.generators), set[Any]()
         self._context = contextvars.copy_context()
@@ -69,7 +69,7 @@ class CallState:
         if writes.finish():  # It comes last, since a small named tensor may lie on such a storage.
             self._savers[writes] = None
         leaves = {id(t): t for t in (*self._layers.weights, *registry.tensors.values())}.values()
-        self._trainable = [(weakref.ref(t), t.requires_grad) for t in leaves if t.is_leaf]
+        self._trainable = [(weakref.ref(t), t.requires_grad) for t in leaves if t is not None and t.is_leaf]
         return result
 
     @property
@@ -81,7 +81,7 @@ class CallState:
         return self._registry.changes_gradients
 
     def _meet(self, module: nn.Module) -> None:
-        if self._layers.add(module) or (reference := weakref.ref(module)) in self._met:
+        if self._layers.covers(module) or (reference := weakref.ref(module)) in self._met:
             return
         require_replayable(module)
         if not self._lazy.defer(module, self._meet):

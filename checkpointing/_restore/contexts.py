@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -26,8 +27,11 @@ class Contexts:
     def __init__(self) -> None:
         self._autocast = modes.autocast_state()
         self._flags, self._precisions = modes.kernel_flags(), precision.general_flags()
-        self._function_modes = _users_function_modes()
-        self._dispatch_modes = [mode for mode in modes.dispatch_modes() if _is_users(type(mode))]
+        self._function_modes: list[Any] = []
+        self._dispatch_modes: list[Any] = []
+        if modes.has_modes():
+            self._function_modes = _users_function_modes()
+            self._dispatch_modes = [m for m in modes.dispatch_modes() if _is_users(type(m))]
         hooks = modes.saved_tensor_hooks()
         self.saved_tensor_hooks = hooks if hooks and _is_users(hooks[0]) else None
         self._module_hooks = _global_hooks()
@@ -36,7 +40,8 @@ class Contexts:
 
     def finish(self) -> None:
         """On some GPUs, the process's first attention call reorders the kernels before choosing."""
-        self._flags = self._flags._replace(attention_order=modes.attention_order())
+        if (order := modes.attention_order()) != self._flags.attention_order:
+            self._flags = self._flags._replace(attention_order=order)
 
     @property
     def autocast_dtype(self) -> torch.dtype | None:
@@ -51,6 +56,8 @@ class Contexts:
 
     def collecting_hooks(self) -> list[Any]:
         """The global forward hooks that are gone by now, or that work with a backward hook."""
+        if not self._module_hooks:
+            return []
         pre_hooks, hooks, *backward = self._module_hooks[:4]
         if any(backward) or self._module_hooks != _global_hooks():
             return [*pre_hooks.values(), *hooks.values()]
@@ -58,7 +65,7 @@ class Contexts:
 
     def entered(self) -> contextlib.AbstractContextManager[None]:
         is_in_force = (
-            not (self._function_modes or self._dispatch_modes or modes.function_modes())
+            not (self._function_modes or self._dispatch_modes or modes.has_modes())
             and modes.saved_tensor_hooks() == self.saved_tensor_hooks
             and modes.autocast_state() == self._autocast
             and modes.kernel_flags() == self._flags
@@ -112,19 +119,20 @@ def _users_function_modes() -> list[Any]:
 
 
 def _global_hooks() -> list[dict[int, Any]]:
+    """A copy of each table without our own hook, or no table if all would be empty."""
     live = modes.global_hook_tables()
     if sum(map(len, live)) == (OWN_HOOK_KEY in live[0]):
-        return [{}] * len(live)
+        return []
     tables = list(map(dict, live))
     tables[0].pop(OWN_HOOK_KEY, None)
     return tables
 
 
 def _set_global_hooks(contents: list[dict[int, Any]]) -> None:
-    for table, hooks in zip(modes.global_hook_tables(), contents):
+    for table, hooks in itertools.zip_longest(modes.global_hook_tables(), contents):
         for key in table.keys() - {OWN_HOOK_KEY}:
             del table[key]
-        table.update(hooks)
+        table.update(hooks or {})
 
 
 class ContextSaver(Saver):

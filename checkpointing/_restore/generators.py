@@ -1,7 +1,6 @@
 """Saves and restores random generators, and tells cheaply whether one has been drawn from."""
 
 import contextlib
-import ctypes
 import functools
 import random
 import sys
@@ -17,9 +16,11 @@ from .._storage.streams import accelerator_in_use
 from .._torch.graph import backward_id
 from .._torch.objects import (
     after_initialisation,
+    bytes_of,
     global_numpy_generator,
     global_python_generator,
     is_uninitialised,
+    memory_at,
     raw_fields,
 )
 from .._torch.patches import watching_module_calls
@@ -75,8 +76,9 @@ def generator_saver(generator: Any) -> GeneratorSaver | None:
     if isinstance(generator, torch.Generator):
         return _torch_saver(generator.get_state, generator.set_state)
     if isinstance(generator, random.Random) and not isinstance(generator, random.SystemRandom):
+        fields = raw_fields(generator, _NATIVE_RANDOM)
         return GeneratorSaver(
-            lambda: (raw_fields(generator, _NATIVE_RANDOM), vars(generator)["gauss_next"]),
+            lambda: (fields.raw, vars(generator)["gauss_next"]),
             generator.getstate,
             generator.setstate,
             28_000,
@@ -97,12 +99,12 @@ def generator_saver(generator: Any) -> GeneratorSaver | None:
 
 def host_generators() -> list[GeneratorSaver]:
     """The global generators of Python and of NumPy."""
-    savers = [_global_saver(global_python_generator())]
+    savers = [_global_saver(global_python_generator()).renewed()]
     # Importing `numpy.random` seeds it, so a body must not be the first to do so.
     if (numpy := sys.modules.get("numpy")) is not None:
         bits = numpy.random.get_bit_generator()
-        savers.append(_global_saver(global_numpy_generator(numpy), bits))
-    return [saver.renewed() for saver in savers]
+        savers.append(_global_saver(global_numpy_generator(numpy), bits).renewed())
+    return savers
 
 
 @functools.lru_cache(4)
@@ -169,11 +171,7 @@ def sharing_the_generator_lock() -> Iterator[None]:
 
 
 def _torch_saver(get: Callable[[], Tensor], put: Callable[[Tensor], object]) -> GeneratorSaver:
-    def mark() -> bytes:
-        state = get()
-        return ctypes.string_at(state.untyped_storage().data_ptr(), state.numel())
-
-    return GeneratorSaver(mark, get, put, 2 * get().numel())
+    return GeneratorSaver(lambda: bytes_of(get()), get, put, 2 * get().numel())
 
 
 def _legacy_saver(generator: Any, bits: Any) -> GeneratorSaver:
@@ -182,15 +180,11 @@ def _legacy_saver(generator: Any, bits: Any) -> GeneratorSaver:
     The mark is its raw memory, which holds any spare normal sample, and that of its `bits`.
     """
     get = functools.partial(generator.get_state, legacy=False)
-    native = sys.modules["numpy.random"].RandomState
-
-    def mark() -> object:
-        if type(bits).__name__ != "MT19937":
-            return _frozen(get())
-        twister = ctypes.string_at(bits.ctypes.state_address, _MT19937_BYTES)
-        return twister, raw_fields(generator, native)
-
-    return GeneratorSaver(mark, get, generator.set_state, 6000)
+    if type(bits).__name__ != "MT19937":
+        return GeneratorSaver(lambda: _frozen(get()), get, generator.set_state, 6000)
+    twister = memory_at(bits.ctypes.state_address, _MT19937_BYTES)
+    twister.owner, fields = bits, raw_fields(generator, sys.modules["numpy.random"].RandomState)
+    return GeneratorSaver(lambda: (twister.raw, fields.raw), get, generator.set_state, 6000)
 
 
 def _frozen(state: Any) -> object:

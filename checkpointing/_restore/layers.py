@@ -1,65 +1,91 @@
-"""Saves PyTorch's own plain layers for one call, at a fraction of the cost of a `ModuleSaver`.
+"""Saves simple modules for one call, at a fraction of the cost of a `ModuleSaver`."""
 
-Their code assigns to nothing and reads only their own attributes, so there is nothing to scan.
-"""
-
+import functools
+import itertools
 import operator
+import sys
 from typing import Any
 
 from torch import nn
 
 from .._torch.modes import HOOK_TABLES
+from .._torch.objects import INNER_TABLES
 from .._tree import SCALARS
 from .._tree.objects import MODULE_PLUMBING
 
 _hook_tables = operator.itemgetter(*HOOK_TABLES)
-_CONSTANTS = SCALARS | {tuple, list}  # Such as a kernel's size.
+_inner_tables = operator.itemgetter(*INNER_TABLES)
 _WEIGHTS = frozenset({nn.Parameter, type(None)})
+_OF_A_LAYER = SCALARS.union([tuple, list], map(type, vars(nn.Module()).values()))
 
 Bindings = list[tuple[dict[Any, Any], dict[Any, Any]]]  # Each live table comes with a copy.
 
 
-def _is_plain_class(kind: type) -> bool:
-    keeps_state = issubclass(kind, (nn.RNNBase, nn.modules.lazy.LazyModuleMixin))
-    return kind.__module__.startswith("torch.nn.modules.") and not keeps_state
+@functools.cache
+def _own_layers() -> frozenset[type]:
+    """PyTorch's layers whose code assigns to nothing, and reads only their own attributes."""
+    files = [file for name, file in list(sys.modules.items()) if "torch.nn.modules." in name]
+    return frozenset(
+        kind
+        for file in files
+        for kind in vars(file).values()
+        if isinstance(kind, type)
+        and kind.__module__.startswith("torch.nn.modules.")
+        and not issubclass(kind, (nn.RNNBase, nn.modules.lazy.LazyModuleMixin))
+    )
 
 
 class Layers:
-    def __init__(self) -> None:
-        self.weights: list[nn.Parameter] = []
-        self._bindings: Bindings = []
-        self._hooks: list[dict[int, Any]] = []  # These tables were all empty.
-        self._ids: set[int] = set()
+    """Keeps a copy of the tables of each module that has no hook, no buffer and no other object."""
 
-    def add(self, module: nn.Module) -> bool:
-        """Returns False unless it is such a layer, with no hook, no buffer and no other object."""
+    def __init__(self) -> None:
+        self.weights: list[nn.Parameter | None] = []
+        self._tables: list[dict[Any, Any]] = []
+        self._copies: list[dict[Any, Any]] = []
+        self._hooks: list[dict[int, Any]] = []  # These tables were all empty.
+        self._taken: dict[int, bool] = {}  # The keys are the ids of the modules' attributes.
+
+    def covers(self, module: nn.Module) -> bool:
+        """Saves it if it is one of PyTorch's own simple layers, whose code needs no scan."""
+        return type(module) in _own_layers() and self.take(module)
+
+    def take(self, module: nn.Module) -> bool:
+        """Saves it if it is simple, and returns whether it is."""
         own = module.__dict__
-        if id(own) in self._ids:
-            return True
-        if not _is_plain_class(type(module)) or own["_buffers"] or any(hooks := _hook_tables(own)):
+        if (is_taken := self._taken.get(id(own))) is None:
+            is_taken = self._taken[id(own)] = self._take(own, type(module) in _own_layers())
+        return is_taken
+
+    def _take(self, own: dict[str, Any], is_layer: bool) -> bool:
+        if is_layer:
+            is_simple = _OF_A_LAYER.issuperset(map(type, own.values()))
+        else:  # A list of the user's may hold the graph of an earlier call, which would stay alive.
+            attributes = map(own.__getitem__, own.keys() - MODULE_PLUMBING)
+            is_simple = SCALARS.issuperset(map(type, attributes))
+        if not is_simple or own["_buffers"] or any(hooks := _hook_tables(own)):
             return False
-        parameters = own["_parameters"]
-        attributes = map(own.__getitem__, own.keys() - MODULE_PLUMBING)
-        if not _CONSTANTS.issuperset(map(type, attributes)):
+        if not _WEIGHTS.issuperset(map(type, weights := own["_parameters"].values())):
             return False
-        if parameters:
-            if not _WEIGHTS.issuperset(map(type, parameters.values())):
-                return False
-            self.weights += [weight for weight in parameters.values() if weight is not None]
-            self._bindings.append((parameters, parameters.copy()))
-        self._ids.add(id(own))
-        self._bindings.append((own, own.copy()))
+        self.weights += weights
+        self._tables += (tables := (own, *_inner_tables(own)))
+        self._copies += map(dict, tables)
         self._hooks += hooks
         return True
 
     def changed(self) -> Bindings:
         """The tables that differ from what they were, each with its contents from then."""
-        found = [
-            (table, then)
-            for table, then in self._bindings
-            if len(table) != len(then) or not all(map(operator.is_, table.values(), then.values()))
-        ]
+        if not any(self._hooks) and _are_same(self._tables, self._copies):
+            return []
+        pairs = zip(self._tables, self._copies)
+        found = [(table, then) for table, then in pairs if not _are_same([table], [then])]
         return found + [(table, {}) for table in filter(None, self._hooks)]
+
+
+def _are_same(tables: list[dict[Any, Any]], copies: list[dict[Any, Any]]) -> bool:
+    if list(map(len, tables)) != list(map(len, copies)):
+        return False
+    chain = itertools.chain.from_iterable
+    return all(map(operator.is_, chain(map(dict.values, tables)), chain(map(dict.values, copies))))
 
 
 def refill(bindings: Bindings) -> None:

@@ -45,7 +45,7 @@ class ModuleSaver(Saver):
         self.module = weakref.ref(module)
         self._nbytes = 0
         own, (parameters, buffers, _) = vars(module), module_tables(module)
-        scalars = {name: value for name, value in own.items() if type(value) in SCALARS}
+        scalars = {n: own[n] for n in own.keys() - MODULE_PLUMBING if type(own[n]) in SCALARS}
         scalars["training"] = module.training
         hooks = [
             {k: v for k, v in table.items() if k < first_hook_id} for table in _hooks(module) or ()
@@ -168,7 +168,7 @@ class ModuleSaver(Saver):
     def load(self, saved: _Bindings) -> None:
         if (module := self.module()) is None:
             return
-        own, (parameters, buffers, _) = vars(module), module_tables(module)
+        own, (parameters, buffers, children) = vars(module), module_tables(module)
         for name in self._added:
             if name not in saved.names:
                 own.pop(name, None)
@@ -180,6 +180,8 @@ class ModuleSaver(Saver):
                 continue
             for name, held in bindings.items():
                 if (value := value_held(held)) is UNBOUND or table.get(name, UNBOUND) is value:
+                    continue
+                if name in children:  # A step has made this layer, and a replay must use that one.
                     continue
                 if _is_scripted(module) and (table is not own or name == "training"):
                     setattr(module, name, value)

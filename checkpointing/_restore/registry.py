@@ -23,8 +23,6 @@ from .packages import package_savers
 from .savers import ContentsSaver, Saver, StateDictSaver
 from .tensors import TensorSaver
 
-_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
-
 
 class Registry:
     """The savers of one loop, each made when its object is first met.
@@ -33,7 +31,7 @@ class Registry:
     """
 
     def __init__(self, takes: Callable[[nn.Module], bool] = lambda _: False) -> None:
-        """`takes` is offered the containers of modules, and returns True if it saves one itself."""
+        """`takes` is offered each module, and returns True if it saves that one itself."""
         self.generators: list[GeneratorSaver] = default_generators()
         self._takes = takes
         self.tensors: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
@@ -60,9 +58,9 @@ class Registry:
             if isinstance(item, Tensor):
                 savers += self._tensor(item)
             elif isinstance(item, nn.Module):
-                if type(item) in _CONTAINERS and self._takes(item):
-                    continue
-                savers += self._module(item, None if found.everything else found.names)
+                if not self._takes(item):
+                    savers += self._module(item, None if found.everything else found.names)
+                savers += self._weights_of(item)
             elif is_stateful(item):
                 savers += self._other(item, insist=False)
         # NumPy writes without an operator, so a tensor on a named array's memory is copied now.
@@ -79,7 +77,7 @@ class Registry:
             savers += [saver.keep_copy() for saver in self._tensor(item)]
         elif isinstance(item, nn.Module):
             for module in item.modules():
-                savers += self._module(module, None)
+                savers += self._module(module, None) + self._weights_of(module)
                 if type(module).get_extra_state is not nn.Module.get_extra_state:
                     savers.append(StateDictSaver(_ExtraState(module)))
             for tensor in (*item.parameters(), *item.buffers()):
@@ -156,9 +154,14 @@ class Registry:
         if (saver := self._known(module)) is None:
             self._hold_weakly(module, saver := ModuleSaver(module, self._first_hook_id))
         saver.follow(names)
+        return [saver]
+
+    def _weights_of(self, module: nn.Module) -> list[Saver]:
         parameters, buffers, _ = module_tables(module)
+        if not (parameters or buffers) or is_uninitialised(module):
+            return []
         tensors = (*parameters.values(), *buffers.values())
-        return [saver, *(of_tensor for tensor in tensors for of_tensor in self._tensor(tensor))]
+        return [saver for tensor in tensors for saver in self._tensor(tensor)]
 
     def _tensor(self, tensor: Tensor | None) -> list[TensorSaver]:
         """The saver of `tensor`, if it is of a kind that can have one."""

@@ -3,7 +3,6 @@
 Each passes other threads' calls on unchanged.
 """
 
-import contextlib
 import functools
 import sys
 import types
@@ -15,10 +14,10 @@ import torch
 from torch import Tensor, nn
 
 from .dispatch import hidden_from_dynamo
-from .patching import Patch, override, replace
+from .patching import Patch, Undo, override, replace
 
 
-def _install_hook_allowance(undo: contextlib.ExitStack) -> None:
+def _install_hook_allowance(undo: Undo) -> None:
     owner, name = torch._C._autograd, "_saved_tensors_hooks_disable"
     disable = getattr(owner, name)
 
@@ -59,7 +58,7 @@ def intercepted_builtin(frame: types.FrameType) -> Any:
 def _intercepting(module: str, kind: str, name: str) -> Patch:
     """A listener is called in place of that method, with the method as its first argument."""
 
-    def install(undo: contextlib.ExitStack) -> None:
+    def install(undo: Undo) -> None:
         owner = getattr(sys.modules[module], kind)
         original = getattr(owner, name)
         if name in vars(owner):
@@ -85,7 +84,7 @@ interpreted_triton_launches = _intercepting(
 )
 
 
-def _install_assignments(undo: contextlib.ExitStack) -> None:
+def _install_assignments(undo: Undo) -> None:
     native = vars(torch._C.TensorBase)["data"]
     assign = _intercepted(parameter_assignments, native.__set__)
     override(undo, nn.Parameter, "data", property(native.__get__, assign))
@@ -122,7 +121,7 @@ def _original_of(saved: Any, function: type) -> Callable[[Tensor], Tensor]:
     return original
 
 
-def _install_originals(undo: contextlib.ExitStack) -> None:
+def _install_originals(undo: Undo) -> None:
     native = vars(torch._C._FunctionBase)["saved_tensors"]
 
     def saved_tensors(ctx: Any) -> tuple[Tensor, ...]:

@@ -26,14 +26,15 @@ HOOK_TABLES = (
     *(f"_{name}" for name in _HOOK_OPTIONS),
     "_forward_pre_hooks_with_kwargs",
 )
+_call = operator.methodcaller("__call__")
 _global_tables = operator.attrgetter(
     *(f"_global_{name}" for name in (*_FORWARD_HOOKS, *_BACKWARD_HOOKS, *_HOOK_OPTIONS))
 )
 
 
-def global_hook_tables() -> list[dict[int, Any]]:
+def global_hook_tables() -> tuple[dict[int, Any], ...]:
     """The live tables of the hooks that are called for every module."""
-    return list(_global_tables(nn.modules.module))
+    return _global_tables(nn.modules.module)
 
 
 class KernelFlags(NamedTuple):
@@ -91,8 +92,13 @@ def _flags() -> list[tuple[Callable[[], Any], Callable[[Any], object]]]:
     return [*flags, deterministic, (torch.get_default_dtype, torch.set_default_dtype)]
 
 
+@functools.cache
+def _flag_getters() -> list[Callable[[], Any]]:
+    return [get for get, _ in _flags()]
+
+
 def kernel_flags() -> KernelFlags:
-    return KernelFlags._make([get() for get, _ in _flags()])
+    return KernelFlags._make(map(_call, _flag_getters()))
 
 
 def attention_order() -> list[int]:
@@ -119,6 +125,11 @@ def set_kernel_flags(values: KernelFlags) -> None:
 def function_modes() -> list[Any]:
     """This thread's stack of function modes. The default device is one of them."""
     return torch.overrides._get_current_function_mode_stack()
+
+
+def has_modes() -> bool:
+    """Whether this thread has a function mode or a dispatch mode."""
+    return bool(torch._C._len_torch_function_stack() or torch._C._len_torch_dispatch_stack())
 
 
 def is_device_mode(mode: Any) -> bool:
@@ -199,13 +210,17 @@ def as_at_the_top_level() -> Iterator[None]:
 
 
 def autocast_state() -> AutocastState:
-    accelerator = torch.accelerator.current_accelerator()
     cached = torch.is_autocast_cache_enabled()
     return [
         (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind), cached)
-        for kind in (["cpu"] if accelerator is None else ["cpu", accelerator.type])
-        if torch.amp.is_autocast_available(kind)
+        for kind in _autocast_devices(torch.accelerator.current_accelerator())
     ]
+
+
+@functools.cache
+def _autocast_devices(accelerator: torch.device | None) -> list[str]:
+    kinds = ["cpu"] if accelerator is None else ["cpu", accelerator.type]
+    return list(filter(torch.amp.is_autocast_available, kinds))
 
 
 def autocast_state_without_a_mode(op: Any) -> AutocastState:
@@ -238,7 +253,7 @@ def mode_switches() -> tuple[Any, Any, Any]:
 
 
 def without_function_modes() -> contextlib.AbstractContextManager[None]:
-    return mode_switches()[0]()
+    return torch._C.DisableTorchFunction()  # type: ignore[attr-defined]
 
 
 @functools.cache

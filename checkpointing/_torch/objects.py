@@ -12,12 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .functorch import has_dual_level, is_wrapped, layers
+from .functorch import has_dual_level, layers
 
 # A distribution and a TensorDict keep the leading dimensions of their tensors under these names.
 BATCH_SHAPE_ATTRIBUTES = ("_batch_shape", "_batch_size")
 _COMPILED = frozenset({"dynamo_ctx", "_compiled_call_impl"})
-_inner_tables = operator.itemgetter("_parameters", "_buffers", "_modules")
+INNER_TABLES = "_parameters", "_buffers", "_modules"
+_inner_tables = operator.itemgetter(*INNER_TABLES)
 
 
 def tensor_hooks(tensor: Tensor) -> dict[int, Callable[..., Any]]:
@@ -32,8 +33,8 @@ def accumulation_hooks(leaf: Tensor) -> dict[int, Callable[..., Any]]:
 
 def version(tensor: Tensor) -> int:
     """How often `tensor` has been updated in place. Inference tensors keep no count."""
-    if is_wrapped(tensor):  # A wrapper of `torch.func` misses some updates, or all of them.
-        tensor = layers(tensor)[-1]
+    if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = layers(tensor)[-1]  # A wrapper of `torch.func` misses some updates, or all.
     return 0 if tensor.is_inference() else tensor._version
 
 
@@ -248,10 +249,20 @@ def is_transformed() -> bool:
     return is_under_torch_func() or has_dual_level()
 
 
-def raw_fields(item: object, native: type) -> bytes:
-    """The memory of those fields of `item` that its base class `native`, written in C, defines."""
+def raw_fields(item: object, native: type) -> Any:
+    """A live view of those fields of `item` that its base class `native`, written in C, defines."""
     header = object.__basicsize__
-    return ctypes.string_at(id(item) + header, native.__basicsize__ - header)
+    return memory_at(id(item) + header, native.__basicsize__ - header)
+
+
+def memory_at(address: int, size: int) -> Any:
+    """A view whose attribute `raw` gives those bytes. It does not keep their owner alive."""
+    return (ctypes.c_char * size).from_address(address)
+
+
+def bytes_of(tensor: Tensor) -> bytes:
+    """The memory of a contiguous CPU tensor. No patch of `data_ptr` sees this."""
+    return memory_at(torch._C.TensorBase.data_ptr(tensor), tensor.nbytes).raw
 
 
 def global_numpy_generator(numpy: Any) -> Any:

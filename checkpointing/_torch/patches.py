@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .patching import Patch, replace
+from .patching import Patch, Undo, replace
 
 # Dynamo guards on the keys of the global hooks, so a new key for each loop would recompile.
 OWN_HOOK_KEY = -1
@@ -29,14 +29,19 @@ def _before_module_call(module: nn.Module, _: Any) -> None:
             callback(module)
 
 
-def _install_module_hook(undo: contextlib.ExitStack) -> None:
+def _install_module_hook(undo: Undo) -> None:
     hooks = nn.modules.module._global_forward_pre_hooks
     hooks[OWN_HOOK_KEY] = _before_module_call
     undo.callback(hooks.pop, OWN_HOOK_KEY, None)
     # `catch_warnings` is unsafe across threads, and makes warnings that were shown show again.
     filters: Any = warnings.filters
     filters.insert(0, _QUIET)
-    undo.callback(lambda: _QUIET in filters and filters.remove(_QUIET))
+    undo.callback(_remove_filter, filters)
+
+
+def _remove_filter(filters: Any) -> None:
+    if _QUIET in filters:
+        filters.remove(_QUIET)
 
 
 module_calls = Patch(_install_module_hook)
@@ -55,7 +60,9 @@ def _rewritten(args: tuple[Any, ...]) -> tuple[Any, ...]:
     return callbacks[-1](args)
 
 
-def _install_apply(undo: contextlib.ExitStack) -> None:
+@functools.cache
+def _watched_apply() -> tuple[type, str, Any, Any]:
+    """The class to patch, the attribute's name, its native value and the replacement."""
     from .dispatch import hidden_from_dynamo
 
     native = vars(torch._C._FunctionBase)["apply"]
@@ -69,21 +76,21 @@ def _install_apply(undo: contextlib.ExitStack) -> None:
         callbacks = function_calls.thread.callbacks
         return callbacks[-1](run, cls, args) if callbacks else run()
 
-    replace(undo, owner, "apply", native, classmethod(apply))
+    return owner, "apply", native, classmethod(apply)
 
 
 # A listener is given what makes the call of a custom Function, its class and its arguments.
-function_calls = Patch(_install_apply)
+function_calls = Patch(lambda undo: replace(undo, *_watched_apply()))
 
 
-def _install_argument_rewriting(undo: contextlib.ExitStack) -> None:
+def _install_argument_rewriting(undo: Undo) -> None:
     from torch._functorch import eager_transforms, vmap
 
     def rewriting(wrap: Callable[..., Any]) -> Callable[..., Any]:
         return lambda *args: wrap(*_rewritten(args))
 
-    undo.callback(function_calls.release, undo)
-    function_calls.acquire(undo)
+    undo.callback(function_calls.release, _function_arguments)
+    function_calls.acquire(_function_arguments)
     for module, name in ((vmap, "_add_batch_dim"), (eager_transforms, "_wrap_for_grad")):
         replace(undo, module, name, getattr(module, name), rewriting(getattr(module, name)))
 
@@ -111,17 +118,17 @@ _of_every_thread: set[GradientWatcher] = set()
 def _run_watched_backward(*args: Any, **kwargs: Any) -> Any:
     if len(args) >= 5:
         roots, cotangents, _, create_graph, targets = args[:5]
-        for callback in (*_of_every_thread, *_gradients.thread.callbacks):
+        for callback in (*_of_every_thread, *gradient_calls.thread.callbacks):
             callback(roots, cotangents, targets, create_graph)
     return torch.autograd.graph._engine_run_backward(*args, **kwargs)
 
 
-def _install_gradient_watch(undo: contextlib.ExitStack) -> None:
+def _install_gradient_watch(undo: Undo) -> None:
     name = "_engine_run_backward"
     replace(undo, torch.autograd, name, getattr(torch.autograd, name), _run_watched_backward)
 
 
-_gradients = Patch(_install_gradient_watch)
+gradient_calls = Patch(_install_gradient_watch)
 
 
 def watching_gradients(callback: GradientWatcher) -> contextlib.AbstractContextManager[None]:
@@ -130,7 +137,7 @@ def watching_gradients(callback: GradientWatcher) -> contextlib.AbstractContextM
     It is given their roots, cotangents, targets and `create_graph`. A function mode would see the
     same calls, but it would slow every operation.
     """
-    return _gradients.listening(callback)
+    return gradient_calls.listening(callback)
 
 
 class _Watch:
@@ -140,9 +147,9 @@ class _Watch:
 def watching_every_gradient(callback: GradientWatcher) -> object:
     """Like `watching_gradients`, for all threads, and at least as long as the result lives."""
     watch, user = _Watch(), object()
-    weakref.finalize(watch, _gradients.release, user).atexit = False
+    weakref.finalize(watch, gradient_calls.release, user).atexit = False
     _of_every_thread.add(callback)
-    _gradients.acquire(user)
+    gradient_calls.acquire(user)
     return watch
 
 
@@ -157,7 +164,7 @@ def _call_math(function: Callable[..., Any], *args: Any) -> Any:
     return callbacks[-1](function, args) if callbacks else function(*args)
 
 
-def _install_math(undo: contextlib.ExitStack) -> None:
+def _install_math(undo: Undo) -> None:
     for name in _MATH:
         function = getattr(math, name)
         replace(undo, math, name, function, functools.partial(_call_math, function))

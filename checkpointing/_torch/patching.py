@@ -10,18 +10,25 @@ class _Listeners(threading.local):
     callbacks: tuple[Callable[..., Any], ...] = ()
 
 
+class Undo(list[tuple[Callable[..., Any], tuple[Any, ...]]]):
+    """The calls that remove a patch. Each region makes several, so an `ExitStack` is too slow."""
+
+    __hash__ = object.__hash__  # type: ignore[assignment]
+
+    def callback(self, function: Callable[..., Any], *args: Any) -> None:
+        self.append((function, args))
+
+
 class Patch:
     """A change to PyTorch that stays installed while any thread listens to it.
 
     `install` makes the change, and puts what undoes it on the stack that it is given.
     """
 
-    def __init__(
-        self, install: Callable[[contextlib.ExitStack], None], module: str = "torch"
-    ) -> None:
+    def __init__(self, install: Callable[[Undo], None], module: str = "torch") -> None:
         self.thread = _Listeners()
         self.module = module  # It can be installed once the program has imported this.
-        self._install, self._undo = install, contextlib.ExitStack()
+        self._install, self._undo = install, Undo()
         # The lock is reentrant, because the cycle collector can release a user while it is held.
         self._lock = threading.RLock()
         self._users: set[object] = set()
@@ -36,8 +43,9 @@ class Patch:
     def release(self, user: object) -> None:
         with self._lock:
             self._users.discard(user)
-            if not self._users:
-                self._undo.close()
+            while self._undo and not self._users:
+                function, args = self._undo.pop()
+                function(*args)
 
     def listen(self, callback: Callable[..., Any]) -> None:
         self.acquire(callback)
@@ -76,17 +84,17 @@ class Patch:
 Listener = tuple[Patch, Callable[..., Any]]
 
 
-def replace(undo: contextlib.ExitStack, owner: Any, name: str, old: Any, new: Any) -> None:
-    undo.callback(setattr, owner, name, old)
+def replace(undo: Undo, owner: Any, name: str, old: Any, new: Any) -> None:
+    undo.append((setattr, (owner, name, old)))
     setattr(owner, name, new)
 
 
-def override(undo: contextlib.ExitStack, owner: type, name: str, new: Any) -> None:
+def override(undo: Undo, owner: type, name: str, new: Any) -> None:
     """Hides an attribute that `owner` inherits."""
-
-    def remove() -> None:
-        if vars(owner).get(name) is new:
-            delattr(owner, name)
-
-    undo.callback(remove)
+    undo.append((_remove, (owner, name, new)))
     setattr(owner, name, new)
+
+
+def _remove(owner: type, name: str, new: Any) -> None:
+    if owner.__dict__.get(name) is new:
+        delattr(owner, name)

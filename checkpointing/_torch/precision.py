@@ -25,7 +25,7 @@ def general_flags(*, insist: bool = False) -> GeneralFlags:
     """With `insist` it reads the legacy flags in any case, by changing the kernels' own."""
     matmul = _read(_native._get_float32_matmul_precision)
     cudnn = _read(_native._get_cudnn_allow_tf32)
-    backends = [_native._get_fp32_precision_getter(name, "all") for name in _BACKENDS]
+    backends = list(map(_native._get_fp32_precision_getter, _BACKENDS, ["all"] * len(_BACKENDS)))
     if insist and None in (matmul, cudnn):
         for kernel in ("cuda", "matmul"), ("mkldnn", "matmul"), ("cuda", "conv"), ("cuda", "rnn"):
             _native._set_fp32_precision_setter(*kernel, "ieee")

@@ -13,7 +13,7 @@ from .functorch import outside_transforms
 from .graph import Node
 from .modes import Hooks
 from .objects import is_under_torch_func
-from .patching import Patch
+from .patching import Patch, Undo
 
 T = TypeVar("T")
 
@@ -21,7 +21,7 @@ _native: Any = torch._C
 _LEGACY_VMAP = _native.DispatchKeySet(_native._dispatch_key_parse("VmapMode"))
 
 
-def _install_first_match(undo: contextlib.ExitStack) -> None:
+def _install_first_match(undo: Undo) -> None:
     undo.callback(_native._dynamo.eval_frame._set_lru_cache, True)
     _native._dynamo.eval_frame._set_lru_cache(False)
 

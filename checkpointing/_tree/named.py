@@ -17,7 +17,7 @@ from .._torch.objects import (
     module_tables,
 )
 from .code import defining_classes, mentions_of
-from .objects import WIDEST_CONTAINER, is_library, is_wider, parts, reachable
+from .objects import SKIPPED, WIDEST_CONTAINER, is_library, is_wider, parts
 
 # What lies beyond this limit is not restored. If a replay depends on it, verification refuses.
 _MOST_OBJECTS = 1000
@@ -52,9 +52,21 @@ class NamedObjects:
         self._skipped: list[nn.Module] = []  # Elements that have no attribute of a known name.
         self._read_names = 0  # How many names there were when the owners were last opened.
         self._opened = self._checked = 0  # How many owners and elements there were then.
-        roots = [*roots, *([] if called is None else _code_of_call(called))]
-        walk = reachable(roots, open_up=self._open, more=self._newly_named)
-        self.items = [found.item for found in itertools.islice(walk, limit)]
+        self.items = self._walk([*roots, *([] if called is None else _code_of_call(called))], limit)
+
+    def _walk(self, pending: list[Any], limit: int) -> list[Any]:
+        met: dict[int, Any] = {}
+        count = -1
+        while len(met) > count:
+            count = len(met)
+            for item in pending:
+                if type(item) not in SKIPPED and id(item) not in met:
+                    met[id(item)] = item
+                    if len(met) == limit:
+                        return list(met.values())
+                    pending += self._open(item)
+            pending = self._newly_named() if len(met) > count else []
+        return list(met.values())
 
     def _newly_named(self) -> list[Any]:
         """Names accumulate, so objects are opened by name once all code in sight has been read."""
@@ -62,8 +74,8 @@ class NamedObjects:
             self._read_names, self._opened, self._checked = count, 0, 0
         owners, self._opened = self._owners[self._opened :], len(self._owners)
         skipped, self._checked = self._skipped[self._checked :], len(self._skipped)
-        named = [part for owner in owners for part in self._named_parts(owner)]
-        return named + self._with_named_attributes(skipped)
+        named = itertools.chain.from_iterable(map(self._named_parts, owners))
+        return [*named, *self._with_named_attributes(skipped)]
 
     def _open(self, item: Any) -> Sequence[Any]:
         kind = type(item)
@@ -104,7 +116,7 @@ class NamedObjects:
             return [original]
         code, namespace = function.__code__, function.__globals__
         module, cells = namespace.get("__name__"), function.__closure__ or ()
-        found = [function.__defaults__, function.__kwdefaults__, *vars(function).values()]
+        found = [function.__defaults__, function.__kwdefaults__, *function.__dict__.values()]
         found += gc.get_referents(*cells)
         is_users = not is_library(module)
         if is_users or code.co_varnames[:1] == ("self",):
@@ -126,7 +138,9 @@ class NamedObjects:
         elif self.everything and not isinstance(owner, types.ModuleType):
             found = parts(owner)
         else:
-            found = [table[name] for table in _tables(owner) for name in table.keys() & names]
+            found = []
+            for table in filter(None, _tables(owner)):
+                found += map(table.__getitem__, table.keys() & names)
         for namespace, implicit in defining_classes(owner if is_class else type(owner)):
             for name in (*(namespace.keys() & names), *(_OF_A_CLASS if is_class else implicit)):
                 if (member := namespace.get(name)) is not None:

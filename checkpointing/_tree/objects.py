@@ -107,29 +107,23 @@ def reachable(
     roots: Iterable[Any],
     widest: int | None = None,
     open_up: Callable[[Any], Iterable[Any]] = parts,
-    more: Callable[[], Iterable[Any]] = tuple,
 ) -> Iterator[Found]:
     """Yields `roots` and all that they lead to, nearest first.
 
-    A container of more than `widest` elements is yielded but not opened. Whenever the walk has run
-    out, it asks `more` for further roots, and it ends if none of those is new.
+    A container of more than `widest` elements is yielded but not opened.
     """
     queue: collections.deque[tuple[Found | None, Iterable[Any]]] = collections.deque()
     queue.append((None, roots))
     seen: dict[int, Any] = {}  # This holds each object, so that its id is not reused.
     while queue:
-        count = len(seen)
-        while queue:
-            parent, items = queue.popleft()
-            for item in items:
-                if type(item) in SKIPPED or id(item) in seen:
-                    continue
-                seen[id(item)] = item
-                yield (found := Found(item, parent))
-                if not (widest and is_wider(item, widest)) and (inside := open_up(item)):
-                    queue.append((found, inside))
-        if len(seen) > count:
-            queue.append((None, more()))
+        parent, items = queue.popleft()
+        for item in items:
+            if type(item) in SKIPPED or id(item) in seen:
+                continue
+            seen[id(item)] = item
+            yield (found := Found(item, parent))
+            if not (widest and is_wider(item, widest)) and (inside := open_up(item)):
+                queue.append((found, inside))
 
 
 def nearest(roots: Iterable[Any]) -> Iterator[Found]:

@@ -200,11 +200,11 @@ def test_is_transformed():
 
 def test_raw_fields_follow_the_generator():
     generator = global_python_generator()
-    state, raw = random.getstate(), raw_fields(generator, random.Random.__mro__[1])
+    state, raw = random.getstate(), raw_fields(generator, random.Random.__mro__[1]).raw
     random.random()
-    assert raw_fields(generator, random.Random.__mro__[1]) != raw
+    assert raw_fields(generator, random.Random.__mro__[1]).raw != raw
     random.setstate(state)
-    assert raw_fields(generator, random.Random.__mro__[1]) == raw
+    assert raw_fields(generator, random.Random.__mro__[1]).raw == raw
 
 
 def test_function_arguments_are_rewritten_only_meanwhile():
