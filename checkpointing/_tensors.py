@@ -33,7 +33,7 @@ def is_plain(tensor: Any) -> bool:
 
 def is_weight(tensor: Tensor) -> bool:
     base = base_of(tensor)
-    return isinstance(base, nn.Parameter) or (base.requires_grad and base.is_leaf)
+    return (base.requires_grad and base.is_leaf) or isinstance(base, nn.Parameter)
 
 
 def storage_behind(tensor: Tensor) -> torch.UntypedStorage | None:

@@ -21,14 +21,16 @@ from .._torch.foreign_patches import returning_saved_originals
 from .._torch.graph import Ownership
 from .._torch.objects import base_of, storage_address
 from .._torch.patches import function_calls
+from .._torch.patching import listen, stop_listening
 from .._torch.rerunning import call_as_a_forward_pass, call_saving_alike, running_node
 from .._tree import tensors_in
+from .._verify.compare import _is_identical as is_identical
 from . import attributes, verification
 from .accesses import Accesses
 from .arguments import Argument, Inputs
 from .backward import Backward, running_backward
 from .loops import note_loop_in
-from .recording import Recording
+from .recording import Recording, Refill, Run
 from .saved import Saved
 from .side_effects import sparing_the_callers_graph
 
@@ -48,6 +50,7 @@ class Region:
         self._fn, self._settings = fn, settings
         self._lock = threading.RLock()  # Backward has a thread for each device.
         self._dropped: dict[int, weakref.ref[Saved]] = {}  # The keys are their positions.
+        self._may_call_functions = True
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._inputs = Inputs(args, kwargs)
@@ -56,10 +59,12 @@ class Region:
             self._fn, self._inputs.values, self._settings.preserve, accesses.note
         )
         arguments, ownership = self._inputs.take_arguments(), Ownership.from_now()
-        result, recording = self._state.run(lambda: self._call(args, kwargs, self.unpack))
+        recording = Recording(self._state.contexts.saved_tensor_hooks)
+        result = self._state.run(lambda: self._call(args, kwargs, recording, self.unpack))
         accesses.finish(
             [one.original for one in arguments], changes_gradients=self._state.changes_gradients
         )
+        self._may_call_functions = bool(recording.functions) or recording.has_loop
         if recording.has_loop:
             note_loop_in(self._fn)
         with modes.without_function_modes():
@@ -69,17 +74,17 @@ class Region:
             self._drop(recording, alive, ownership, accesses.outside - given, results)
         return result
 
-    def _call(
-        self, args: Any, kwargs: Any, unpack: Callable[[Saved], Tensor]
-    ) -> tuple[Any, Recording]:
-        recording = Recording(self._state.contexts.saved_tensor_hooks, self._dropped)
+    def _call(self, args: Any, kwargs: Any, run: Run, unpack: Callable[[Any], Tensor]) -> Any:
+        hooks = run.pack, unpack
+        if not self._may_call_functions:  # Compiled code saves its tensors through a Function too.
+            return call_saving_alike(hooks, self._fn, args, kwargs, may_be_compiled=False)
         outer = next(reversed(function_calls.thread.callbacks), None)
-        listener = functools.partial(recording.call_function, outer)
+        listeners = [(function_calls, functools.partial(run.call_function, outer))]
         try:
-            function_calls.listen(listener)
-            return call_saving_alike((recording.pack, unpack), self._fn, args, kwargs), recording
+            listen(listeners)
+            return call_saving_alike(hooks, self._fn, args, kwargs, may_be_compiled=True)
         finally:
-            function_calls.stop_listening(listener)
+            stop_listening(listeners)
 
     def _keep(self, arguments: list[Argument], saved: list[Any], results: list[Tensor]) -> None:
         """Autograd forbids an update of a tensor that it has saved, so that one needs no copy."""
@@ -177,7 +182,9 @@ class Region:
 
     def _verify(self, saved: Saved, backward: Backward) -> None:
         now, saved.replayed_sketch = saved.replayed_sketch, None
-        if now is not None and not verification.may_be_uninitialised(saved, running_node()):
+        if now is None or all(map(is_identical, saved.sketch, now)):
+            return
+        if not verification.may_be_uninitialised(saved, running_node()):
             backward.comparison.rounding = self._rounding
             dtype = saved.metadata[1]
             verification.compare(backward.comparison, saved.sketch, now, dtype, "saved tensor")
@@ -186,35 +193,37 @@ class Region:
         for argument in self._arguments:
             argument.check_unchanged()
         self._accesses.check_weights()
-        with suspended(), sparing_the_callers_graph(self._accesses):
-            args, kwargs = self._inputs.build([argument.get() for argument in self._arguments])
+        refill = Refill(self._state.contexts.saved_tensor_hooks, self._dropped)
+
+        def call() -> None:
             # The function may keep a tensor of the replay, whose graph must not keep this region.
-            call = functools.partial(self._call, args, kwargs, Saved.held)
+            result = self._call(args, kwargs, refill, _as_it_is)
+            with modes.without_function_modes():
+                self._take(refill, result, backward)
+
+        with suspended(), sparing_the_callers_graph(self._accesses), scope.entered(_REPLAYING):
+            args, kwargs = self._inputs.build([argument.get() for argument in self._arguments])
             try:
-                with scope.entered(_REPLAYING):
-                    self._state.replay(lambda: self._refill(*call(), backward))
+                self._state.replay(call)
             except Exception as error:
                 if not isinstance(error, CheckpointError):
                     add_note(error, _ONLY_IN_A_REPLAY)
                 raise
+            finally:
+                refill.end()
 
-    def _refill(self, result: Any, recording: Recording, backward: Backward) -> None:
-        with modes.without_function_modes():
-            self._take(recording, _differentiable(result), backward)
-
-    def _take(self, recording: Recording, results: list[Tensor], backward: Backward) -> None:
-        if len(recording.saved) != self._count:
+    def _take(self, refill: Refill, result: Any, backward: Backward) -> None:
+        if refill.count != self._count:
             raise verification.mismatch("autograd graph")
         pairs: list[tuple[Saved, Tensor]] = []
         for position, reference in self._dropped.items():
             if (saved := reference()) is not None:
-                tensor = recording.held.pop(position).tensor
-                if tensor is None or (tensor.shape, tensor.dtype, tensor.device) != saved.metadata:
+                tensor = refill.held[position]
+                if (tensor.shape, tensor.dtype, tensor.device) != saved.metadata:
                     raise verification.mismatch("autograd graph")
-                pairs.append((saved, tensor.detach()))
-        recording.end()
+                pairs.append((saved, tensor))
         if self._settings.verify:
-            results = results if self._results else []
+            results = _differentiable(result) if self._results else []
             if [t.shape for t in results] != [shape for shape, _ in self._results]:
                 raise verification.mismatch("autograd graph")
             compared = [pair for pair in pairs if pair[0].sketch is not None]
@@ -240,6 +249,10 @@ def _is_made_inside(
         return False
     is_new = is_plain(tensor) and storage_address(tensor) not in outside
     return is_new or ownership.owns(base.grad_fn)
+
+
+def _as_it_is(tensor: Tensor) -> Tensor:
+    return tensor
 
 
 def _differentiable(result: Any) -> list[Tensor]:

@@ -12,6 +12,7 @@ from .._torch.node_names import is_compiled, name_of
 from .._torch.rerunning import saved_workspaces
 from .._verify.compare import Comparison
 from .._verify.readback import Sketch
+from .._verify.sketch import _sketch_on_host as sketch_on_host
 from .._verify.sketch import sketch_each
 from .saved import Saved
 
@@ -31,7 +32,7 @@ def mismatch(what: str) -> CheckpointError:
 def sketches_of(tensors: Sequence[Tensor]) -> list[list[Sketch]]:
     """For each tensor, a sketch of each of its parts."""
     if all(tensor.is_cpu and is_plain(tensor) for tensor in tensors):
-        return [[sketch] for sketch in sketch_each([tensor.detach() for tensor in tensors])]
+        return [[sketch_on_host(t.detach() if t.requires_grad else t)] for t in tensors]
     parts = [_parts(tensor.detach()) for tensor in tensors]
     batches = _batches([part for some in parts for part in some])
     sketches = iter([sketch for batch in batches for sketch in sketch_each(batch)])

@@ -1,6 +1,7 @@
 """The replay state of one call. A model makes hundreds, so this has none of a loop's snapshots."""
 
 import contextvars
+import functools
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
@@ -9,7 +10,8 @@ from torch import Tensor, nn
 
 from .._storage.streams import accelerator_in_use
 from .._torch.modes import mode_switches
-from .._torch.patches import module_calls, watching_gradients
+from .._torch.patches import gradient_calls, module_calls
+from .._torch.patching import Listener, listen, stop_listening
 from .._tree import is_stateful
 from .contexts import Contexts, ParametrizationSaver
 from .generators import InitialisationDraws, device_generators, generator_lock
@@ -46,31 +48,40 @@ class CallState:
 
     def run(self, call: Callable[[], T]) -> T:
         """The forward pass."""
-        registry, writes, meet = self._registry, self._writes, self._meet
+        registry, writes = self._registry, self._writes
+        listeners = [(module_calls, self._meet), (gradient_calls, registry.note_backward)]
         try:
-            module_calls.listen(meet)
-            with (
-                writes.listening(),
-                writes.observing(None, may_be_new=True),
-                watching_gradients(registry.note_backward),
-            ):
-                result = call()
+            result = self._observed(call, listeners)
         finally:
-            module_calls.stop_listening(meet)
             self._met.clear()
         if not self._has_device:  # The call may have been the first to use a device.
             registry.generators += device_generators(rewound=True)
         for saver in self._savers:
             saver.settle()
         self.contexts.finish()
+        self._layers.finish()
         registry.finish()
-        generators = set(registry.generators)
+        generators = registry.generators
         self._savers = {s: None for s in self._savers if s not in generators and s.finish()}
         if writes.finish():  # It comes last, since a small named tensor may lie on such a storage.
             self._savers[writes] = None
         leaves = {id(t): t for t in (*self._layers.weights, *registry.tensors.values())}.values()
-        self._trainable = [(weakref.ref(t), t.requires_grad) for t in leaves if t is not None and t.is_leaf]
+        self._trainable = [
+            (weakref.ref(t), t.requires_grad) for t in leaves if t is not None and t.is_leaf
+        ]
         return result
+
+    def _observed(self, call: Callable[[], T], listeners: list[Listener]) -> T:
+        listeners += self._writes.listeners()
+        try:
+            listen(listeners)
+            self._writes.start_observing()
+            return call()
+        finally:
+            try:
+                self._writes.stop_observing()
+            finally:
+                stop_listening(listeners)
 
     @property
     def has_seen_blanks(self) -> bool:
@@ -103,18 +114,19 @@ class CallState:
                             leaf.requires_grad_(then)
                 for saver in collectors_of(self.contexts, registry):
                     undo.saved.append((saver, saver.save(live=True)))
-                for saver in (*registry.generators, *self._savers):
+                for saver in self._savers:
                     undo.saved.append((saver, saver.save(live=True)))
+                for saver in registry.generators:
+                    undo.saved.append((saver, now := saver.save()))
+                    if now is not saver.baseline:
+                        saver.load(saver.baseline)
                 refill(undo.rebound)
                 registry.variables.rewind()
-                for saver in (*registry.generators, *self._savers):
+                for saver in self._savers:
                     saver.load(saver.baseline)
-                with (
-                    self.contexts.entered(),
-                    self._lazy.repeating(),
-                    writes.listening(),
-                    writes.observing(None, may_be_new=False),
-                ):
+                with self.contexts.entered(), self._lazy.repeating():
+                    if writes.is_needed:
+                        call = functools.partial(self._observed, call, [])
                     return self._context.copy().run(call)
             finally:
                 try:

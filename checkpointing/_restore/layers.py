@@ -15,6 +15,7 @@ from .._tree.objects import MODULE_PLUMBING
 
 _hook_tables = operator.itemgetter(*HOOK_TABLES)
 _inner_tables = operator.itemgetter(*INNER_TABLES)
+_TABLES = 1 + len(INNER_TABLES)  # Each module has its attributes first, and then its parameters.
 _WEIGHTS = frozenset({nn.Parameter, type(None)})
 _OF_A_LAYER = SCALARS.union([tuple, list], map(type, vars(nn.Module()).values()))
 
@@ -43,7 +44,7 @@ class Layers:
         self._tables: list[dict[Any, Any]] = []
         self._copies: list[dict[Any, Any]] = []
         self._hooks: list[dict[int, Any]] = []  # These tables were all empty.
-        self._taken: dict[int, bool] = {}  # The keys are the ids of the modules' attributes.
+        self._taken: set[int] = set()  # These are the ids of the modules' attributes.
 
     def covers(self, module: nn.Module) -> bool:
         """Saves it if it is one of PyTorch's own simple layers, whose code needs no scan."""
@@ -51,13 +52,9 @@ class Layers:
 
     def take(self, module: nn.Module) -> bool:
         """Saves it if it is simple, and returns whether it is."""
-        own = module.__dict__
-        if (is_taken := self._taken.get(id(own))) is None:
-            is_taken = self._taken[id(own)] = self._take(own, type(module) in _own_layers())
-        return is_taken
-
-    def _take(self, own: dict[str, Any], is_layer: bool) -> bool:
-        if is_layer:
+        if id(own := module.__dict__) in self._taken:
+            return True
+        if type(module) in _own_layers():
             is_simple = _OF_A_LAYER.issuperset(map(type, own.values()))
         else:  # A list of the user's may hold the graph of an earlier call, which would stay alive.
             attributes = map(own.__getitem__, own.keys() - MODULE_PLUMBING)
@@ -66,11 +63,18 @@ class Layers:
             return False
         if not _WEIGHTS.issuperset(map(type, weights := own["_parameters"].values())):
             return False
+        self._taken.add(id(own))
         self.weights += weights
         self._tables += (tables := (own, *_inner_tables(own)))
         self._copies += map(dict, tables)
         self._hooks += hooks
         return True
+
+    def finish(self) -> None:
+        """Forgets the borrowed weights of a module that was met inside a `functional_call`."""
+        tables, copies = self._tables[1::_TABLES], self._copies[1::_TABLES]
+        for table, then in () if _are_same(tables, copies) else zip(tables, copies):
+            then |= {name: table[name] for name in table if then.get(name) is not None}
 
     def changed(self) -> Bindings:
         """The tables that differ from what they were, each with its contents from then."""

@@ -2,6 +2,7 @@
 
 import collections
 import sys
+import types
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -22,6 +23,8 @@ from .modules import ModuleSaver
 from .packages import package_savers
 from .savers import ContentsSaver, Saver, StateDictSaver
 from .tensors import TensorSaver
+
+_CODE = frozenset({types.FunctionType, types.MethodType, types.ModuleType, type})
 
 
 class Registry:
@@ -61,10 +64,10 @@ class Registry:
                 if not self._takes(item):
                     savers += self._module(item, None if found.everything else found.names)
                 savers += self._weights_of(item)
-            elif is_stateful(item):
+            elif type(item) not in _CODE and is_stateful(item):
                 savers += self._other(item, insist=False)
         # NumPy writes without an operator, so a tensor on a named array's memory is copied now.
-        if pointers := _writable_arrays(found.items):
+        if savers and (pointers := _writable_arrays(found.items)):
             for saver in savers:
                 if isinstance(saver, TensorSaver) and saver.has_any_of(pointers):
                     saver.keep_copy()
@@ -198,8 +201,7 @@ class Registry:
 def _writable_arrays(items: Iterable[Any]) -> list[int]:
     """Where the memory begins of each NumPy array among `items` that can be written to."""
     kind = getattr(sys.modules.get("numpy"), "ndarray", ())
-    arrays = [item for item in items if issubclass(type(item), kind)]
-    return [array.ctypes.data for array in arrays if array.flags.writeable]
+    return [a.ctypes.data for a in items if issubclass(type(a), kind) and a.flags.writeable]
 
 
 def collectors_of(contexts: Contexts, registry: Registry) -> list[Saver]:

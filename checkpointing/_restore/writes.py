@@ -6,7 +6,7 @@ import functools
 import sys
 import weakref
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 from torch import Tensor, UntypedStorage
@@ -26,7 +26,7 @@ from .._tensors import (
 from .._torch.functorch import layers
 from .._torch.modes import without_dispatch_modes, without_function_modes, without_modes
 from .._torch.objects import storage_address
-from .._torch.patching import Listener
+from .._torch.patching import Listener, listen, stop_listening
 from .._tree import tensors_in
 from .registry import Registry
 from .savers import Saver
@@ -53,12 +53,12 @@ class Writes(Saver):
         self._observer = _native.implementation().AccessObserver()
         self._registry, self._keeps_all = registry, keeps_all
         self._is_observing = self._is_finished = False
-        self._savers: weakref.WeakKeyDictionary[UntypedStorage, StorageSaver]
-        self._savers = weakref.WeakKeyDictionary()
+        # This and `_suspects` become weak with their first entry, which most regions never make.
+        self._savers: MutableMapping[UntypedStorage, StorageSaver] = {}
         # The addresses of the storages that steps have read. A stale one costs only a copy.
         self._read: set[int | None] = set()
         # Large storages whose pointer a step has taken, each with its checksum from that time.
-        self._suspects: weakref.WeakKeyDictionary[UntypedStorage, int] = weakref.WeakKeyDictionary()
+        self._suspects: MutableMapping[UntypedStorage, int] = {}
         self._of_first_step: list[StorageSaver] | None = None
         self._loaded: Mapping[StorageSaver, Any] = {}
         self._rewound: set[StorageSaver] = set()  # These have been rewound since the last `load`.
@@ -79,31 +79,37 @@ class Writes(Saver):
     def working_bytes(self) -> int:
         return sum(saver.working_bytes for saver in self._savers.values())
 
+    @property
+    def is_needed(self) -> bool:
+        """Whether replays need the observer. One that changes the graph must be in every pass."""
+        return bool(self._savers) or not self._observer.is_neutral
+
     def observing(self, carry: Any, *, may_be_new: bool) -> contextlib.AbstractContextManager[None]:
         """The context in which steps run from `carry`. Replays and kernels write to nothing new."""
-        # An observer that changes the graph must be there in every pass, for the graphs to agree.
-        is_needed = may_be_new or self._savers or not self._observer.is_neutral
-        return self._observing(carry) if is_needed else contextlib.nullcontext()
+        return self._observing(carry) if may_be_new or self.is_needed else contextlib.nullcontext()
 
     @contextlib.contextmanager
     def _observing(self, carry: Any) -> Iterator[None]:
         for tensor in tensors_in(carry):
             self._observer.ignore(layers(tensor)[-1])
         try:
-            self._is_observing = True
-            self._observer.start(self._before_access)
+            self.start_observing()
             yield
         finally:
-            self._is_observing = False
-            self._observer.stop()
+            self.stop_observing()
 
-    def listening(self) -> contextlib.AbstractContextManager[None]:
-        """Shows the observer what is no operator: NumPy, raw pointers and compiled code."""
-        is_needed = self._savers or not self._is_finished
-        return self._listening() if is_needed else contextlib.nullcontext()
+    def start_observing(self) -> None:
+        self._is_observing = True
+        self._observer.start(self._before_access)
 
-    @contextlib.contextmanager
-    def _listening(self) -> Iterator[None]:
+    def stop_observing(self) -> None:
+        self._is_observing = False
+        self._observer.stop()
+
+    def listeners(self) -> list[Listener]:
+        """These show the observer what is no operator: NumPy, raw pointers and compiled code."""
+        if self._is_finished and not self._savers:
+            return []
         patches = _foreign_patches()
         listeners: list[Listener] = [
             (patches.numpy_calls, self._give_pointer),
@@ -112,13 +118,16 @@ class Writes(Saver):
         ]
         if patches.inductor_calls.module in sys.modules:
             listeners.append((patches.inductor_calls, self._call_graph))
+        return listeners
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        listeners = self.listeners()
         try:
-            for patch, callback in listeners:
-                patch.listen(callback)
+            listen(listeners)
             yield
         finally:
-            for patch, callback in listeners:
-                patch.stop_listening(callback)
+            stop_listening(listeners)
 
     def settle(self) -> None:
         if self._of_first_step is None:
@@ -130,7 +139,7 @@ class Writes(Saver):
             storage, then = self._suspects.popitem()
             if storage not in self._savers and _checksum(storage) != then:
                 with without_modes():  # It cannot be rewound, but a replay's writes can be undone.
-                    saver = self._savers[storage] = StorageSaver(whole(storage))
+                    saver = self._add_saver(storage, whole(storage))
                 saver.is_read, saver.contents.is_pending = True, False
         for storage, saver in list(self._savers.items()):
             if not saver.finish():
@@ -184,6 +193,11 @@ class Writes(Saver):
             for saver in self._savers.values():
                 saver.load(saver.baseline)
 
+    def _add_saver(self, storage: UntypedStorage, tensor: Tensor) -> StorageSaver:
+        self._savers = self._savers or weakref.WeakKeyDictionary()
+        saver = self._savers[storage] = StorageSaver(tensor)
+        return saver
+
     def _rewind(self, saver: StorageSaver) -> Undo:
         undo = self._undos.get(saver) or self._undos.setdefault(saver, Undo(saver))
         if saver not in self._rewound:
@@ -210,7 +224,7 @@ class Writes(Saver):
                     return False
                 if self._registry.copies_before_write(tensor):
                     return tensor.nbytes < storage.nbytes()
-                saver = self._savers[storage] = StorageSaver(tensor)
+                saver = self._add_saver(storage, tensor)
                 saver.is_read = storage_address(tensor) in self._read
                 if saver.is_read or self._keeps_all:
                     saver.copy()
@@ -236,6 +250,7 @@ class Writes(Saver):
                 if may_write and storage is not None and storage.nbytes() > LARGE:
                     may_write = storage in self._savers
                     if not (may_write or self._is_finished or storage in self._suspects):
+                        self._suspects = self._suspects or weakref.WeakKeyDictionary()
                         self._suspects[storage] = _checksum(storage)
             self._observer.note(tensor, True, may_write)
         return run(tensor, **options)

@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 
@@ -48,17 +48,10 @@ class Patch:
                 function(*args)
 
     def listen(self, callback: Callable[..., Any]) -> None:
-        self.acquire(callback)
-        self.thread.callbacks += (callback,)
+        listen([(self, callback)])
 
     def stop_listening(self, callback: Callable[..., Any]) -> None:
-        """It does no harm to call this again, or after `listen` was interrupted."""
-        thread = self.thread
-        is_alone = thread.callbacks == (callback,)
-        thread.callbacks = (
-            () if is_alone else tuple(c for c in thread.callbacks if c is not callback)
-        )
-        self.release(callback)
+        stop_listening([(self, callback)])
 
     @contextlib.contextmanager
     def silenced(self) -> Iterator[None]:
@@ -82,6 +75,23 @@ class Patch:
 
 
 Listener = tuple[Patch, Callable[..., Any]]
+
+
+def listen(listeners: Iterable[Listener]) -> None:
+    for patch, callback in listeners:
+        patch.acquire(callback)
+        patch.thread.callbacks += (callback,)
+
+
+def stop_listening(listeners: Iterable[Listener]) -> None:
+    """It does no harm to call this again, or after `listen` was interrupted."""
+    for patch, callback in listeners:
+        thread = patch.thread
+        if (callbacks := thread.callbacks) == (callback,):
+            thread.callbacks = ()
+        else:
+            thread.callbacks = tuple(other for other in callbacks if other is not callback)
+        patch.release(callback)
 
 
 def replace(undo: Undo, owner: Any, name: str, old: Any, new: Any) -> None:

@@ -30,10 +30,12 @@ def _install_first_match(undo: Undo) -> None:
 _first_match = Patch(_install_first_match)
 
 
-def call_saving_alike(hooks: Hooks, fn: Callable[..., T], args: Any, kwargs: Any) -> T:
+def call_saving_alike(
+    hooks: Hooks, fn: Callable[..., T], args: Any, kwargs: Any, *, may_be_compiled: bool
+) -> T:
     """Calls `fn` under saved-tensor hooks, and keeps the compilers from switching graphs."""
     was_optimising, user = _native._get_graph_executor_optimize(), object()
-    has_dynamo = "torch._dynamo" in sys.modules
+    has_dynamo = may_be_compiled and "torch._dynamo" in sys.modules
     _native._autograd._push_saved_tensors_default_hooks(*hooks)
     try:
         _native._set_graph_executor_optimize(False)
