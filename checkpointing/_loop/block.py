@@ -22,7 +22,7 @@ BlockCall = Callable[[Any, Sequence[Tensor], int, int], BlockResult]  # `record`
 # allocator may give the memory of each dropped graph back to the system.
 _STATE_BYTES_PER_CALL, _MOST_STEPS_PER_CALL = 1 << 24, 64
 
-
+_PAIRS = tuple, list
 NO_Y = "If a step has no output, return (state, None), or use gradient_checkpointing."
 
 
@@ -88,13 +88,13 @@ class Block:
             walker.begin(carry)
         for step, x in enumerate(slices, start):
             result = step_fn(carry, x)
-            if not isinstance(result, (tuple, list)) or len(result) != 2:
+            if not isinstance(result, _PAIRS) or len(result) != 2:
                 raise TypeError(
                     f"step_fn must return a pair (carry, y), but step {step} returned "
                     f"{type(result).__name__}. {NO_Y}"
                 )
-            if step == 0 and isinstance(carry, (tuple, list)) and len(carry) == 2:
-                self.may_lack_y = not isinstance(result[0], (tuple, list))
+            if step == 0 and isinstance(carry, _PAIRS) and len(carry) == 2:
+                self.may_lack_y = not isinstance(result[0], _PAIRS)
             carry, y = result
             leaves = stacker.collect(y, step)
             ys += leaves

@@ -6,7 +6,7 @@ import functools
 import itertools
 import operator
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from .functorch import has_dual_level, layers
 BATCH_SHAPE_ATTRIBUTES = ("_batch_shape", "_batch_size")
 _COMPILED = frozenset({"dynamo_ctx", "_compiled_call_impl"})
 INNER_TABLES = "_parameters", "_buffers", "_modules"
+_version = operator.attrgetter("_version")
 _inner_tables = operator.itemgetter(*INNER_TABLES)
 
 
@@ -36,6 +37,16 @@ def version(tensor: Tensor) -> int:
     if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
         tensor = layers(tensor)[-1]  # A wrapper of `torch.func` misses some updates, or all.
     return 0 if tensor.is_inference() else tensor._version
+
+
+def versions(tensors: Sequence[Tensor]) -> list[int]:
+    """The `version` of each, with no Python for each in the usual case."""
+    if any(map(torch._C._functorch.is_functorch_wrapped_tensor, tensors)):
+        return list(map(version, tensors))
+    try:
+        return list(map(_version, tensors))
+    except RuntimeError:
+        return list(map(version, tensors))
 
 
 def grad_mark(tensor: Tensor) -> tuple[int, int] | None:
@@ -212,6 +223,18 @@ def has_no_memory(tensor: Tensor) -> bool:
 def storage_address(tensor: Tensor) -> int | None:
     """Tells its storage from all others that are alive, without making a Python object of it."""
     return torch._C._storage_address(tensor) if torch._C._has_storage(tensor) else None  # type: ignore[attr-defined]
+
+
+def storage_addresses(tensors: Sequence[Tensor]) -> list[int | None]:
+    """The `storage_address` of each, with no Python for each in the usual case."""
+    native: Any = torch._C
+    have_storages = all(map(native._has_storage, tensors))
+    return list(map(native._storage_address if have_storages else storage_address, tensors))
+
+
+def address_of(storage: torch.UntypedStorage | None) -> int | None:
+    """What `storage_address` gives for a tensor on it."""
+    return None if storage is None else storage._cdata
 
 
 def owners_of(storage: torch.UntypedStorage) -> int:

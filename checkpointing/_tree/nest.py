@@ -1,5 +1,6 @@
 """Takes a nest apart. dm-tree defines the leaf order that `GradientCheckpointBlock` promises."""
 
+import functools
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from .structure import Part, Structure
 from .traits import linked_tensors, traits_of
 
 _END = object()
+_ONLY_TENSORS = frozenset({Tensor})
 
 
 class Nest(NamedTuple):
@@ -71,6 +73,9 @@ def flatten(
     `lift` may turn a Python value into a tensor. An empty list given as `containers` is filled with
     the mutable containers, in the order of their numbers.
     """
+    if _is_flat(nest) and (type(nest) is Tensor or len(set(map(id, nest))) == len(nest)):
+        is_lone = type(nest) is Tensor
+        return Nest([nest] if is_lone else list(nest), _flat(None if is_lone else len(nest)), {})
     tensors: list[Tensor] = []
     parts: list[Part] = []
     originals: dict[int, Any] = {}
@@ -129,6 +134,25 @@ def flatten(
     return Nest(tensors, Structure(tuple(parts)), originals)
 
 
+def _is_flat(nest: Any) -> bool:
+    """Whether it is an ordinary tensor or a tuple of those, as most states are."""
+    if type(nest) is Tensor:
+        return not nest.__dict__
+    return (
+        type(nest) is tuple
+        and _ONLY_TENSORS.issuperset(map(type, nest))
+        and not any(map(vars, nest))
+    )
+
+
+@functools.lru_cache(64)
+def _flat(length: int | None) -> Structure:
+    """The structure of a tuple of that many tensors. None stands for a tensor alone."""
+    if length is None:
+        return Structure((Part("tensor", 0),))
+    return Structure((Part("tuple", None, length), *(Part("tensor", i) for i in range(length))))
+
+
 def _open(item: Any, open_modules: bool) -> tuple[Part, Sequence[Any]] | None:
     kind = type(item)
     if kind is tuple or kind is list:
@@ -150,8 +174,8 @@ def _check_cycle(target: Any, stack: list[_Open]) -> None:
 
 def tensors_in(nest: Any) -> list[Tensor]:
     """The tensor at each place of `nest`. This is quicker than `flatten`, for use in every step."""
-    if type(nest) is Tensor and not nest.__dict__:
-        return [nest]
+    if _is_flat(nest):
+        return [nest] if type(nest) is Tensor else list(nest)
     tensors, pending, met = [], [nest], {}
     for item in pending:
         kind = type(item)

@@ -105,7 +105,7 @@ class Boundaries:
         tensors, direct = segment.state.tensors, self._crossing
         # Static steps take no gradient that the first steps did not take.
         self._lineage = None if self._loop.block.static else lineage_of(tensors, segment.ownership)
-        if not self._loop.block.static:
+        if not self._loop.block.static and self._may_be_the_last_inspected(segment):
             self._readers = readers_of(segment, self._lineage)
         containers = self._containers_after(segment)
         self._views.exit(segment, direct)
@@ -170,6 +170,11 @@ class Boundaries:
             return None
         results = {index: tensors[index] for index in indices}
         return ResultHooks(node, results, inner, self._last_hooks, () if self._has_kernels else own)
+
+    def _may_be_the_last_inspected(self, segment: Segment) -> bool:
+        loop = self._loop
+        may_turn_static = loop.settings.static or loop.settings.compile
+        return bool(may_turn_static) or loop.known_length in (None, segment.stop)
 
     def _direct(self, segment: Segment) -> list[int]:
         is_without_graph = not (segment.recorded or self._loop.block.needs_graph(segment.start))

@@ -1,6 +1,7 @@
 """Stacks the `y`s that the steps return, and refuses those that cannot be stacked early."""
 
 import itertools
+import operator
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -12,10 +13,13 @@ from ..._errors import CheckpointError
 from ..._tensors import is_plain
 from ..._torch.objects import (
     BATCH_SHAPE_ATTRIBUTES,
+    address_of,
     is_transformed,
     is_view,
+    storage_addresses,
     version,
     version_alias,
+    versions,
 )
 from ..._tree import Part, Structure, flatten, tensors_in
 from ..._verify.compare import first_difference
@@ -76,6 +80,10 @@ class Stacker:
         """The leaves of one step's `y`. A small slice is copied, so that it keeps no more alive."""
         if type(y) is Tensor and self.structure is _TENSOR:
             leaves = [y]
+            if not (self._may_be_slices or is_view(y)):  # Most steps end here.
+                if self.watching:
+                    self._watched.append((y, version(y), step, None))
+                return leaves
         elif y is None and self.structure is _NOTHING:
             return []
         else:
@@ -159,20 +167,20 @@ class Stacker:
 
     def _keep_watching(self, carry: Any) -> None:
         """Watches the last step's `y`, and the earliest `y` on each storage that the carry has."""
-        tensors = tensors_in(carry) if self._has_storages else []
-        carried: dict[Any, bool] = {
-            tensor.untyped_storage(): True for tensor in tensors if is_plain(tensor)
-        }
+        for entry in self._released:
+            if (y := entry[0]()) is not None:
+                self._held_elsewhere.setdefault(id(y), entry)
         watched, width = self._watched, len(self._slots)
-        for reference, then, number in self._released:
-            if (y := reference()) is not None:
-                self._held_elsewhere.setdefault(id(y), (reference, then, number))
-        self._watched, self._released = [], []
-        for place, (y, then, number, ref) in enumerate(watched, width - len(watched)):
-            storage = ref() if ref else y.untyped_storage() if carried and is_plain(y) else None
-            if carried.pop(storage, False) or place >= 0:
-                self._watched.append((y.detach(), then, number, ref))
-            self._released.append((weakref.ref(y), then, number))
+        aliases, thens, numbers, storages = zip(*watched)
+        self._released = list(zip(map(weakref.ref, aliases), thens, numbers))
+        places = set(range(len(watched) - width, len(watched)))
+        if self._has_storages:
+            addresses = storage_addresses(aliases)
+            if any(storages):
+                addresses = [address_of(s()) if s else a for a, s in zip(addresses, storages)]
+            carried = set(storage_addresses(tensors_in(carry))) - {None}
+            places.update(map(addresses.index, carried.intersection(addresses)))
+        self._watched = [(aliases[i].detach(), *watched[i][1:]) for i in sorted(places)]
 
     def _check_slots(self, ys: list[Tensor], first: int) -> None:
         for number, (y, (shape, device)) in enumerate(zip(ys, itertools.cycle(self._slots)), first):
@@ -184,9 +192,11 @@ class Stacker:
                 )
 
     def _check_watched(self) -> None:
-        for alias, then, number, _ in self._watched:
-            if version(alias) != then:
-                raise self._overwritten(number)
+        if not self._watched:
+            return
+        aliases, thens, numbers, _ = zip(*self._watched)
+        for number in itertools.compress(numbers, map(operator.ne, versions(aliases), thens)):
+            raise self._overwritten(number)
 
     def _overwritten(self, number: int) -> CheckpointError:
         return CheckpointError(
