@@ -280,7 +280,13 @@ def raw_fields(item: object, native: type) -> Any:
 
 def memory_at(address: int, size: int) -> Any:
     """A view whose attribute `raw` gives those bytes. It does not keep their owner alive."""
-    return (ctypes.c_char * size).from_address(address)
+    return _array_of(size).from_address(address)
+
+
+@functools.lru_cache(16)
+def _array_of(size: int) -> Any:
+    """ctypes remembers these classes only until the next collection."""
+    return ctypes.c_char * size
 
 
 def bytes_of(tensor: Tensor) -> bytes:

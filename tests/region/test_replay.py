@@ -273,3 +273,36 @@ def test_what_another_thread_adds_to_a_gradient_stays(way):
     out = checkpoint(fn)(x) if way == "region" else gradient_checkpointing(x, fn, 1)
     torch.autograd.grad(out.sum(), x)
     assert w.grad.tolist() == [2] * 4
+
+
+class Scaled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.gain = nn.Parameter(torch.randn(4, 4)), 0.5
+
+    def forward(self, h):
+        return torch.sin(h @ self.weight * self.gain)
+
+
+@pytest.mark.parametrize("make", [Scaled, lambda: nn.Linear(4, 4)])
+def test_a_module_that_borrows_weights_before_it_uses_its_own(make):
+    def scenario(wrap):
+        far, other, x = [[make()]] * 300, make(), leaf(4)
+
+        def both(h):
+            h = torch.func.functional_call(far[0][0], dict(other.named_parameters()), h).sin()
+            return far[0][0](h).sin()
+
+        return grads(wrap(both)(x).sum(), x, far[0][0].weight, other.weight)
+
+    agrees(scenario)
+
+
+def test_a_layer_that_is_replaced_and_a_number_that_is_changed_before_backward():
+    def scenario(wrap):
+        net, x = nn.Sequential(first := Scaled(), Scaled()), leaf(4)
+        loss = wrap(net.forward)(x).sum()
+        net[0], net[1].gain = (newer := Scaled()), 2.0
+        return grads(loss, x, first.weight), net[0] is newer, net[1].gain
+
+    agrees(scenario)

@@ -12,7 +12,7 @@ from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
 
 from checkpointing import checkpoint, gradient_checkpointing, is_recomputing
-from tests.oracle import assert_same, grads, leaf, matches, rotation
+from tests.oracle import assert_same, grads, leaf, matches, plain_loop, rotation, seeded
 
 GAIN = contextvars.ContextVar("gain", default=1.0)
 TEMPERATURE = 2.0
@@ -241,3 +241,33 @@ def test_borrowed_buffers_stay_apart_from_the_modules_own(schedule):
         return grads(loop(h, body, 7).square().sum(), h), borrowed, list(net.buffers())
 
     matches(scenario, **schedule)
+
+
+class Deferred(nn.Module):
+    """It makes its layer in its first call."""
+
+    def __init__(self, config):
+        super().__init__()
+        self.config, self.layer = config, None
+
+    def forward(self, h):
+        if self.layer is None:
+            self.layer = nn.Linear(4, 4)
+        return self.layer(h).sin()
+
+
+@pytest.mark.parametrize("config", [None, {"width": 4}])
+@pytest.mark.parametrize("way", ["loop", "region"])
+def test_a_layer_that_the_first_call_makes_keeps_its_place_and_its_gradient(way, config):
+    def scenario(loop):
+        net, h = Deferred(config), leaf(4)
+        if way == "loop":
+            h = loop(h, net, 20)
+        else:
+            h = (checkpoint(net) if loop is gradient_checkpointing else net)(h)
+        made = net.layer
+        h.sum().backward()
+        assert net.layer is made
+        return made.weight.grad
+
+    assert_same(seeded(scenario, gradient_checkpointing), seeded(scenario, plain_loop))
