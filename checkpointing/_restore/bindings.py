@@ -12,6 +12,7 @@ from .._storage import duplicate
 from .._tensors import SMALL, nbytes
 from .._torch.functorch import is_wrapped
 from .._torch.objects import version
+from .._tree.installed import Bindings
 from .._tree.named import Variable
 
 UNBOUND = object()
@@ -80,16 +81,22 @@ class Variables:
     def __init__(self) -> None:
         self._first: dict[tuple[int, str], tuple[Variable, Any]] = {}
         self._assigned: set[str] = set()
+        self._batches: dict[Bindings, None] = {}  # These are compared whole, until one differs.
         self._swapped: list[tuple[Variable, Any, Any]] = []  # Each has its old and its new value.
 
-    def add(self, variables: Iterable[Variable], assigned: set[str]) -> None:
+    def add(
+        self, variables: Iterable[Variable], assigned: set[str], batch: Bindings | None
+    ) -> None:
         self._assigned |= assigned
+        if batch is not None:
+            self._batches[batch] = None
         for variable in variables:
             key = id(variable.home), variable.name
             if key not in self._first and (value := _get(variable)) is not UNBOUND:
                 self._first[key] = variable, hold(value)
 
     def finish(self) -> None:
+        self._open_changed_batches()
         self._first = {
             key: (variable, held)
             for key, (variable, held) in self._first.items()
@@ -98,6 +105,7 @@ class Variables:
 
     def rewind(self) -> None:
         """Binds each as it was in the forward pass, until `restore`."""
+        self._open_changed_batches()
         self._swapped = [
             (variable, value_held(held), now)
             for variable, held in self._first.values()
@@ -111,6 +119,14 @@ class Variables:
             if _get(variable) is then:  # Otherwise another thread has assigned to it meanwhile.
                 _set(variable, now)
         self._swapped = []
+
+    def _open_changed_batches(self) -> None:
+        for batch in [batch for batch in self._batches if not batch.are_current()]:
+            for variable, value in zip(batch.variables, batch.values):
+                if variable.name not in self._assigned:
+                    key = id(variable.home), variable.name
+                    self._first.setdefault(key, (variable, hold(value)))
+            del self._batches[batch]
 
 
 def _get(variable: Variable) -> Any:

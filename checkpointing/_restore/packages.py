@@ -4,8 +4,6 @@ The user's own variables and containers are left alone: a change to one is a sid
 """
 
 import contextlib
-import functools
-import sys
 import types
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -13,7 +11,7 @@ from typing import Any
 from torch import nn
 
 from .._tree.code import mentions_of
-from .._tree.objects import is_library
+from .._tree.objects import is_installed
 from .savers import ContentsSaver, Saver
 
 
@@ -50,7 +48,7 @@ def package_savers(items: Iterable[Any]) -> list[Saver]:
     savers: dict[int, Saver] = {}
     for item in items:
         if (kind := type(item)) is types.FunctionType:
-            if item.__closure__ and _is_installed(item.__globals__.get("__name__")):
+            if item.__closure__ and is_installed(item.__globals__.get("__name__")):
                 savers |= {id(cell): CellSaver(cell) for cell in _assigned_numbers(item)}
         elif not issubclass(kind, nn.Module) and _has_installed_state(kind):
             own = getattr(item, "__dict__", {})
@@ -69,10 +67,4 @@ def _assigned_numbers(function: types.FunctionType) -> Iterator[types.CellType]:
 
 def _has_installed_state(kind: type) -> bool:
     load = getattr(kind, "load_state_dict", None)
-    return type(load) is types.FunctionType and _is_installed(load.__globals__.get("__name__"))
-
-
-@functools.cache
-def _is_installed(module_name: str | None) -> bool:
-    file = getattr(sys.modules.get(str(module_name)), "__file__", None) or ""
-    return ("site-packages" in file or "dist-packages" in file) and not is_library(module_name)
+    return type(load) is types.FunctionType and is_installed(load.__globals__.get("__name__"))

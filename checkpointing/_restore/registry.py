@@ -4,7 +4,7 @@ import collections
 import sys
 import types
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -14,6 +14,7 @@ from .._tensors import SMALL, byte_span, dense_span, is_plain
 from .._torch.functorch import is_wrapped
 from .._torch.objects import is_uninitialised, module_tables, storage_address
 from .._tree import is_stateful
+from .._tree.installed import ProgramObjects
 from .._tree.named import NamedObjects
 from .._tree.objects import is_library, parts
 from .bindings import Variables
@@ -24,7 +25,7 @@ from .packages import package_savers
 from .savers import ContentsSaver, Saver, StateDictSaver
 from .tensors import TensorSaver
 
-_CODE = frozenset({types.FunctionType, types.MethodType, types.ModuleType, type})
+_STATELESS = frozenset({types.MethodType, types.ModuleType, type, tuple, list, dict})
 
 
 class Registry:
@@ -48,15 +49,16 @@ class Registry:
         self._first_hook_id = RemovableHandle.next_id
 
     def scan(
-        self, roots: Iterable[Any], called: nn.Module | None, *, is_later: bool
+        self, roots: Sequence[Any], called: nn.Module | None, *, is_later: bool
     ) -> list[Saver]:
         """The savers of all that `roots`, or a call of `called`, can reach."""
-        found = NamedObjects(roots, called)
+        found = ProgramObjects(roots, called)
         # A function that a later step meets may be a step's own, whose cells may hold a graph.
         variables = [v for v in found.variables if not is_later or isinstance(v.home, dict)]
-        self.variables.add(variables, found.assigned)
+        self.variables.add(variables, found.assigned, found.of_packages)
         self.changes_gradients |= "grad" in found.names or "zero_grad" in found.names
-        savers: list[Saver] = [] if is_later else package_savers(found.items)
+        savers: list[Saver] = []
+        others: list[Any] = []
         for item in found.items:
             if isinstance(item, Tensor):
                 savers += self._tensor(item)
@@ -64,10 +66,13 @@ class Registry:
                 if not self._takes(item):
                     savers += self._module(item, None if found.everything else found.names)
                 savers += self._weights_of(item)
-            elif type(item) not in _CODE and is_stateful(item):
-                savers += self._other(item, insist=False)
+            elif type(item) not in _STATELESS:
+                others.append(item)
+                if type(item) is not types.FunctionType and is_stateful(item):
+                    savers += self._other(item, insist=False)
+        savers = savers if is_later else package_savers(others) + savers
         # NumPy writes without an operator, so a tensor on a named array's memory is copied now.
-        if savers and (pointers := _writable_arrays(found.items)):
+        if savers and (pointers := _writable_arrays(others)):
             for saver in savers:
                 if isinstance(saver, TensorSaver) and saver.has_any_of(pointers):
                     saver.keep_copy()

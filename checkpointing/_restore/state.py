@@ -3,7 +3,7 @@
 import bisect
 import contextlib
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -84,7 +84,7 @@ class ReplayState:
     """
 
     def __init__(
-        self, roots: Iterable[Any], preserve: Iterable[Any] = (), *, keeps_all: bool = False
+        self, roots: Sequence[Any], preserve: Iterable[Any] = (), *, keeps_all: bool = False
     ) -> None:
         self.contexts, self.registry = Contexts(), Registry()
         self.writes = Writes(self.registry, keeps_all)

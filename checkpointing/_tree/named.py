@@ -16,11 +16,11 @@ from .._torch.objects import (
     hides_its_calls,
     module_tables,
 )
-from .code import defining_classes, mentions_of
+from .code import Mentions, defining_classes, mentions_of
 from .objects import SKIPPED, WIDEST_CONTAINER, is_library, is_wider, parts
 
 # What lies beyond this limit is not restored. If a replay depends on it, verification refuses.
-_MOST_OBJECTS = 1000
+MOST_OBJECTS = 1000
 
 # PyTorch calls these methods of a class without the code naming them.
 _OF_A_CLASS = ("__init__", "forward", "setup_context")
@@ -42,31 +42,32 @@ class NamedObjects:
     """
 
     def __init__(
-        self, roots: Iterable[Any], called: nn.Module | None = None, limit: int = _MOST_OBJECTS
+        self, roots: Iterable[Any], called: nn.Module | None = None, limit: int = MOST_OBJECTS
     ) -> None:
         self.names: set[str] = set()
         self.variables: list[Variable] = []
         self.assigned: set[str] = set()
         self.everything = False  # Whether the code can reach attributes without naming them.
+        self._met: dict[int, Any] = {}
         self._owners: list[Any] = []  # The objects that are opened by name.
+        self._whole: set[int] = set()  # The ids of those of them that have been opened whole.
         self._skipped: list[nn.Module] = []  # Elements that have no attribute of a known name.
         self._read_names = 0  # How many names there were when the owners were last opened.
         self._opened = self._checked = 0  # How many owners and elements there were then.
-        self.items = self._walk([*roots, *([] if called is None else _code_of_call(called))], limit)
+        self._walk([*roots, *([] if called is None else _code_of_call(called))], limit)
+        self.items = list(self._met.values())
 
-    def _walk(self, pending: list[Any], limit: int) -> list[Any]:
-        met: dict[int, Any] = {}
-        count = -1
-        while len(met) > count:
-            count = len(met)
+    def _walk(self, pending: list[Any], limit: int) -> None:
+        """Goes on until it has met that many objects in all, or nothing is new."""
+        met, count = self._met, self._read_names
+        while pending or count != len(self.names) + self.everything:
             for item in pending:
                 if type(item) not in SKIPPED and id(item) not in met:
                     met[id(item)] = item
-                    if len(met) == limit:
-                        return list(met.values())
+                    if len(met) >= limit:
+                        return
                     pending += self._open(item)
-            pending = self._newly_named() if len(met) > count else []
-        return list(met.values())
+            count, pending = len(self.names) + self.everything, self._newly_named()
 
     def _newly_named(self) -> list[Any]:
         """Names accumulate, so objects are opened by name once all code in sight has been read."""
@@ -102,49 +103,62 @@ class NamedObjects:
 
     def _elements(self, items: Collection[Any]) -> list[Any]:
         """Sets aside the modules in a container, since a step mostly uses only a few of them."""
-        others: list[Any] = []
-        if len(items) > 4 and all(issubclass(kind, nn.Module) for kind in set(map(type, items))):
-            self._skipped += itertools.islice(items, 2 * WIDEST_CONTAINER)
-            return others
-        for item in itertools.islice(items, 2 * WIDEST_CONTAINER):  # A dict has keys too.
-            (self._skipped if issubclass(type(item), nn.Module) else others).append(item)
-        return others
+        items = list(itertools.islice(items, 2 * WIDEST_CONTAINER))  # A dict has keys too.
+        are_modules = {issubclass(kind, nn.Module) for kind in set(map(type, items))}
+        if True not in are_modules:
+            return items
+        if False not in are_modules:
+            self._skipped += items
+            return []
+        self._skipped += [item for item in items if issubclass(type(item), nn.Module)]
+        return [item for item in items if not issubclass(type(item), nn.Module)]
 
     def _read(self, function: types.FunctionType) -> list[Any]:
         if (original := compiled_original(function)) is not None:
             self.everything = True  # No hook sees the modules that compiled code calls.
             return [original]
-        code, namespace = function.__code__, function.__globals__
-        module, cells = namespace.get("__name__"), function.__closure__ or ()
+        code, cells = function.__code__, function.__closure__ or ()
         found = [function.__defaults__, function.__kwdefaults__, *function.__dict__.values()]
         found += gc.get_referents(*cells)
-        is_users = not is_library(module)
-        if is_users or code.co_varnames[:1] == ("self",):
-            mentions = mentions_of(code)
-            self.names |= mentions.attributes
-            self.everything |= mentions.names_everything
-        if is_users:
-            names = [name for name in mentions.globals if name in namespace]
-            self.assigned |= mentions.assigned
+        if not is_library(function.__globals__.get("__name__")):
             self.variables += map(Variable, code.co_freevars, cells)
-            self.variables += [Variable(name, namespace) for name in names]
-            found += [namespace[name] for name in names]
+            found += self._read_code(code, function.__globals__)
+        elif code.co_varnames[:1] == ("self",):
+            self._note(mentions_of(code))
         return found
 
+    def _read_code(self, code: types.CodeType, namespace: dict[str, Any]) -> list[Any]:
+        """Learns the names that it mentions, and returns the globals among them."""
+        self._note(mentions := mentions_of(code))
+        self.assigned |= mentions.assigned
+        names = [name for name in mentions.globals if name in namespace]
+        self.variables += [Variable(name, namespace) for name in names]
+        return [namespace[name] for name in names]
+
+    def _note(self, mentions: Mentions) -> None:
+        self.names |= mentions.attributes
+        self.everything |= mentions.names_everything
+
     def _named_parts(self, owner: Any) -> list[Any]:
-        is_class, names = isinstance(owner, type), self.names
-        if is_class:
-            found = []
-        elif self.everything and not isinstance(owner, types.ModuleType):
-            found = parts(owner)
-        else:
-            found = []
-            for table in filter(None, _tables(owner)):
-                found += map(table.__getitem__, table.keys() & names)
-        for namespace, implicit in defining_classes(owner if is_class else type(owner)):
-            for name in (*(namespace.keys() & names), *(_OF_A_CLASS if is_class else implicit)):
+        if issubclass(kind := type(owner), type):
+            return self._members(owner, None)
+        if self.everything and not issubclass(kind, types.ModuleType):
+            is_new = id(owner) not in self._whole
+            self._whole.add(id(owner))
+            return (parts(owner) if is_new else []) + self._members(kind, owner)
+        found = []
+        for table in filter(None, _tables(owner)):
+            found += map(table.__getitem__, table.keys() & self.names)
+        return found + self._members(kind, owner)
+
+    def _members(self, kind: type, instance: Any) -> list[Any]:
+        """The named methods and other members of a class. Without an instance it may be called."""
+        found = []
+        for namespace, implicit in defining_classes(kind):
+            unnamed = _OF_A_CLASS if instance is None else implicit
+            for name in (*(namespace.keys() & self.names), *unnamed):
                 if (member := namespace.get(name)) is not None:
-                    found.append(_behind(member, None if is_class else owner))
+                    found.append(_behind(member, instance))
         return found
 
     def _with_named_attributes(self, modules: list[nn.Module]) -> list[nn.Module]:
@@ -162,7 +176,7 @@ class NamedObjects:
 
 def _tables(owner: Any) -> list[Any]:
     own = getattr(owner, "__dict__", {})
-    return [own, *module_tables(owner)] if isinstance(owner, nn.Module) else [own]
+    return [own, *module_tables(owner)] if issubclass(type(owner), nn.Module) else [own]
 
 
 def _code_of_call(module: nn.Module) -> list[Any]:

@@ -19,7 +19,10 @@ from torch import Tensor, nn
 from .._torch.objects import module_tables
 from . import SCALARS
 
-_NOT_OPENED = (Tensor, type, types.ModuleType, types.CodeType, types.FrameType, logging.Logger)
+_NOT_OPENED = (
+    *(Tensor, type, types.ModuleType, types.CodeType, types.FrameType),
+    *(logging.Logger, inspect.Signature),
+)
 _PACKAGES = frozenset({"torch", "numpy", "tree", "_pytest", __name__.partition(".")[0]})
 _SIZED = (list, tuple, dict, set, frozenset, collections.deque)
 _MOST_OBJECTS, WIDEST_CONTAINER = 20_000, 256
@@ -67,6 +70,13 @@ def is_library(module_name: str | None) -> bool:
     return file is None or (file.startswith(tuple(roots)) and "-packages" not in file)
 
 
+@functools.cache
+def is_installed(module_name: str | None) -> bool:
+    """Whether that module belongs to a third party's package."""
+    file = getattr(sys.modules.get(str(module_name)), "__file__", None) or ""
+    return ("site-packages" in file or "dist-packages" in file) and not is_library(module_name)
+
+
 def named_globals(code: types.CodeType, namespace: dict[str, Any]) -> list[tuple[str, Any]]:
     """The globals that `code`, or a function defined in it, names."""
     found = [(name, namespace[name]) for name in code.co_names if name in namespace]
@@ -91,8 +101,9 @@ def parts(item: Any) -> list[Any]:
             found += [value for _, value in named_globals(item.__code__, item.__globals__)]
         return found
     if isinstance(item, nn.Module):
-        found = [value for table in module_tables(item) for value in table.values()]
-        return found + [value for name, value in vars(item).items() if name not in MODULE_PLUMBING]
+        (parameters, buffers, children), own = module_tables(item), vars(item)
+        attributes = map(own.get, itertools.filterfalse(MODULE_PLUMBING.__contains__, own))
+        return [*parameters.values(), *buffers.values(), *children.values(), *attributes]
     if str(type(item).__module__).startswith("torch.distributed"):
         return []  # Collectives write to these objects' buffers, and free them, at any time.
     return gc.get_referents(item)
