@@ -11,7 +11,7 @@ import itertools
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -83,7 +83,9 @@ def _build(
     blocks = blocks_of(
         result.length, schedule.block_size if isinstance(schedule, Uniform) else None
     )
-    (state, structure, _), snapshot = result.checkpoints.load(0)
+    copies, snapshot = result.checkpoints.load(0)
+    state, structure, _ = copies
+    originals = result.originals.usable(copies, result.checkpoints.identities_at(0))
     state = [
         _alias(inputs.handles[i], t) if i in inputs.handles else t for i, t in enumerate(state)
     ]
@@ -102,11 +104,12 @@ def _build(
             captured=list(inputs.captured.values()),
             result=result,
             chain=chain,
+            originals=originals,
         )
         given = [*state, *(x[number] for x in windows), *captured]
         outputs: Any = _ChainCall(link, len(given), result.has_surrogate, link=link).attach(given)
         assert link.end is not None
-        structure, count, snapshot, log = link.end
+        structure, count, snapshot, log, originals = link.end
         state, ys = outputs[:count], outputs[count:]
         for leaf, y in enumerate(ys, stacker.first_leaf(steps.start)):
             if leaf in cotangents.ys:
@@ -122,6 +125,16 @@ def _build(
     return aliases, roots + roots_of(state, [grads.get(index) for index in range(len(state))])
 
 
+class _End(NamedTuple):
+    """What the first run of a link says of the next state, and its log."""
+
+    structure: Structure
+    size: int  # The number of its tensors.
+    snapshot: Snapshot
+    log: StepLog
+    originals: dict[int, Tensor]
+
+
 @dataclass(kw_only=True)
 class _Link(PureSteps):
     """One block of the chain. It returns the next state's tensors and then the `ys`."""
@@ -129,8 +142,8 @@ class _Link(PureSteps):
     result: ForwardResult
     chain: _Chain
     gate: Gate = field(default_factory=Gate)
-    # From its first run: the next state's structure, its number of tensors, its snapshot, the log.
-    end: tuple[Structure, int, Snapshot, StepLog] | None = None
+    originals: dict[int, Tensor]  # The caller's tensors that the state holds, by their indices.
+    end: _End | None = None
     has_hooks: bool = False
 
     def __call__(self, inputs: list[Tensor]) -> Results:
@@ -138,6 +151,11 @@ class _Link(PureSteps):
         result.check_inputs()
         ownership = Ownership.from_now(result.foreign_nodes)
         state, xs, proxies = self.split(inputs)
+        if self.steps.start == 0:  # As in the forward pass, this state is from outside the steps.
+            ownership = Ownership.from_now(result.foreign_nodes)
+            proxies |= {id(t): state[i] for i, t in result.originals.forgotten().items()}
+        for index, tensor in self.originals.items():
+            state[index] = tensor if id(tensor) in proxies else state[index]
         walker = GraphWalker(result.walks(log), ownership) if self.end is None else None
         with self.rewound():
             with (
@@ -146,7 +164,10 @@ class _Link(PureSteps):
             ):
                 after, ys, _, saw_hook = self.run(state, xs, mode)
             if self.end is None:
-                self.end = after.structure, len(after.tensors), self.replay.state.save(), log
+                known = {id(proxies[id(tensor)]): tensor for tensor in self.captured}
+                originals = {i: known[id(t)] for i, t in enumerate(after.tensors) if id(t) in known}
+                snapshot = self.replay.state.save()
+                self.end = _End(after.structure, len(after.tensors), snapshot, log, originals)
         if walker is not None and (verifier := result.graph_verifier(proxies)) is not None:
             verifier.check(walker.take().steps, self.steps.stop)
         self.has_hooks |= saw_hook

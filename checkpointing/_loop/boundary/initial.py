@@ -1,8 +1,7 @@
 """Leaves the caller's initial tensors as the plain loop would leave them.
 
-The body is given most of those tensors themselves, which then count as captured. One that has a
-graph, or is a view, enters as an alias if the body cannot name it: its history may be long, and the
-loop need not keep its memory. These classes follow both kinds from one segment to the next.
+The body is given those tensors themselves, which then count as captured. These classes follow them
+from one segment to the next.
 """
 
 import weakref
@@ -10,14 +9,13 @@ from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.autograd import Function
 
 from ..._errors import CheckpointError
 from ..._torch.graph import Edge, Node, edge_of, edges_of, is_node_of
 from ..._torch.handles import Handle
-from ..._torch.hook_tables import unwatched_retain_grad
-from ..._torch.objects import base_of, is_view, set_version, tensor_hooks, version
+from ..._torch.objects import base_of, is_view, set_version, version
 from ..._tree.traits import Traits, linked_tensors
 from ..block import Block
 from ..checkpoints import Checkpoints
@@ -48,9 +46,9 @@ class InitialCarry:
         differentiable = {index: t for index, t in enumerate(tensors) if t.requires_grad}
         self.handles = {index: Handle.apply(tensor) for index, tensor in differentiable.items()}
         self.origins = {i: (weakref.ref(t), edge_of(t)[0]) for i, t in differentiable.items()}
-        self.direct = {
-            i: t for i, t in enumerate(tensors) if not is_trial and _crosses_directly(t, named)
-        }
+        self.direct = {} if is_trial else dict(enumerate(tensors))
+        self._named = named
+        self._first_only: list[int] = []  # See `forget`.
         # Those of them that autograd lets a step update, each with its node.
         self._nodes = {
             index: tensor.grad_fn
@@ -70,13 +68,6 @@ class InitialCarry:
         self._rewritten: set[int] = set()  # Autograd has recorded an in-place update of these.
         self._entangled: set[int] = set()  # These have been given a segment's graph themselves.
         self._holds_a_graph = False
-
-    def first_tensors(self) -> list[Tensor]:
-        """An update of a constant view must not give its base a graph, so that is detached."""
-        return [
-            t if t.requires_grad or index in self.direct else t.detach()
-            for index, t in enumerate(self.tensors)
-        ]
 
     def enter(self, segment: Segment) -> None:
         for index, place in self._places.items():
@@ -107,12 +98,21 @@ class InitialCarry:
                 Traits(alias).give_to(tensor)
             for name, linked in linked_tensors(alias).items():
                 vars(tensor)[name] = aliases.get(id(linked), linked)
-            if alias is not tensor and index not in self._rewritten:
-                if alias.requires_grad != tensor.requires_grad:
-                    continue  # The body has made a leaf of it.
-                _move_hooks(alias, tensor)
             if id(alias) in places:
                 self._places[index] = places[id(alias)]
+            elif segment.stop == 1 and not segment.recorded and index in self._nodes:
+                self._first_only += [index] if tensor.requires_grad else []
+
+    def forget(self, captured: dict[Edge, Tensor]) -> None:
+        """A computed tensor that only the first step has used need not count as captured.
+
+        So the loop does not keep its memory, and later steps are replayed without a proxy for it.
+        Its gradient goes through its handle. See `Originals.connect`.
+        """
+        for index in self._first_only:
+            if id(tensor := self.tensors[index]) not in self._named:
+                captured.pop(edge_of(tensor), None)
+        self._first_only = []
 
     def note_writes(self, written: Iterable[Tensor]) -> None:
         """Steps have updated these through aliases of their views, which autograd did not see."""
@@ -170,22 +170,6 @@ class InitialCarry:
             with torch.no_grad():
                 tensor.copy_(self._checkpoints.load(0)[0].tensors[index])
             raise RuntimeError(_LEAF_UPDATED)
-
-
-def _crosses_directly(tensor: Tensor, named: Container[int]) -> bool:
-    if id(tensor) in named or isinstance(tensor, nn.Parameter):
-        return True
-    return tensor.is_leaf and (tensor.requires_grad or not is_view(tensor))
-
-
-def _move_hooks(alias: Tensor, tensor: Tensor) -> None:
-    """On the caller's own tensor they also see the gradient that does not come from the loop."""
-    for hook in (hooks := tensor_hooks(alias)).values():
-        tensor.register_hook(hook)
-    hooks.clear()
-    if alias.retains_grad:
-        with unwatched_retain_grad():
-            tensor.retain_grad()
 
 
 class _Rewrite(Function):

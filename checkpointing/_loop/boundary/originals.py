@@ -14,13 +14,16 @@ import torch
 from torch import Tensor, nn
 
 from ..._tensors import SMALL, is_freed, is_plain, nbytes
-from ..._torch.graph import Edge, edge_of
+from ..._torch.graph import Edge, edge_of, gradient_edge
 from ..._torch.modes import without_modes
 from ..._torch.objects import grad_mark, version
 from ..._tree import Nest
 from ..._tree.traits import traits_of
+from ..proxies import detached_proxy
+from ..segment import Segment
 from .containers import SharedContainers
 from .crossing import Crossing
+from .entry import Boundary
 
 
 @dataclass(eq=False)
@@ -32,6 +35,8 @@ class _Original:
     is_leaf: bool  # Whether it is a leaf that requires grad.
     grad: Tensor | weakref.ref[Tensor] | None  # A small one is copied.
     grad_mark: tuple[int, int] | None
+    # Whether it is a computed tensor of the initial state that no step has updated or captured.
+    is_forgotten: bool = False
 
     def get(self) -> Tensor | None:
         tensor = None if self.tensor is None else self.tensor()
@@ -53,6 +58,7 @@ class Originals:
         self._noted: weakref.WeakSet[_Original] = weakref.WeakSet()
         self._captured: Mapping[Edge, Tensor] | None = None  # It is None in the forward pass.
         self._lent: dict[int, _Original] = {}  # Those in the state that was loaded last, by id.
+        self._first: dict[int, _Original] | None = None  # Those of the initial state.
 
     def note(self, state: Crossing) -> Identities:
         tensors = {
@@ -60,7 +66,13 @@ class Originals:
             for index, tensor in enumerate(state.nest.tensors)
             if index in state.direct or not tensor.requires_grad
         }
+        self._first = tensors if self._first is None else self._first
         return Identities(tensors, self.containers.among(state.containers))
+
+    def forgotten(self) -> dict[int, Tensor]:
+        """The tensors of `InitialCarry.forget` that are still alive, by their indices."""
+        refs = {i: one.tensor for i, one in (self._first or {}).items() if one.is_forgotten}
+        return {i: t for i, ref in refs.items() if ref is not None and (t := ref()) is not None}
 
     def finish(self, captured: Mapping[Edge, Tensor]) -> None:
         """Ends the forward pass. A replay would change again what the steps have changed."""
@@ -69,31 +81,58 @@ class Originals:
             tensor = original.get()
             if tensor is None or (original.is_leaf and grad_mark(tensor) != original.grad_mark):
                 original.tensor = None
+        for original in (self._first or {}).values():
+            if (tensor := original.get()) is not None and tensor.grad_fn is not None:
+                original.is_forgotten = edge_of(tensor) not in captured
         self.containers.finish()
 
-    def resume(self, copies: Nest, identities: Identities) -> Crossing:
-        """The state that a replay starts from."""
-        tensors, direct, self._lent = list(copies.tensors), set(), {}
+    def usable(self, copies: Nest, identities: Identities) -> dict[int, Tensor]:
+        """The originals that can take the place of their copies, by their indices."""
         parts = copies.structure.parts
         traits = {part.detail: part.traits for part in parts if part.kind == "tensor"}
         # A replay would bind the attributes of these to its own tensors.
         owners = {b.detail for a, b in itertools.pairwise(parts) if a.kind == "linked"}
+        return {
+            index: tensor
+            for index, original in identities.tensors.items()
+            if (tensor := original.get()) is not None
+            and index not in owners
+            and traits_of(tensor) == traits[index]
+            and self._can_replace(tensor, copies.tensors[index], original)
+        }
+
+    def resume(self, copies: Nest, identities: Identities) -> Crossing:
+        """The state that a replay starts from."""
+        tensors, direct, self._lent = list(copies.tensors), set(), {}
+        usable = self.usable(copies, identities)
         for index, original in identities.tensors.items():
-            tensor, copy = original.get(), tensors[index]
-            if (
-                tensor is not None
-                and index not in owners
-                and traits_of(tensor) == traits[index]
-                and self._can_replace(tensor, copy)
-            ):
+            copy = tensors[index]
+            if (tensor := usable.get(index)) is not None:
                 tensors[index], self._lent[id(tensor)] = tensor, original
                 direct.update([index] if tensor.requires_grad else [])
             elif original.is_leaf:
                 grad = original.grad() if isinstance(original.grad, weakref.ref) else original.grad
                 copy.grad = None if grad is None else grad.clone()
                 direct.add(index)
+            elif original.is_forgotten:  # As in the forward pass, it is from outside, and no leaf.
+                with torch.enable_grad():
+                    tensors[index] = Boundary().enter([copy], None)[0]
+                direct.add(index)
         self.containers.borrow()
         return Crossing(copies._replace(tensors=tensors), direct, identities.containers)
+
+    def connect(self, segment: Segment) -> list[tuple[Tensor, Tensor]]:
+        """Gives a recording from the first step an entry for each tensor of `InitialCarry.forget`.
+
+        Returns those that are still alive, each with its proxy, since the body may capture them.
+        """
+        pairs, alive = [], self.forgotten()
+        for index, given in segment.direct.items():
+            if self._first and self._first[index].is_forgotten:
+                proxy = detached_proxy(given) if given is alive.get(index) else given
+                segment.entries[index] = gradient_edge(proxy)
+                pairs += [(alive[index], proxy)] if index in alive else []
+        return pairs
 
     def _original(self, tensor: Tensor) -> _Original:
         if (lent := self._lent.get(id(tensor))) is not None and lent.get() is tensor:
@@ -113,11 +152,12 @@ class Originals:
             return True
         return tensor.requires_grad and edge_of(tensor) in self._captured
 
-    def _can_replace(self, tensor: Tensor, copy: Tensor) -> bool:
+    def _can_replace(self, tensor: Tensor, copy: Tensor, original: _Original) -> bool:
         assert self._captured is not None
         if tensor.requires_grad != copy.requires_grad or not is_plain(tensor) or tensor.is_meta:
             return False
-        if tensor.requires_grad and self._captured.get(edge_of(tensor)) is not tensor:
+        needs_an_edge = tensor.requires_grad and not original.is_forgotten
+        if needs_an_edge and self._captured.get(edge_of(tensor)) is not tensor:
             return False  # Its gradient would have nowhere to go.
         # A comparison stalls an accelerator, so there it takes a sign that identity may matter.
         if not (tensor.is_cpu or isinstance(tensor, nn.Parameter) or id(tensor) in self._nearby):
