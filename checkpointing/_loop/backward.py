@@ -70,6 +70,7 @@ class BackwardPass:
         self._state: Crossing | None = None
         self._position = 0
         self._segment: Segment | None = None
+        self._first_proxies: list[tuple[Tensor, Tensor]] = []  # See `Originals.connect`.
         self._walks = result.walks(StepLog())
         self._exits: list[Edge] = []  # The edges that leave the steps recorded so far.
         self._hooks = HookMover(
@@ -211,15 +212,16 @@ class BackwardPass:
         """The gradient of a leaf that is no input of the node goes on to the earlier steps."""
         captured = self._result.inputs.captured
         with torch.enable_grad():
+            if segment.start == 0:
+                self._first_proxies = self._result.originals.connect(segment)
             for (index, tensor), edge in zip(segment.direct.items(), segment.direct_edges):
                 if tensor.is_leaf and edge not in captured:
                     segment.entries[index] = gradient_edge(tensor)
         self._remade.enter(edge.node for edge in segment.entries.values())
 
     def _modes(self) -> contextlib.AbstractContextManager[Any]:
-        return self._result.replay.modes(
-            self._targets.proxies, self._walks.log, self._walks.foreign
-        )
+        proxies = self._targets.proxies | {id(t): proxy for t, proxy in self._first_proxies}
+        return self._result.replay.modes(proxies, self._walks.log, self._walks.foreign)
 
     def _open(self, recorded: range, guards: list[Guard]) -> Segment:
         state, self._state = self._state, None

@@ -54,7 +54,7 @@ class Boundaries:
         self.hooks, self.retained = HookCollector(), Retained(self.captures.ownership)
         self._last_hooks: dict[int, list[Hook]] = {}  # Those that the body has put on the state.
         self.first = Crossing(
-            state._replace(tensors=initial.first_tensors()),
+            state,
             [index for index in initial.handles if index in initial.direct],
             dict(enumerate(containers)),
         )
@@ -122,6 +122,7 @@ class Boundaries:
     def after_release(self, state: Crossing) -> None:
         self.initial.release()
         self.captures.after_release({id(state.nest.tensors[index]) for index in state.direct})
+        self.initial.forget(self.captures.tensors)
 
     def abandon(self) -> None:
         """The forward pass has failed."""

@@ -54,6 +54,8 @@ class InnerGradients(Guard):
         self._direct: set[int] = set()  # The ids of the tensors that have no alias.
         self._start = 0
         self._initial = {i: edge_of(t) for i, t in enumerate(initial) if t.requires_grad}
+        computed = [t for t in initial if t.grad_fn is not None and id(t) not in nearby]
+        self._unnamed = set(map(edge_of, computed))
         self._xs = [edge_of(x) for x in xs if x.requires_grad]
         self._first_entries: dict[Edge, Edge] = {}  # For the first segment, each one's original.
         self._histories: dict[Edge, set[Edge]] = {}  # The initial tensors under each of those.
@@ -92,6 +94,8 @@ class InnerGradients(Guard):
         # A replay has a proxy for a tensor with hooks, and so would not call them.
         if any(id(t) in self._direct and (tensor_hooks(t) or t.retains_grad) for t in inputs):
             raise CheckpointError(_HOOKED)
+        if self._unnamed:
+            self._check_outside(roots, {edge_of(t) for t in inputs if id(t) in self._direct})
         if not (self._aliases or self._hooked):
             return
         edges = [edge_of(t) for t in inputs if isinstance(t, Tensor) and t.grad_fn is not None]
@@ -129,6 +133,14 @@ class InnerGradients(Guard):
             missed = [grad for grad in missed if grad.requires_grad]
             if create_graph and _varies(missed, aliases, hooked):
                 raise CheckpointError(_CAPTURED_TOO)
+
+    def _check_outside(self, roots: Sequence[Any], targets: set[Edge]) -> None:
+        """Refuses a path from before the loop, which a replay's copy of the state would lack."""
+        edges = [edge_of(root) if isinstance(root, Tensor) else root[:2] for root in roots]
+        for edge in self._captures.ownership.walk(edges)[1] if targets else ():
+            under = self._initial_under(edge) & targets
+            if under and not self._unnamed.isdisjoint([edge, *under]):
+                raise CheckpointError(REACHES_BACK if edge in self._unnamed else _CAPTURED_TOO)
 
     def _check_histories(self, aliases: dict[Edge, Edge], ends: list[Edge]) -> None:
         """Refuses a gradient that would go through the history of the initial state or of `xs`."""

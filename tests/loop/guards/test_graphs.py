@@ -134,7 +134,10 @@ def with_a_knob(case, at, *, changes, steps=12, create_graph=False):
 def test_a_change_that_only_the_gradient_of_one_step_shows(name, at, steps, create_graph):
     case = functools.partial(with_a_knob, CHANGES[name], at, steps=steps, create_graph=create_graph)
     matches(case(changes=False))
-    refuses(case(changes=True), f"step {at} gave a {ANOTHER_GRAPH}")
+    if (name, at) == ("a hook on the state", 0):  # The forward pass has put it on the original.
+        matches(case(changes=True))
+    else:
+        refuses(case(changes=True), f"step {at} gave a {ANOTHER_GRAPH}")
 
 
 @pytest.mark.host
@@ -178,7 +181,7 @@ def test_equal_inputs_that_swap_places(place):
         return grads(h.sum(), a, b)
 
     scenario(scan, changes=False)
-    with pytest.raises(CheckpointError, match="inputs in another order"):
+    with pytest.raises(CheckpointError, match="in another order"):
         scenario(scan, changes=True)
 
 
