@@ -10,6 +10,7 @@ from torch.autograd import Function
 
 from .._derivatives.higher_order import chained_backward
 from .._errors import CheckpointError
+from .._torch.exchange import become
 from .._torch.graph import is_wanted, retains_graph
 from .._torch.subclass_dispatch import subclasses_as_now
 from .backward import BackwardPass
@@ -36,7 +37,9 @@ class LoopNode(Function):
         cls, result: ForwardResult, values: list[Tensor], boundaries: Boundaries
     ) -> Sequence[Tensor]:
         # This skips `cls.apply`, to which the public subclasses give signatures of their own.
-        outputs = super().apply(result, values, *result.inputs.tensors(), anchor())
+        outputs = list(super().apply(result, values, *result.inputs.tensors(), anchor()))
+        numbers = {index: number for number, index in enumerate(result.outputs.state)}
+        become(outputs, {numbers[i]: t for i, t in boundaries.objects.items() if i in numbers})
         if (node := outputs[0].grad_fn) is not None:
             node.lost = LostTensors(boundaries.initial.lost())
             joined = [result.outputs.state.index(index) for index in boundaries.joined]

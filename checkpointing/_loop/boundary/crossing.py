@@ -3,6 +3,8 @@
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from ..._tree import Nest
 
 
@@ -18,3 +20,6 @@ class Crossing(NamedTuple):
     direct: Collection[int] = ()  # The indices of those that require grad and cross directly.
     # The containers to fill again, by their numbers. The others are made anew.
     containers: Mapping[int, Any] = {}
+    # Those of the others that are the very objects which the steps have returned, by their indices.
+    # A body may know a tensor by its identity, so each of these becomes its own alias.
+    objects: Mapping[int, Tensor] = {}

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.autograd import Function
 
 from ..._errors import CheckpointError
+from ..._torch.exchange import exchange
 from ..._torch.graph import Edge, Node, edge_of, edges_of, is_node_of
 from ..._torch.handles import Handle
 from ..._torch.objects import base_of, is_view, set_version, version
@@ -68,6 +69,8 @@ class InitialCarry:
         self._rewritten: set[int] = set()  # Autograd has recorded an in-place update of these.
         self._entangled: set[int] = set()  # These have been given a segment's graph themselves.
         self._holds_a_graph = False
+        # While one of those crosses as its own alias, this has what the caller knows it as.
+        self._set_aside: dict[int, Tensor] = {}
 
     def enter(self, segment: Segment) -> None:
         for index, place in self._places.items():
@@ -102,6 +105,24 @@ class InitialCarry:
                 self._places[index] = places[id(alias)]
             elif segment.stop == 1 and not segment.recorded and index in self._nodes:
                 self._first_only += [index] if tensor.requires_grad else []
+
+    def follow(self, objects: Mapping[int, Tensor], left: Segment) -> Mapping[int, Tensor]:
+        """Takes note of those `Crossing.objects` that are the caller's, and returns the others."""
+        if not self._rewritten:
+            return objects
+        places = {id(tensor): place for place, tensor in objects.items()}
+        for index in self._rewritten:
+            if (place := places.pop(id(self.tensors[index]), None)) is not None:
+                self._set_aside.setdefault(index, left.state.tensors[place])
+            elif index in self._set_aside:
+                exchange(self.tensors[index], self._set_aside.pop(index))
+        return {place: objects[place] for place in places.values()}
+
+    def give_back(self) -> None:
+        """The caller's tensors are again the ones that its views and its graph refer to."""
+        while self._set_aside:
+            index, own = self._set_aside.popitem()
+            exchange(self.tensors[index], own)
 
     def forget(self, captured: dict[Edge, Tensor]) -> None:
         """A computed tensor that only the first step has used need not count as captured.
@@ -153,14 +174,15 @@ class InitialCarry:
 
     def _rewrite(self, histories: Mapping[int, Tensor | None]) -> None:
         """A history of None is lost, and a backward that needs it raises."""
-        counts = [(self.tensors[index], version(self.tensors[index])) for index in histories]
+        tensors = dict(enumerate(self.tensors)) | self._set_aside
+        counts = [(tensors[index], version(tensors[index])) for index in histories]
         for index in self._entangled:
             # Autograd fails an assertion if it finds no earlier node for a retained gradient.
-            if not (base := base_of(self.tensors[index])).retains_grad:
+            if not (base := base_of(tensors[index])).retains_grad:
                 base.detach_()
                 _Rewrite.apply(base, self._histories.get(index), anchor(), False)
         for index, history in histories.items():
-            _Rewrite.apply(self.tensors[index], history, anchor(), history is None)
+            _Rewrite.apply(tensors[index], history, anchor(), history is None)
         for tensor, count in counts:
             set_version(tensor, count)  # Its values have not changed.
 

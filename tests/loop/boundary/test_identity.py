@@ -1,0 +1,159 @@
+"""A computed tensor in the state stays the same object, however far away the body knows it."""
+
+import weakref
+
+import pytest
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+import checkpointing
+from tests.oracle import assert_same, grads, leaf, matches, plain_loop, refuses, rotation, seeded
+
+
+def far_away(item):
+    """The search for what a body names does not open a list of this length."""
+    return [None] * 1000 + [item]
+
+
+def by_id(tensor):
+    known = {id(tensor)}
+    return lambda other: id(other) in known
+
+
+def by_weak_key(tensor):
+    known = far_away(WeakIdKeyDictionary({tensor: 1}))
+    return lambda other: other in known[-1]
+
+
+def by_reference(tensor):
+    known = far_away(tensor)
+    return lambda other: other is known[-1]
+
+
+KINDS = {"computed": lambda x: x * 2, "view": lambda x: x[:], "constant": lambda x: x.detach()[:]}
+
+
+@pytest.mark.parametrize("recogniser", [by_id, by_weak_key, by_reference])
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("is_handed_on", [True, False])
+def test_an_initial_tensor_is_recognised(schedule, recogniser, kind, is_handed_on):
+    def scenario(loop):
+        def body(state):
+            a, h = state
+            return a if is_handed_on else a + w[0], h @ w + torch.sin(a * (1 + is_known(a)))
+
+        w, x = rotation(), leaf(4)
+        is_known = recogniser(start := KINDS[kind](x))
+        h = loop((start, leaf(4)), body, 8)[1]
+        return grads(h.sum(), w, x) if h.is_cpu else h  # Elsewhere a replay may be given a copy.
+
+    matches(scenario, **schedule)
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("is_handed_on", [True, False])
+def test_an_initial_tensor_is_recognised_in_a_second_derivative(is_handed_on):
+    def scenario(loop):
+        def body(state):
+            a, h = state
+            return a if is_handed_on else a + w[0], h @ w + torch.sin(a * (1 + is_known(a)))
+
+        w, x = rotation(), leaf(4)
+        is_known = by_id(start := x.sin())
+        h = loop((start, leaf(4)), body, 8)[1]
+        (slope,) = torch.autograd.grad(h.square().sum(), x, create_graph=True)
+        return grads(slope.square().sum(), w, x)
+
+    matches(scenario)
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize("until", [1, 8])
+def test_an_initial_tensor_that_is_also_captured_from_far_away(schedule, create_graph, until):
+    def scenario(loop):
+        def body(state):
+            step, h = state
+            return step + 1, h @ w + (known[-1].sin() if step < until else 0)
+
+        w, x, seen = rotation(), leaf(4), []
+        known = far_away(x @ w)
+        known[-1].register_hook(lambda grad: seen.append(grad) or grad * 2)
+        h = loop((0, known[-1]), body, 8)[1]
+        return torch.autograd.grad(h.sum(), [w, x], create_graph=create_graph), seen
+
+    if not (create_graph and "memory_budget" in schedule):
+        matches(scenario, **schedule)
+
+
+def test_an_initial_tensor_that_only_the_first_step_uses_is_not_kept():
+    w, x = rotation(), leaf(4)
+    alive = weakref.ref(start := x * 2)
+    h = checkpointing.gradient_checkpointing(start, lambda h: h @ w, 8, 3)
+    del start
+    assert alive() is None
+    assert_same(*(torch.autograd.grad(t.sum(), x) for t in (h, plain_loop(x * 2, w.T.mv, 8))))
+
+
+def remembering(loop, recogniser, *, as_view=False):
+    def body(h):
+        new = torch.sin(h @ w) * (2 if latest[0](h) else 1)
+        latest[0] = recogniser(new := new[:] if as_view else new)
+        return new
+
+    w, latest = rotation(), [lambda _: False]
+    h = loop(leaf(4), body, 8)
+    return h, latest[0](h)
+
+
+@pytest.mark.parametrize("recogniser", [by_id, by_weak_key, by_reference])
+@pytest.mark.parametrize("as_view", [False, True])
+def test_a_step_and_the_caller_recognise_what_the_last_step_made(schedule, recogniser, as_view):
+    matches(lambda loop: remembering(loop, recogniser, as_view=as_view), **schedule)
+
+
+def test_a_replay_that_cannot_recognise_it_is_refused():
+    refuses(lambda loop: grads(remembering(loop, by_reference)[0].sum()), "gave a different")
+
+
+@pytest.mark.parametrize("kind", ["computed", "part", "constant"])
+@pytest.mark.parametrize("until", [5, 8])
+def test_an_initial_tensor_that_is_updated_in_place_is_recognised(schedule, kind, until):
+    def scenario(loop):
+        def body(state):
+            step, h = state
+            if not checkpointing.is_recomputing():
+                answers.append(is_known(h))
+            return step + 1, h.add_(w) if step < until else h + w
+
+        w, x, answers = leaf(4), leaf(5), []
+        base = x.detach().clone() if kind == "constant" else x * 2
+        is_known = by_id(start := base[1:] if kind == "part" else base[1:].clone())
+        h = loop((0, start), body, 8)[1]
+        rest = base.square().sum() if until == 8 else 0
+        return answers, h is start, start.detach(), grads(h.square().sum() + rest, w, x)
+
+    matches(scenario, **schedule)
+
+
+def test_the_last_state_that_the_body_has_left_in_an_attribute_is_the_result(schedule):
+    def scenario(loop):
+        def body(h):
+            body.last = torch.sin(h @ w)
+            return body.last
+
+        w = rotation()
+        h = loop(leaf(4), body, 8)
+        body.last.register_hook(lambda grad: grad * 2)
+        return grads(h.sum() + body.last.square().sum(), w)
+
+    matches(scenario, **schedule)
+
+
+def test_a_failure_leaves_an_updated_initial_tensor_tied_to_its_base():
+    def scenario(loop):
+        base = leaf(5) * 2
+        with pytest.raises(ZeroDivisionError):
+            loop((4, start := base[1:]), lambda s: (s[0] - 1, s[1].mul_(1 / s[0])), 8)
+        return start._base is base, base.detach()
+
+    assert_same(*(seeded(scenario, f) for f in (checkpointing.gradient_checkpointing, plain_loop)))
