@@ -232,7 +232,7 @@ class ForwardPass:
         loop, segment, captures = self.loop, self._segment, self.boundaries.captures
         has_tail = segment is not None and bool(segment.recorded) and segment.stop > segment.start
         del segment
-        state, direct, _ = self._close(as_tail=has_tail)
+        state, direct, *_ = self._close(as_tail=has_tail)
         captures.finish()
         if (
             captures.has_written_initial

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
+from .._torch.exchange import become
 from .._torch.graph import (
     Edge,
     Node,
@@ -79,6 +80,7 @@ class Segment:
         self.direct = {index: state.nest.tensors[index] for index in state.direct}
         self.direct_edges = edges_of(self.direct.values())
         tensors = self._enter_state(state.nest.tensors, lineage)
+        become(tensors, state.objects)
         self._state: Nest | None = state.nest._replace(tensors=tensors)
         self._containers: list[Any] = []
         self.carry = state.nest.structure.build(
@@ -132,18 +134,29 @@ class Segment:
         return indices
 
     def leave(
-        self, direct: Collection[int], containers: Mapping[int, Any] | None = None
+        self,
+        direct: Collection[int],
+        containers: Mapping[int, Any] | None = None,
+        *,
+        keeps_objects: bool = False,
     ) -> Crossing:
-        """Takes the graph out of the state, and out of its containers or those that are given."""
+        """Takes the graph out of the state, and out of its containers or those that are given.
+
+        With `keeps_objects`, the tensors go on as the same objects, and `state` gets new ones.
+        """
         state, made = self.state, list[Any]()
         tensors = [
             t.detach().requires_grad_() if t.requires_grad and i not in direct else t
             for i, t in enumerate(state.tensors)
         ]
+        if graphs := become(tensors, dict(enumerate(state.tensors)) if keeps_objects else {}):
+            former = [graphs.get(index, tensor) for index, tensor in enumerate(state.tensors)]
+            self._state = state._replace(tensors=former)
         if self._containers:
             refilled = self.containers if containers is None else containers
             state.structure.build(tensors, state.originals, refilled, made)
-        return Crossing(state._replace(tensors=tensors), direct, dict(enumerate(made)))
+        objects = {index: tensors[index] for index in graphs}
+        return Crossing(state._replace(tensors=tensors), direct, dict(enumerate(made)), objects)
 
     def new_graph(self, *, walk: bool = True) -> Graph:
         """The part of the graph that is new since the last call.

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ..._torch.exchange import become
 from ..._torch.graph import Node, edge_of
 from ..._torch.hook_tables import hooks_so_far, unwatched_retain_grad
 from ..._torch.objects import tensor_hooks
@@ -60,6 +61,7 @@ class Boundaries:
         )
         self._views = Views(aliased, self.captures.tensors)
         self._ties: list[Tie] = []
+        self.objects: Mapping[int, Tensor] = {}  # The `Crossing.objects` that steps have made.
         self.joined: list[int] = []  # The results that are views of a base which is no result.
         self._reach = InitialReach(state.tensors, loop.block)
         self._compiled = CompiledContainers() if loop.settings.compile else None
@@ -76,7 +78,7 @@ class Boundaries:
 
     def open(self, state: Crossing, start: int, recorded: range, walks: Walks) -> Segment:
         segment = Segment(state, start, recorded, walks, self.history, self._lineage)
-        self._entered, self._crossing = segment.containers, state.direct
+        self._entered, self._crossing, self.objects = segment.containers, state.direct, {}
         self._has_kernels = self._compiled is not None and self._loop.block.static
         self.initial.enter(segment)
         self.hooks.enter(segment)
@@ -117,7 +119,9 @@ class Boundaries:
         self.hooks.exit(segment)
         self.retained.exit(segment)
         self._reach.exit(segment)
-        return segment.leave(direct, containers)
+        state = segment.leave(direct, containers, keeps_objects=not self._has_kernels)
+        self.objects = self.initial.follow(state.objects, segment)
+        return state
 
     def after_release(self, state: Crossing) -> None:
         self.initial.release()
@@ -126,6 +130,7 @@ class Boundaries:
 
     def abandon(self) -> None:
         """The forward pass has failed."""
+        self.initial.give_back()
         replace_tensors(self._entered.values(), self.initial.aliases())
 
     def node_inputs(self) -> NodeInputs:
@@ -136,6 +141,7 @@ class Boundaries:
 
     def computed(self, tensors: list[Tensor], direct: Collection[int]) -> list[int]:
         """The indices of those tensors of the final state that become outputs of the node."""
+        self.initial.give_back()
         self._ties = self._views.ties(tensors, self.initial.rewritten())
         self.joined = [index for tie in self._ties if tie.base is None for index in tie.views]
         views = [index for tie in self._ties if tie.base is not None for index in tie.views]
@@ -150,6 +156,7 @@ class Boundaries:
             tensors[index] = with_a_node_of_its_own(tensors[index])
         self.initial.write_back(tensors)
         tie(tensors, self._ties)
+        become(tensors, self.objects)
         if node is not None:
             refuse_partial_gradients(node, self._readers, outputs)
             node.result_hooks = self._result_hooks(tensors, outputs, node)

@@ -107,6 +107,7 @@ class InnerGradients(Guard):
             if edge in self._aliases
             and (original := self._aliases[edge]()) is not None
             and original.requires_grad
+            and edge_of(original) != edge  # It has become its own alias.
         }
         if not originals:
             return
