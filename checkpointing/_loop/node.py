@@ -41,6 +41,7 @@ class LoopNode(Function):
         numbers = {index: number for number, index in enumerate(result.outputs.state)}
         become(outputs, {numbers[i]: t for i, t in boundaries.objects.items() if i in numbers})
         if (node := outputs[0].grad_fn) is not None:
+            boundaries.escaped.finish(result.foreign_nodes, node)
             node.lost = LostTensors(boundaries.initial.lost())
             joined = [result.outputs.state.index(index) for index in boundaries.joined]
             node.overlaps = OverlappingResults(outputs, boundaries.initial.unwritten(), joined)
@@ -86,7 +87,7 @@ class LoopNode(Function):
         spare_hooks([inputs[i] for i in unused], [nodes[i] for i in unused if flags[i]])
         result.checkpoints.close(keep_start=retains_graph())
         if not retains_graph():
-            ctx.result = ctx.watch = None
+            ctx.result = ctx.watch = ctx.escaped = None
         return None, None, *input_grads, None
 
 
@@ -103,9 +104,12 @@ def _differentiate(
     # Grad mode means that the caller gave `create_graph=True`.
     if torch.is_grad_enabled() or (result.has_surrogate and ctx.terms.may_repeat):
         result.retained.refuse_if_any()
+        ctx.escaped.check()
         refuse_deferred(hooks)
         input_grads = chained_backward(result, cotangents, wanted, ctx.terms)
     else:
         with torch.inference_mode(False), torch.no_grad():  # A replay has to build a graph.
-            input_grads = BackwardPass(result, cotangents, wanted, hooks).run()
+            backward = BackwardPass(result, cotangents, wanted, hooks)
+            ctx.escaped.check(backward.tail)
+            input_grads = backward.run()
     return input_grads

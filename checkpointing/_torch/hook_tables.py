@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch.utils.hooks import RemovableHandle
 
 from .graph import Node, after_backward
 from .patching import Patch, override
+from .step_patches import new_hooks, of_every_thread
 
 _BACKWARD_CALLS = ("apply", "apply_boxed")  # The engine looks these up on the node itself.
 
@@ -62,6 +64,8 @@ def _install_retain_grad(undo: contextlib.ExitStack) -> None:
             return native(tensor)
         for callback in _retain_grad_calls.thread.callbacks:
             callback(tensor)
+        for watcher in tuple(of_every_thread):
+            watcher(tensor, functools.partial(_is_alive, weakref.ref(tensor)))
         with _retain_grad_calls.silenced():  # A function mode calls this method a second time.
             return native(tensor)
 
@@ -76,6 +80,28 @@ def watching_retain_grad(
 ) -> contextlib.AbstractContextManager[None]:
     """Shows `callback` each tensor on which this thread is about to call `retain_grad`."""
     return _retain_grad_calls.listening(callback)
+
+
+class _Watch:
+    pass
+
+
+def watching_every_hook(callback: Callable[[Tensor, Callable[[], bool]], None]) -> object:
+    """Shows `callback` each tensor that any thread hooks, or makes retain its gradient.
+
+    It is also given a function that tells whether that still holds. This goes on at least as long
+    as the result lives.
+    """
+    watch, user = _Watch(), object()
+    of_every_thread.add(callback)
+    for patch in (new_hooks, _retain_grad_calls):
+        weakref.finalize(watch, patch.release, user).atexit = False
+        patch.acquire(user)
+    return watch
+
+
+def _is_alive(reference: weakref.ref[Tensor]) -> bool:
+    return reference() is not None
 
 
 def unwatched_retain_grad() -> contextlib.AbstractContextManager[None]:
