@@ -82,6 +82,10 @@ class BackwardPass:
             [verifier, result.graph_verifier(self._targets.proxies)]
         )
 
+    @property
+    def tail(self) -> Recording | None:
+        return self._tail
+
     def run(self) -> list[Tensor | None]:
         """Returns the gradients in the order of the node's inputs."""
         try:

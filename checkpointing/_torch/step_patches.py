@@ -7,6 +7,7 @@ import contextlib
 import functools
 import sys
 from collections.abc import Callable, Iterable
+from operator import contains
 from typing import Any, Protocol
 
 import torch
@@ -17,6 +18,7 @@ from .patching import Patch, replace
 
 _DYNAMO = "torch._dynamo.eval_frame"
 _SCRIPTED: tuple[Any, ...] = torch._C.ScriptFunction, torch._C.ScriptMethod
+of_every_thread: set[Callable[..., None]] = set()  # See `watching_every_hook`.
 
 
 class StepWatcher(Protocol):
@@ -39,12 +41,15 @@ def _watched_handles(make_handle: Callable[..., None]) -> Callable[..., None]:
         make_handle(handle, *args, **kwargs)
         for callback in new_hooks.thread.callbacks:
             callback(handle)
-        if not torch.compiler.is_compiling() and (watcher := _watcher()):
-            frame = sys._getframe(1)
+        if not torch.compiler.is_compiling():
+            frame, watcher = sys._getframe(1), _watcher()
             caller = frame.f_globals.get("__name__"), frame.f_code.co_name
             if caller == ("torch._tensor", "register_hook"):
-                watcher.on_hook(handle, frame.f_locals["self"])
-            elif caller == ("torch.autograd.function", "_register_hook"):
+                for notify in tuple(of_every_thread):
+                    notify(frame.f_locals["self"], functools.partial(contains, args[0], handle.id))
+                if watcher:
+                    watcher.on_hook(handle, frame.f_locals["self"])
+            elif watcher and caller == ("torch.autograd.function", "_register_hook"):
                 watcher.on_hook(handle, None)
 
     return __init__

@@ -19,6 +19,7 @@ from .captures import Captures
 from .containers import CompiledContainers, SharedContainers, replace_tensors
 from .crossing import Crossing
 from .entry import History
+from .escaped import Escaped
 from .hooks import Hook, HookCollector
 from .initial import InitialCarry, InitialReach
 from .lineage import lineage_of
@@ -53,6 +54,7 @@ class Boundaries:
         self.captures = Captures(loop.body, nearby, self.history, initial.direct.values())
         self.originals = Originals(nearby, SharedContainers(loop.body))
         self.hooks, self.retained = HookCollector(), Retained(self.captures.ownership)
+        self.escaped = Escaped(self.history, self.captures.foreign)
         self._last_hooks: dict[int, list[Hook]] = {}  # Those that the body has put on the state.
         self.first = Crossing(
             state,
@@ -119,6 +121,7 @@ class Boundaries:
         self.hooks.exit(segment)
         self.retained.exit(segment)
         self._reach.exit(segment)
+        self.escaped.close_segment()
         state = segment.leave(direct, containers, keeps_objects=not self._has_kernels)
         self.objects = self.initial.follow(state.objects, segment)
         return state
