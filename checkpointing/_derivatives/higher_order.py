@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.autograd import Function
 
 from .._errors import CheckpointError, warn
+from .._loop.boundary.result_hooks import ResultHooks, refuse_a_second_gradient
 from .._loop.gradients import Cotangents, Wanted
 from .._loop.graph_walk import GraphWalker
 from .._loop.proxies import detached_proxy
@@ -43,7 +44,11 @@ _HOOKS = (
 
 
 def chained_backward(
-    result: ForwardResult, cotangents: Cotangents, wanted: Wanted, terms: LoopTerms
+    result: ForwardResult,
+    cotangents: Cotangents,
+    wanted: Wanted,
+    terms: LoopTerms,
+    hooks: ResultHooks,
 ) -> list[Tensor | None]:
     """Like `BackwardPass.run`. In grad mode, the gradients have a graph."""
     create_graph = torch.is_grad_enabled()
@@ -52,7 +57,7 @@ def chained_backward(
             "memory_budget does not bound a backward with create_graph=True, which holds about "
             "4*sqrt(T) states and the graph of sqrt(T) steps."
         )
-    terms.may_repeat, chain = True, _Chain(terms)
+    terms.may_repeat, chain = True, _Chain(terms, hooks)
     is_multithreaded = torch.autograd.is_multithreading_enabled()
     with (
         torch.inference_mode(False),
@@ -72,6 +77,7 @@ class _Chain:
     """What the links of one chain share."""
 
     terms: LoopTerms
+    hooks: ResultHooks
     is_reversed: bool = False  # Whether its first backward is over.
 
 
@@ -171,6 +177,10 @@ class _Link(PureSteps):
         if walker is not None and (verifier := result.graph_verifier(proxies)) is not None:
             verifier.check(walker.take().steps, self.steps.stop)
         self.has_hooks |= saw_hook
+        if self.chain.is_reversed and self.steps.stop == result.length:
+            watched = dict.fromkeys(self.chain.hooks.watched(), 0)
+            for index in relocated(watched, result.outputs.places, after.structure.places()):
+                refuse_a_second_gradient(after.tensors[index])
         return [*after.tensors, *ys]
 
     @functools.cached_property

@@ -99,14 +99,13 @@ def _differentiate(
         return wanted.arrange({}, {}, {})
     result.check_replayable()
     ctx.lost.check()
-    count = sum(map(len, cotangents))
-    hooks = ctx.result_hooks.deferred(cotangents.state, count) if ctx.result_hooks else {}
+    hooks = ctx.result_hooks.deferred(cotangents)
     # Grad mode means that the caller gave `create_graph=True`.
     if torch.is_grad_enabled() or (result.has_surrogate and ctx.terms.may_repeat):
         result.retained.refuse_if_any()
         ctx.escaped.check()
         refuse_deferred(hooks)
-        input_grads = chained_backward(result, cotangents, wanted, ctx.terms)
+        input_grads = chained_backward(result, cotangents, wanted, ctx.terms, ctx.result_hooks)
     else:
         with torch.inference_mode(False), torch.no_grad():  # A replay has to build a graph.
             backward = BackwardPass(result, cotangents, wanted, hooks)

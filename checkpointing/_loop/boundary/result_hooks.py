@@ -6,25 +6,32 @@ includes what comes from the last `y` and from the other results, which the loop
 
 import collections
 import functools
+import itertools
+import sys
+import types
 import weakref
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from ..._errors import CheckpointError
+from ..._operators import tensors_among
 from ..._torch.graph import Node, is_wanted
 from ..._torch.hook_tables import connect_hook_table, has_hook_table, set_hook_table
 from ..._tree.objects import is_library
+from ..gradients import Cotangents
 from .hooks import Hook
+from .readers import Readers
 from .retained import add_to_grad
 
 _PARTIAL = (
-    "a tensor of the loop's final state retains its gradient or has a hook that changes it, and "
-    "that would see only a part of the gradient, as the tensor is a view or the loop runs with "
-    "create_graph=True or compile=True. Do it on a clone of the result, or run the plain loop "
-    "with block_size=0."
+    "a tensor of the loop's final state retains its gradient or has a hook that uses it, and that "
+    "would see only a part of the gradient, as the tensor is a view, the hook is one of PyTorch's "
+    "own, or the loop runs with create_graph=True or compile=True. Do it on a clone of the result, "
+    "or run the plain loop with block_size=0."
 )
 
 
@@ -34,9 +41,7 @@ class _Table(collections.OrderedDict[int, Any]):
     def __init__(self, node: Node, *, is_inner: bool, can_defer: bool) -> None:
         super().__init__()
         self._node, self.is_inner, self._can_defer = weakref.ref(node), is_inner, can_defer
-        # Whether the caller's hooks have changed the gradient. It is None until they are called.
-        self.has_changed: bool | None = None
-        self._is_connected = False
+        self.zeros: Callable[[], Tensor] | None = None  # It is set with the first hook.
 
     def attach(self, result: Tensor) -> None:
         self._result = weakref.ref(result)
@@ -48,12 +53,20 @@ class _Table(collections.OrderedDict[int, Any]):
         return result if result is not None and has_hook_table(result, self) else None
 
     def __setitem__(self, key: int, hook: Any) -> None:
-        if not self._is_connected and (result := self.result()) is not None:
-            self._is_connected = True
+        if self.zeros is None and (result := self.result()) is not None:
+            self.zeros = _like(result)
             connect_hook_table(result)
         if key not in self and not isinstance(hook, _Wrapped):
             hook = _Wrapped(hook, weakref.ref(self), is_the_bodys=False)
         super().__setitem__(key, hook)
+
+    def retains(self) -> bool:
+        return (result := self.result()) is not None and result.retains_grad
+
+    def of_caller(self) -> list["_Wrapped"]:
+        """`spare_hooks` may have put a wrapper of its own around each."""
+        hooks = [h if isinstance(h, _Wrapped) else getattr(h, "hook", None) for h in self.values()]
+        return [hook for hook in hooks if isinstance(hook, _Wrapped) and not hook.is_the_bodys]
 
     def is_replayed(self) -> bool:
         """Whether the running backward goes through the node, and does not just stop there."""
@@ -66,28 +79,54 @@ class _Table(collections.OrderedDict[int, Any]):
 
 class _Wrapped:
     def __init__(self, hook: Hook, table: weakref.ref[_Table], *, is_the_bodys: bool) -> None:
-        self.hook, self._table, self._is_the_bodys = hook, table, is_the_bodys
-        # A library's hook prepares for the backward, as FSDP's gathers the weights. It cannot wait.
+        self.hook, self._table, self.is_the_bodys = hook, table, is_the_bodys
+        # A library's hook may prepare for the backward, as FSDP's gathers the weights, or ask the
+        # engine about it. So it cannot wait, unless it is a mere operator.
         function = hook.func if isinstance(hook, functools.partial) else hook
-        self.can_wait = not (is_the_bodys or is_library(getattr(function, "__module__", None)))
+        is_operator = isinstance(function, types.BuiltinFunctionType)
+        self.can_wait = is_operator or not is_library(getattr(function, "__module__", None))
+        self.uses_gradient = True  # This is assumed until a call shows otherwise.
+        self.has_run = False  # Whether it was called ahead of the node, in the running backward.
 
     def __call__(self, grad: Tensor | None) -> Any:
         if grad is None or (table := self._table()) is None:
             return None
-        if (self._is_the_bodys or (self.can_wait and table.defers())) and table.is_replayed():
+        if (self.is_the_bodys or (self.can_wait and table.defers())) and table.is_replayed():
             return None
-        result = self.hook(grad)
-        if self.can_wait:
-            table.has_changed = table.has_changed or result is not None
+        if not (table.is_inner or torch.is_grad_enabled()):
+            return self.hook(grad)
+        with _Uses(grad) as uses:
+            holders = sys.getrefcount(grad)
+            result = self.hook(grad)
+            is_kept = sys.getrefcount(grad) - (result is grad) > holders
+        is_changed = result is not None and result is not grad
+        self.has_run, self.uses_gradient = True, uses.found or is_kept or is_changed
+        return result
+
+
+class _Uses(TorchFunctionMode):
+    """Finds whether a hook computes with its gradient. One that does not may be given any."""
+
+    def __init__(self, grad: Tensor) -> None:
+        super().__init__()
+        self._id, self.found = id(grad), False
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        # An attribute such as its shape says nothing of its values.
+        if getattr(func, "__name__", "") != "__get__" or isinstance(result, Tensor):
+            self.found |= self._id in map(id, tensors_among([*args, *(kwargs or {}).values()]))
         return result
 
 
 class ResultHooks:
     """Looks after the hooks of the final state's tensors, which `node` has computed.
 
-    `results` are keyed by their indices. Those at the indices `inner` may get a gradient from other
-    outputs, or have hooks from the body. `of_body` has the hooks from the last steps. A replay can
-    call the hooks of those in `deferring`.
+    `results` are keyed by their indices. Those at the indices `inner` may get a gradient from their
+    `readers`, or have hooks from the body. `of_body` has the hooks from the last steps. A replay
+    can call the hooks of those in `deferring`.
     """
 
     def __init__(
@@ -95,11 +134,12 @@ class ResultHooks:
         node: Node,
         results: Mapping[int, Tensor],
         inner: Collection[int],
+        readers: Readers,
         of_body: Mapping[int, list[Hook]],
         deferring: Collection[int],
     ) -> None:
         self._tables: dict[int, _Table] = {}
-        self._hooked = set(of_body)
+        self._hooked, self._readers = set(of_body), readers
         for index, result in results.items():
             table = self._tables[index] = _Table(
                 node, is_inner=index in inner, can_defer=index in deferring
@@ -109,37 +149,64 @@ class ResultHooks:
             for hook in of_body.get(index, ()):
                 result.register_hook(_Wrapped(hook, weakref.ref(table), is_the_bodys=True))
 
-    def deferred(self, cotangents: Mapping[int, Tensor], count: int) -> dict[int, list[Hook]]:
-        """The hooks that the replay must call, by the index of the state tensor.
-
-        `cotangents` are those of the state, and `count` includes those of the `ys`.
-        """
+    def deferred(self, cotangents: Cotangents) -> dict[int, list[Hook]]:
+        """The hooks that the replay must call, by the index of the state tensor."""
         hooks: dict[int, list[Hook]] = {}
         for index, table in self._tables.items():
-            has_changed, table.has_changed = table.has_changed, None
             if not table.is_inner:
                 continue
-            output = table.result()
-            retains = output is not None and output.retains_grad
-            wrapped = map(_unwrapped, table.values())
-            found = [entry.hook for entry in wrapped if entry is not None and entry.can_wait]
-            if not table.defers():
-                is_partial = index in self._hooked or count > (index in cotangents)
-                if is_partial and (retains or (found and has_changed is not False)):
+            found, is_partial = list[Hook](), self._is_partial(index, cotangents)
+            for entry in table.of_caller():
+                if entry.can_wait and table.defers():
+                    found.append(entry.hook)
+                elif is_partial:
+                    if not entry.has_run and table.zeros is not None:
+                        entry(table.zeros())
+                    if entry.uses_gradient:
+                        raise CheckpointError(_PARTIAL)
+                entry.has_run = False
+            if (output := table.result()) is not None and output.retains_grad:
+                if table.defers():
+                    counted = [cotangents.state[index]] if index in cotangents.state else []
+                    found.append(functools.partial(add_to_grad, output, counted))
+                elif is_partial:
                     raise CheckpointError(_PARTIAL)
-                continue
-            if retains and output is not None:
-                counted = [cotangents[index]] if index in cotangents else []
-                found.append(functools.partial(add_to_grad, output, counted))
             if found:
                 hooks[index] = found
         return hooks
 
+    def watched(self) -> list[int]:
+        """The indices of the results whose gradients the caller looks at."""
+        return [
+            index
+            for index, table in self._tables.items()
+            if table.retains() or any(entry.uses_gradient for entry in table.of_caller())
+        ]
 
-def _unwrapped(entry: Any) -> _Wrapped | None:
-    """`spare_hooks` may have put a wrapper of its own around it."""
-    entry = entry if isinstance(entry, _Wrapped) else getattr(entry, "hook", None)
-    return entry if isinstance(entry, _Wrapped) else None
+    def _is_partial(self, index: int, cotangents: Cotangents) -> bool:
+        """Whether the tensor's gradient is added to, or changed, inside the loop."""
+        state, ys = self._readers.get(index, (set(), set()))
+        is_read = not (state.isdisjoint(cotangents.state) and ys.isdisjoint(cotangents.ys))
+        return is_read or (index in self._hooked and index in cotangents.state)
+
+
+def _like(tensor: Tensor) -> Callable[[], Tensor]:
+    shape = () if tensor.is_nested else tensor.shape
+    return functools.partial(torch.zeros, shape, dtype=tensor.dtype, device=tensor.device)
+
+
+def refuse_a_second_gradient(tensor: Tensor) -> None:
+    """`tensor` is a replay's copy of a result that is `watched`.
+
+    A derivative of a gradient comes back to it if a node has saved it, as `tanh` saves its result.
+    """
+    calls = itertools.count()
+
+    def count(grad: Tensor | None) -> None:
+        if grad is not None and next(calls):
+            raise CheckpointError(_PARTIAL)
+
+    tensor.register_hook(count)
 
 
 def refuse_deferred(hooks: Mapping[int, list[Hook]]) -> None:

@@ -1,11 +1,14 @@
 """Hooks fire as often as in the plain loop, and see the same gradients."""
 
+import functools
+
 import pytest
 import torch
 from torch import nn
+from torch.autograd.graph import register_multi_grad_hook
 
 import checkpointing
-from tests.oracle import grads, leaf, matches, rotation, scan_matches
+from tests.oracle import grads, leaf, matches, refuses, rotation, scan_matches
 
 
 def clip(grad):
@@ -228,3 +231,54 @@ def test_a_hook_of_the_body_that_is_removed_before_backward_is_refused():
     handles[2].remove()
     with pytest.raises(checkpointing.CheckpointError, match="was removed after the loop"):
         out.sum().backward()
+
+
+def also_a_y(scan, give_hook, *, uses_it=True, create_graph=False):
+    w = rotation()
+    h, ys = scan(lambda h, x: (h @ w + x,) * 2, leaf(4), torch.randn(10, 4))
+    give_hook(h, seen := [])
+    loss = ys.sin().sum() + (h.sum() if uses_it else 0)
+    return torch.autograd.grad(loss, w, create_graph=create_graph), seen
+
+
+@pytest.mark.parametrize("uses_it", [True, False])
+def test_an_operator_as_the_hook_of_a_result_that_is_also_a_y(uses_it):
+    give_hook = lambda h, _: h.register_hook(functools.partial(torch.clamp, min=-0.3, max=0.3))
+    scan_matches(lambda scan: also_a_y(scan, give_hook, uses_it=uses_it))
+
+
+OBSERVERS = {
+    "keeps": lambda h, seen: h.register_hook(seen.append),
+    "reads": lambda h, seen: h.register_hook(lambda grad: seen.append(grad.sum().item())),
+    "all": lambda h, seen: register_multi_grad_hook([h], seen.extend),
+}
+
+
+@pytest.mark.parametrize("uses_it", [True, False])
+@pytest.mark.parametrize("name", OBSERVERS)
+def test_a_hook_that_would_observe_a_part_of_the_gradient_is_refused(name, uses_it):
+    create_graph = name in ("keeps", "reads")
+    with pytest.raises(checkpointing.CheckpointError, match="only a part"):
+        also_a_y(checkpointing.scan, OBSERVERS[name], uses_it=uses_it, create_graph=create_graph)
+
+
+@pytest.mark.parametrize("uses_it", [True, False])
+@pytest.mark.parametrize("create_graph", [True, False])
+def test_a_hook_of_pytorch_that_ignores_the_gradient_is_called(uses_it, create_graph):
+    def give_hook(h, seen):
+        register_multi_grad_hook([h], lambda found: seen.append(found[0].shape))
+
+    scan_matches(lambda scan: also_a_y(scan, give_hook, uses_it=uses_it, create_graph=create_graph))
+
+
+def second_derivative_with_a_hook(loop, last):
+    w = rotation()
+    h = loop(leaf(4), lambda h: last(h @ w), 7)
+    h.register_hook(lambda grad: 2 * grad)
+    (slope,) = torch.autograd.grad(h.square().sum(), w, create_graph=True)
+    return grads(slope.square().sum(), w)
+
+
+def test_a_hook_on_a_result_that_the_last_step_has_saved_is_refused_in_a_second_derivative():
+    matches(lambda loop: second_derivative_with_a_hook(loop, torch.sin))
+    refuses(lambda loop: second_derivative_with_a_hook(loop, torch.tanh), "only a part")
