@@ -168,19 +168,16 @@ class Boundaries:
                 tensors[index].retain_grad()
         return final.nest.into(final.containers, tensors)
 
-    def _result_hooks(
-        self, tensors: list[Tensor], outputs: NodeOutputs, node: Node
-    ) -> ResultHooks | None:
+    def _result_hooks(self, tensors: list[Tensor], outputs: NodeOutputs, node: Node) -> ResultHooks:
         views = {index for tie in self._ties for index in tie.views}
         indices, own = views.union(outputs.state), set(outputs.state) - views
         # The gradient of these may be added to, or changed, inside the loop.
         inner = set(self._readers)
         if hooks_so_far() != self._hooks_before:
             inner |= own
-        if not inner and len(indices) < 2:
-            return None
         results = {index: tensors[index] for index in indices}
-        return ResultHooks(node, results, inner, self._last_hooks, () if self._has_kernels else own)
+        deferring = () if self._has_kernels else own
+        return ResultHooks(node, results, inner, self._readers, self._last_hooks, deferring)
 
     def _direct(self, segment: Segment) -> list[int]:
         is_without_graph = not (segment.recorded or self._loop.block.needs_graph(segment.start))
