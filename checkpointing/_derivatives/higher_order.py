@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.autograd import Function
 
 from .._errors import CheckpointError, warn
-from .._loop.boundary.result_hooks import ResultHooks, refuse_a_second_gradient
+from .._loop.boundary.result_hooks import ResultHooks
 from .._loop.gradients import Cotangents, Wanted
 from .._loop.graph_walk import GraphWalker
 from .._loop.proxies import detached_proxy
@@ -177,10 +177,13 @@ class _Link(PureSteps):
         if walker is not None and (verifier := result.graph_verifier(proxies)) is not None:
             verifier.check(walker.take().steps, self.steps.stop)
         self.has_hooks |= saw_hook
-        if self.chain.is_reversed and self.steps.stop == result.length:
-            watched = dict.fromkeys(self.chain.hooks.watched(), 0)
-            for index in relocated(watched, result.outputs.places, after.structure.places()):
-                refuse_a_second_gradient(after.tensors[index])
+        if self.chain.is_reversed:
+            first = self.loop.block.stacker.first_leaf(self.steps.start)
+            replayed = {~leaf: y for leaf, y in enumerate(ys, first)}
+            if self.steps.stop == result.length:
+                places = zip(result.outputs.places, after.structure.places())
+                replayed |= {index: after.tensors[own] for index, own in places}
+            self.chain.hooks.refuse_second_gradients(replayed)
         return [*after.tensors, *ys]
 
     @functools.cached_property

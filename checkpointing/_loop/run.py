@@ -9,8 +9,11 @@ from torch import Tensor
 from .._derivatives.transformed import TransformedPass
 from .._errors import CheckpointError, warn
 from .._torch.functorch import has_dual_level_of_its_own, has_graph, transforms
+from .._torch.graph import Node
 from .._torch.objects import is_capturing_a_graph, is_under_torch_func
 from .._tree import tensors_in
+from .boundary.listed import Listed
+from .boundary.readers import refuse_partial_listed
 from .forward import ForwardPass
 from .in_region import LoopInRegion
 from .loop import Loop
@@ -61,8 +64,14 @@ def _checkpointed(
     loop: Loop, init: Any, planner: Planner, node: type[LoopNode]
 ) -> tuple[Any, list[Tensor]]:
     in_region, forward = LoopInRegion(init), ForwardPass(loop, init, planner)
+    stacker = loop.block.stacker
+    listed = stacker.listed = None if stacker.stacks else Listed()
     result, state = forward.run()
     tensors, ys, outputs = list(state.tensors), forward.outputs.ys, result.outputs
+    if listed is not None:
+        stacker.listed = None
+        listed.put_back(ys)
+    made: Node = None
     if values := [tensors[i] for i in outputs.state] + [ys[i] for i in outputs.ys]:
         in_region.record(result, state)
         results = node.attach(result, values, forward.boundaries)
@@ -72,9 +81,14 @@ def _checkpointed(
         for index, tensor in zip(outputs.ys, attached):
             ys[index] = tensor
     else:
-        made = None
         result.checkpoints.close(keep_start=False)
-    return forward.hand_back(tensors, outputs, made), ys
+    carry = forward.hand_back(tensors, outputs, made)
+    if listed is not None and made is not None:
+        made.escaped.exempt(listed.unread_views())
+        own = listed.hand_back(ys, tensors, result.inputs.tensors())
+        made.result_hooks.add_listed(made, own, listed.read)
+        refuse_partial_listed(made, listed.read.intersection(own), outputs)
+    return carry, ys
 
 
 def _plain(loop: Loop, carry: Any) -> tuple[Any, list[Tensor]]:

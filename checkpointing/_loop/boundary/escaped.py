@@ -6,7 +6,7 @@ no hook that is put there later, and find no gradient with respect to it.
 
 import threading
 import weakref
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -32,7 +32,7 @@ _loops: set[weakref.ref["Escaped"]] = set()
 class Escaped:
     """Watches the tensors of one loop's closed segments, for as long as it lives."""
 
-    def __init__(self, history: History, foreign: Container[Node]) -> None:
+    def __init__(self, history: History, foreign: Collection[Node]) -> None:
         self._numbers = range(next_node_number(), 0)  # Those of the closed segments' nodes.
         self._thread = threading.current_thread()
         self._history, self._foreign = weakref.ref(history), foreign
@@ -43,10 +43,14 @@ class Escaped:
     def close_segment(self) -> None:
         self._numbers = range(self._numbers.start, next_node_number())
 
-    def finish(self, captured: Container[Node], node: Node) -> None:
+    def finish(self, captured: Collection[Node], node: Node) -> None:
         """`node` is the loop's. A tensor that one step has cached for the others is `captured`."""
         self._foreign, node.escaped = captured, self
         self._watches.append(watching_every_gradient(_on_gradient))
+
+    def exempt(self, nodes: Iterable[Node]) -> None:
+        """The caller's backward does go through these."""
+        self._foreign = {*self._foreign, *nodes}
 
     def check(self, tail: Recording | None = None) -> None:
         """`tail` is the graph of the last steps, if this backward does go through that."""

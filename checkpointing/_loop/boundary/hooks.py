@@ -60,6 +60,16 @@ class HookCollector:
 class HookMover(HookCollector):
     """In backward, also puts the hooks taken from one segment on the state of the one before it."""
 
+    def __init__(self, taken: TakenHooks | None) -> None:
+        super().__init__(taken)
+        # The caller's hooks on the listed `ys`. See `ResultHooks.add_listed`.
+        self._listed = {~i: hooks for i, hooks in (taken.hooks if taken else {}).items() if i < 0}
+        self._ys: list[tuple[Tensor, list[Hook]]] = []
+
+    def note_ys(self, ys: Sequence[Tensor], first: int) -> None:
+        if self._listed:
+            self._ys += [(y, self._listed[n]) for n, y in enumerate(ys, first) if n in self._listed]
+
     def put(self, segment: Segment) -> None:
         """Call this before `exit`, which may move them on to a still earlier segment."""
         if self.taken is not None:
@@ -69,3 +79,8 @@ class HookMover(HookCollector):
                 if segment.ownership.owns(tensor.grad_fn):
                     for hook in hooks.get(index, ()):
                         tensor.register_hook(hook)
+        ys, self._ys = self._ys, []
+        for y, hooks_of_y in ys:
+            self._tensors = [*self._tensors, y]
+            for hook in hooks_of_y:
+                y.register_hook(hook)

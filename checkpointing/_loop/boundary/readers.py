@@ -4,7 +4,8 @@ The loop's node hides that dependence, so `autograd.grad(loss, h)` would miss wh
 last `y` that is computed from `h`. A hook or `retain_grad` gets all of it: see `result_hooks`.
 """
 
-from collections.abc import Mapping, Sequence
+import collections
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -16,9 +17,9 @@ from ..gradients import NodeOutputs
 from ..segment import Lineage, Segment
 
 _PARTIAL = (
-    "a gradient is asked for with respect to a tensor of a loop's final state, and would miss the "
-    "part that comes through another result of the loop. Call retain_grad() on that tensor and "
-    "run a full backward, or run the plain loop with block_size=0."
+    "a gradient is asked for with respect to a listed y or a tensor of a loop's final state, and "
+    "would miss the part that comes through another result of the loop. Call retain_grad() on that "
+    "tensor and run a full backward, or run the plain loop with block_size=0."
 )
 
 Readers = dict[int, tuple[set[int], set[int]]]  # The state tensors and the leaves of `y`.
@@ -60,20 +61,33 @@ def refuse_partial_gradients(node: Node, readers: Readers, outputs: NodeOutputs)
         node.watch = watching_every_gradient(_check)
 
 
+def refuse_partial_listed(node: Node, read: Container[int], outputs: NodeOutputs) -> None:
+    """The same for those listed `ys` that are `read`, as any other result may be what reads one."""
+    numbered = enumerate(outputs.ys, len(outputs.state))
+    node.readers |= {number: None for number, leaf in numbered if leaf in read}
+    if node.readers:
+        node.watch = watching_every_gradient(_check)
+
+
 def _numbers(indices: set[int], numbers: Mapping[int, int]) -> set[int]:
     return {numbers[index] for index in indices if index in numbers}
 
 
 def _check(roots: Sequence[Any], _: Any, targets: Sequence[Any], __: bool) -> None:
     hidden: set[Edge] = set()
+    listed: set[Edge] = set()
     node: Node
     for target in targets:
         node, number = (
             (target.grad_fn, target.output_nr) if isinstance(target, Tensor) else target[:2]
         )
         if getattr(node, "watch", None) is not None:
-            hidden.update((node, reader) for reader in node.readers.get(number, ()))
-    if hidden:
+            if (readers := node.readers.get(number, ())) is None:
+                listed.add((node, number))
+            hidden.update((node, reader) for reader in readers or ())
+    if hidden or listed:
         starts = [edge_of(root) if isinstance(root, Tensor) else root[:2] for root in roots]
-        if not hidden.isdisjoint(search(starts).edges):
+        edges = set(search(starts).edges)
+        reached = collections.Counter(node for node, _ in edges)
+        if hidden & edges or any(reached[edge[0]] > (edge in edges) for edge in listed):
             raise CheckpointError(_PARTIAL)

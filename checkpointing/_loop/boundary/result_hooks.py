@@ -10,7 +10,7 @@ import itertools
 import sys
 import types
 import weakref
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -28,10 +28,10 @@ from .readers import Readers
 from .retained import add_to_grad
 
 _PARTIAL = (
-    "a tensor of the loop's final state retains its gradient or has a hook that uses it, and that "
-    "would see only a part of the gradient, as the tensor is a view, the hook is one of PyTorch's "
-    "own, or the loop runs with create_graph=True or compile=True. Do it on a clone of the result, "
-    "or run the plain loop with block_size=0."
+    "a result of a loop retains its gradient or has a hook that uses it, and that would see only a "
+    "part of the gradient, as the tensor is a view, the hook is one of PyTorch's own, or the loop "
+    "runs with create_graph=True or compile=True. Do it on a clone of the result, or run the plain "
+    "loop with block_size=0."
 )
 
 
@@ -60,8 +60,9 @@ class _Table(collections.OrderedDict[int, Any]):
             hook = _Wrapped(hook, weakref.ref(self), is_the_bodys=False)
         super().__setitem__(key, hook)
 
-    def retains(self) -> bool:
-        return (result := self.result()) is not None and result.retains_grad
+    def is_watched(self) -> bool:
+        retains = (result := self.result()) is not None and result.retains_grad
+        return retains or any(entry.uses_gradient for entry in self.of_caller())
 
     def of_caller(self) -> list["_Wrapped"]:
         """`spare_hooks` may have put a wrapper of its own around each."""
@@ -149,9 +150,16 @@ class ResultHooks:
             for hook in of_body.get(index, ()):
                 result.register_hook(_Wrapped(hook, weakref.ref(table), is_the_bodys=True))
 
+    def add_listed(self, node: Node, ys: Mapping[int, Tensor], read: Collection[int]) -> None:
+        """The index of a listed `y` is the complement of its number, and so is negative."""
+        for leaf, y in ys.items():
+            self._tables[~leaf] = _Table(node, is_inner=leaf in read, can_defer=True)
+            self._tables[~leaf].attach(y)
+
     def deferred(self, cotangents: Cotangents) -> dict[int, list[Hook]]:
         """The hooks that the replay must call, by the index of the state tensor."""
         hooks: dict[int, list[Hook]] = {}
+        grads = cotangents.state | {~leaf: grad for leaf, grad in cotangents.ys.items()}
         for index, table in self._tables.items():
             if not table.is_inner:
                 continue
@@ -167,7 +175,7 @@ class ResultHooks:
                 entry.has_run = False
             if (output := table.result()) is not None and output.retains_grad:
                 if table.defers():
-                    counted = [cotangents.state[index]] if index in cotangents.state else []
+                    counted = [grads[index]] if index in grads else []
                     found.append(functools.partial(add_to_grad, output, counted))
                 elif is_partial:
                     raise CheckpointError(_PARTIAL)
@@ -175,16 +183,20 @@ class ResultHooks:
                 hooks[index] = found
         return hooks
 
-    def watched(self) -> list[int]:
-        """The indices of the results whose gradients the caller looks at."""
-        return [
-            index
-            for index, table in self._tables.items()
-            if table.retains() or any(entry.uses_gradient for entry in table.of_caller())
-        ]
+    def refuse_second_gradients(self, replayed: Mapping[int, Tensor]) -> None:
+        """`replayed` are a replay's tensors for some results, in a derivative of a gradient.
+
+        That comes back to such a tensor if a node has saved it, as `tanh` saves its result.
+        """
+        for index, tensor in replayed.items():
+            table = self._tables.get(index)
+            if table is not None and tensor.requires_grad and table.is_watched():
+                tensor.register_hook(functools.partial(_refuse_second, itertools.count()))
 
     def _is_partial(self, index: int, cotangents: Cotangents) -> bool:
         """Whether the tensor's gradient is added to, or changed, inside the loop."""
+        if index < 0:
+            return sum(map(len, cotangents)) > (~index in cotangents.ys)
         state, ys = self._readers.get(index, (set(), set()))
         is_read = not (state.isdisjoint(cotangents.state) and ys.isdisjoint(cotangents.ys))
         return is_read or (index in self._hooked and index in cotangents.state)
@@ -195,18 +207,9 @@ def _like(tensor: Tensor) -> Callable[[], Tensor]:
     return functools.partial(torch.zeros, shape, dtype=tensor.dtype, device=tensor.device)
 
 
-def refuse_a_second_gradient(tensor: Tensor) -> None:
-    """`tensor` is a replay's copy of a result that is `watched`.
-
-    A derivative of a gradient comes back to it if a node has saved it, as `tanh` saves its result.
-    """
-    calls = itertools.count()
-
-    def count(grad: Tensor | None) -> None:
-        if grad is not None and next(calls):
-            raise CheckpointError(_PARTIAL)
-
-    tensor.register_hook(count)
+def _refuse_second(calls: Iterator[int], grad: Tensor | None) -> None:
+    if grad is not None and next(calls):
+        raise CheckpointError(_PARTIAL)
 
 
 def refuse_deferred(hooks: Mapping[int, list[Hook]]) -> None:

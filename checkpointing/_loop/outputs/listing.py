@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..._tensors import dense_part
 from ..._torch.objects import version, version_alias
-from ..._tree import Nest, flatten
+from ..._tree import Nest, flatten, tensors_in
 from ..._verify.compare import first_difference, mismatch
 from ..axis import Axis
 from .stacking import Stacker
@@ -46,16 +46,25 @@ class Lister(Stacker):
         else:
             self._nests.append(nest._replace(tensors=[]))
             self._firsts.append(self._firsts[-1] + len(nest.tensors))
-        leaves = [t.clone() if self._is_slice(t) else t for t in nest.tensors]
         if self.watching and self._has_storages:
-            self.latest = [leaf.detach() for leaf in leaves]
-            for number, (t, leaf) in enumerate(zip(nest.tensors, leaves), self._firsts[step]):
-                alias = t.detach() if leaf is t else version_alias(t)
-                self._watched.append((alias, version(t), number, None))
-        return leaves
+            self.latest = [leaf.detach() for leaf in nest.tensors]
+            for number, leaf in enumerate(nest.tensors, self._firsts[step]):
+                alias = version_alias(leaf) if self._is_slice(leaf) else leaf.detach()
+                self._watched.append((alias, version(leaf), number, None))
+        return nest.tensors
 
     def stack(self, ys: list[Tensor], carry: Any, start: int) -> list[Tensor]:
+        if self.listed is not None:
+            self.listed.note(ys, self._firsts[start], tensors_in(carry))
         return ys
+
+    def to_keep(self, windows: Sequence[Tensor], start: int) -> list[Tensor]:
+        if self.listed is None:
+            return super().to_keep(windows, start)
+        numbered = enumerate(windows, self._firsts[start])
+        kept = [self.listed.copy(y, number) if self._is_slice(y) else y for number, y in numbered]
+        self.latest = [y.detach() for y in kept[len(kept) - len(self.latest) :]]
+        return super().to_keep(kept, start)
 
     def unite(self, pieces: Sequence[Sequence[Tensor]]) -> list[Tensor]:
         return [leaf for piece in pieces for leaf in piece]

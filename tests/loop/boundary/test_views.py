@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from checkpointing import CheckpointError, scan
 from tests.oracle import grads, leaf, matches, refuses, rotation
 
 
@@ -84,15 +83,6 @@ def test_a_view_whose_gradient_is_changed_on_its_way(options, through):
         return grads(loop(x * 1, body, 21).sin().sum(), x)
 
     matches(scenario, **options)
-
-
-@pytest.mark.parametrize("updated", ["y", "initial"])
-def test_a_listed_y_that_is_a_view_of_the_initial_state(updated):
-    start = leaf(4) * 1
-    _, ys = scan(lambda h, _: (h, h[:2]), start, length=3, stack=False)
-    (ys[0] if updated == "y" else start).mul_(3)
-    with pytest.raises(CheckpointError, match="overlap in memory"):
-        (start.sum() + ys[0].sum()).backward()
 
 
 def test_an_update_through_a_view_that_has_crossed_a_boundary():
