@@ -211,6 +211,7 @@ class BackwardPass:
         self._remade.after_steps(graph.steps)
         self._report(segment, steps._replace(graph=graph), guards)
         self._hooks.after_steps(segment)
+        self._hooks.note_ys(steps.ys, block.stacker.first_leaf(steps.start))
 
     def _add_leaf_entries(self, segment: Segment) -> None:
         """The gradient of a leaf that is no input of the node goes on to the earlier steps."""

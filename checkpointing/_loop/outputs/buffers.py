@@ -26,7 +26,7 @@ class Outputs:
         for index, window in enumerate(windows, self._stacker.first_leaf(start)):
             if window.requires_grad:
                 self.differentiable.setdefault(index, start)
-        windows = [window.detach() if window.requires_grad else window for window in windows]
+        windows = self._stacker.to_keep(windows, start)
         if self._length is None:
             self._pieces += [windows] if windows else []
             return

@@ -20,6 +20,7 @@ from ..._torch.objects import (
 from ..._tree import Part, Structure, flatten, tensors_in
 from ..._verify.compare import first_difference
 from ..axis import Axis
+from ..boundary.listed import Listed
 
 # The two commonest structures of `y`. They are recognised by identity, without flattening.
 _TENSOR, _NOTHING = flatten(torch.empty(0, device="cpu")).structure, flatten(None).structure
@@ -42,6 +43,7 @@ class Stacker:
     """
 
     stacks = True
+    listed: Listed | None = None  # Only a `Lister` has this, in a forward pass that makes a node.
 
     def __init__(self, axis: Axis) -> None:
         self.structure: Structure | None = None  # That of `y`, once a step has run.
@@ -120,6 +122,10 @@ class Stacker:
         except RuntimeError:
             self._check_slots(ys, start * width)
             raise
+
+    def to_keep(self, windows: Sequence[Tensor], start: int) -> list[Tensor]:
+        """What the forward pass keeps of the windows that begin at the step `start`."""
+        return [window.detach() if window.requires_grad else window for window in windows]
 
     def unite(self, pieces: Sequence[Sequence[Tensor]]) -> list[Tensor]:
         """The leaves for all the steps, from what consecutive calls have returned."""
