@@ -1,4 +1,4 @@
-"""Adds the surrogate losses that the last step has applied to the state that it returns.
+"""Adds the surrogate losses that the last step has applied on the way to the state it returns.
 
 A term is added by a backward that passes through its result. The next step makes that happen, but
 the last step has none after it. So the loop's other results are given an edge to such a term.
@@ -21,7 +21,7 @@ from . import add_loss
 class _ReturnedTerm(NamedTuple):
     """Where a term is in the state that a step returns. Both lists index `Structure.places`."""
 
-    results: list[int]
+    results: list[int]  # These are the term's own results, or are computed from them.
     readers: list[int]  # The step has computed these from the part of the state that has the term.
 
 
@@ -41,7 +41,7 @@ class LastTerms:
         result = self._step_fn(carry, x)
         self._terms = []
         if add_loss.count != count and isinstance(result, (tuple, list)) and result:
-            self._note_terms(result[0], received, Ownership(first))
+            self._note_terms(result[0], result[1:], received, Ownership(first))
         self._is_first = False
         return result
 
@@ -68,18 +68,21 @@ class LastTerms:
             return carry, ys
         return state.into(dict(enumerate(containers)), tensors), outputs.with_tensors(y_tensors)
 
-    def _note_terms(self, carry: Any, received: list[Edge], step: Ownership) -> None:
-        nodes = dict.fromkeys(_edge(tensor)[0] for tensor in tensors_in(carry))
+    def _note_terms(self, carry: Any, y: Any, received: list[Edge], step: Ownership) -> None:
+        nodes = step.walk(map(_edge, tensors_in(carry)))[0]
         if not (terms := [node for node in nodes if _is_on_new_state(node, step)]):
             return
-        edges = _edges(carry)
+        edges, ys = _edges(carry), [_edge(tensor) for tensor in tensors_in(y) if has_graph(tensor)]
         for term in terms:
-            results = [place for place, (node, _) in enumerate(edges) if node is term]
+            later = step._replace(first=node_number(term))
+            results = [p for p, edge in enumerate(edges) if term in later.walk([edge])[0]]
             sources = {*_carriers(term), *(received[p] for p in results if p < len(received))}
             # A loop of one step may be a region, whose results are those of the plain call.
             others = () if self._is_first else enumerate(edges)
             readers = [p for p, edge in others if p not in results and _reads(edge, sources, step)]
-            self._terms.append(_ReturnedTerm(results, readers))
+            # A backward through a `y` that is computed from the term adds it anyway.
+            if readers or not (ys and all(term in later.walk([edge])[0] for edge in ys)):
+                self._terms.append(_ReturnedTerm(results, readers))
 
 
 def _is_on_new_state(node: Node, step: Ownership) -> bool:

@@ -139,6 +139,32 @@ def test_term_on_the_last_state_when_the_loss_uses_only_the_ys(add, options, len
     assert_same(*(torch.autograd.grad(loss, [w, xs]) for loss in losses))
 
 
+@pytest.mark.parametrize("add", [eager, lazy])
+@pytest.mark.parametrize("options", [*OPTIONS, {"block_size": 0}, {"stack": False}], ids=str)
+@pytest.mark.parametrize("change", [lambda h: h + h.sin(), lambda h: h.mul_(1.1)])
+def test_term_on_what_the_last_state_is_computed_from(add, options, change):
+    def step(h, x, *, explicit=False):
+        h = torch.sin(h @ w + x)
+        if explicit:
+            return change(h.clone()), h.square().sum() + penalty(h)
+        return change(add(h).clone()), h.square().sum()
+
+    w, xs = rotation(), leaf(7, 4)
+    actual = scan(step, xs[0], xs, **options)[1]
+    expected = plain_scan(functools.partial(step, explicit=True), xs[0], xs)[1]
+    assert_same(*(torch.autograd.grad(sum(ys), [w, xs]) for ys in (actual, expected)))
+
+
+def test_a_hook_on_the_last_state_when_the_y_is_computed_from_its_term():
+    def scenario(scan):
+        w = rotation()
+        h, ys = scan(lambda h, x: (h := eager(h @ w + x), h.sin()), leaf(4), torch.randn(7, 4))
+        h.register_hook(lambda grad: 2 * grad)
+        return torch.autograd.grad(h.sum() + ys.sum(), w)
+
+    scan_matches(scenario, block_size=3)
+
+
 def test_term_on_the_last_state_of_a_compiled_loop(compiled_graphs):
     w, xs = rotation(), leaf(14, 4)
     losses = [loss_of_the_ys(w, xs, add=one, compile=True, block_size=20) for one in (eager, None)]
