@@ -97,6 +97,11 @@ class CaptureMode(TorchFunctionMode):
             for tensor in tensors:
                 self._note(tensor, is_own=False)
 
+    def forget(self, tensors: Iterable[Tensor]) -> None:
+        """The steps have met these as their state, so they are not captured."""
+        for tensor in tensors:
+            self._met.pop(id(tensor), None)
+
     def outside(self) -> list[Tensor]:
         """The tensors that a torch function has been given, and that the steps did not make."""
         tensors = (met.tensor() for met in list(self._met.values()) if not met.is_own)

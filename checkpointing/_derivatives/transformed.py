@@ -19,7 +19,8 @@ from .._loop.loop import Loop
 from .._loop.replay import Replay, running_steps
 from .._restore.state import Snapshot
 from .._tensors import read_only, storage_of
-from .._torch.functorch import batched_by_every_vmap
+from .._torch.exchange import become, exchange
+from .._torch.functorch import batched_by_every_vmap, has_graph
 from .._torch.modes import without_function_modes
 from .._torch.objects import version
 from .._tree import Nest, flatten
@@ -52,8 +53,10 @@ class _FirstRun(NamedTuple):
     results: list[Tensor]
     # Maps each result that needs a node to the first result that is the same tensor.
     sources: dict[int, int]
+    objects: dict[int, Tensor]  # Of those first results, the state's, as the steps returned them.
     written: list[int]  # The state tensors that were updated in place.
-    aliased: set[Any]  # The memory that several of the results lie on.
+    viewed: list[int]  # Of the others, those whose copies have views among the results.
+    aliased: set[Any]  # The memory that several of the results lie on, or a captured tensor.
     reached: set[int]  # See `CaptureMode.walk`.
     summary: Summary | None
     graph: BlockGraph | None
@@ -124,8 +127,10 @@ class TransformedPass:
     ) -> tuple[Any, list[Tensor], int]:
         """Returns the next carry, the `ys`, and the number of steps that have run."""
         state, containers, _ = take_apart(carry)
-        held = versions_of([tensor for tensor in state.tensors if id(tensor) in self._named])
-        values, state = state.structure.values(), state.holding(self._named)
+        # A copy would be no leaf, and autograd lets no step update a leaf in place.
+        kept = [t for t in state.tensors if id(t) in self._named or (t.requires_grad and t.is_leaf)]
+        held = versions_of(kept)
+        values, state = state.structure.values(), state.holding(set(map(id, kept)))
         with unobserved():
             self._replays.append(replay := Replay(self._loop, values))
             replay.state.adopt(values)
@@ -144,6 +149,7 @@ class TransformedPass:
             attached = self._attach(state, xs, versions, first, captures, log.has_surrogate)
             aliases = [i for i in attached if storage_of(results[i]) in first.aliased]
             attached.update({index: read_only(attached[index]) for index in aliases})
+            attached |= {i: t for i, t in first.objects.items() if exchange(t, attached[i])}
             results = [attached.get(first.sources.get(i, -1), t) for i, t in enumerate(results)]
         # The caller's own tensor gets what was done in place to the copy that stood for it.
         own = dict(zip(map(id, results[first_copy:]), state.tensors))
@@ -165,15 +171,15 @@ class TransformedPass:
         copies, kept = list[Any](), list[Any]()
         given, working = versions_of(state.tensors), [tensor.clone() for tensor in state.tensors]
         shared = {n: c for n, c in enumerate(containers) if id(c) in self._named}
-        versions, carry = versions_of(working), state.into(shared, working)
-        flatten(carry, open_modules=False, containers=copies)
-        with (events := Events()).watching():
+        versions, events = versions_of(working), Events()
+        with _as_copies(state.tensors, working) as tensors, events.watching():
+            flatten(carry := state.into(shared, tensors), open_modules=False, containers=copies)
             carry, ys, stop = self._call_block(carry, xs, steps, captures)
         after = flatten(carry, open_modules=False, containers=kept)
-        after, ys = (
-            after._replace(tensors=scope.with_proxies(after.tensors)),
-            scope.with_proxies(ys),
-        )
+        captures.forget(tensors)
+        lent = dict(zip(map(id, tensors), working))
+        ys = [lent.get(id(y), y) for y in scope.with_proxies(ys)]
+        after = after._replace(tensors=[lent.get(id(t), t) for t in scope.with_proxies(after[0])])
         originals = dict(zip(map(id, copies), containers))
         written = [i for i, (copy, then) in enumerate(versions) if version(copy) != then]
         self._check_writes(state.tensors, working, written, after.tensors)
@@ -197,21 +203,28 @@ class TransformedPass:
             summary = Summary.of(after, ys)
             inputs = [*enumerate([*state.tensors, *xs]), *((id(t), t) for t in captures.outside())]
             graph = graph_of([*after.tensors, *ys], inputs, captures.ownership, events)
+        aliased = {memory for memory, n in collections.Counter(memories).items() if n > 1}
+        viewed = [i for i, t in enumerate(working) if i not in written and storage_of(t) in aliased]
+        aliased.update(map(storage_of, filter(has_graph, captures.outside())))
+        values = [
+            t.detach() if i in sources else untouched.get(id(t), t) for i, t in enumerate(results)
+        ]
         if shared:
             made = {id(results[index]): results[index].detach() for index in sources}
             replace_tensors(shared.values(), made | untouched)
+        objects = {i: t for i, t in enumerate(after.tensors) if sources.get(i) == i}
+        objects = {i: t for i, t in objects.items() if exchange(t, t.detach())}
         return _FirstRun(
             steps=range(steps.start, stop),
             state=after._replace(tensors=[]),
             refilled={n: originals[id(c)] for n, c in enumerate(kept) if id(c) in originals},
             bounds=(len(after.tensors), len(after.tensors) + len(ys)),
-            results=[
-                t.detach() if i in sources else untouched.get(id(t), t)
-                for i, t in enumerate(results)
-            ],
+            results=values,
             sources=sources,
+            objects=objects,
             written=written,
-            aliased={memory for memory, n in collections.Counter(memories).items() if n > 1},
+            viewed=viewed,
+            aliased=aliased,
             reached=reached,
             summary=summary,
             graph=graph,
@@ -282,6 +295,7 @@ class TransformedPass:
         inputs += [t.clone() if i in copied else t for i, t in enumerate(state.tensors)]
         inputs += [*xs, *(tensor if before is None else before for tensor, before in captured)]
         only_read = [tensor for tensor, before in captured if before is None]
+        only_read += [state.tensors[index] for index in first.viewed]
         lacks_a_graph = first.summary is not None and first.graph is None
         steps = TransformedSteps(
             loop=self._loop,
@@ -290,6 +304,7 @@ class TransformedPass:
             structure=state.structure,
             snapshot=Snapshot(),
             captured=[tensor for tensor, _ in captured],
+            given=list(map(weakref.ref, state.tensors)),
             reached=first.reached,
             written={id(tensor) for tensor, before in captured if before is not None},
             versions=x_versions + versions_of(only_read),
@@ -306,3 +321,15 @@ class TransformedPass:
         if lacks_a_graph and steps.graph is None:  # Forward mode has replayed the steps already.
             steps([tensor.detach() for tensor in inputs])
         return dict(zip(returned, results))
+
+
+@contextlib.contextmanager
+def _as_copies(tensors: list[Tensor], copies: list[Tensor]) -> Iterator[list[Tensor]]:
+    """Yields `copies`, for which `tensors` stand meanwhile, as a body may know them by identity."""
+    lent = list(copies)
+    replaced = become(lent, dict(enumerate(tensors)))
+    try:
+        yield lent
+    finally:
+        for index, copy in replaced.items():
+            exchange(tensors[index], copy)

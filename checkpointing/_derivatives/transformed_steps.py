@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import weakref
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -81,6 +82,7 @@ class TransformedSteps(PureSteps):
     after any in-place updates. `returned` selects from it.
     """
 
+    given: list[weakref.ref[Tensor]]  # The state's own tensors, which the body may also capture.
     reached: set[int]  # The ids of the captured tensors that get a gradient.
     written: set[int]  # The ids of the captured tensors that the steps update in place.
     versions: list[tuple[Tensor, int]]
@@ -105,6 +107,9 @@ class TransformedSteps(PureSteps):
             )
         ownership, (state, xs, proxies) = Ownership.from_now(), self.split(inputs[1:])
         proxies |= {key: proxies[key].clone() for key in self.written}
+        reached = [proxies[key] for key in self.reached & proxies.keys()]
+        given = [reference() for reference in self.given]
+        proxies |= {id(t): copy for t, copy in zip(given, state) if t is not None}
         with (
             self._backward_pass(),
             self.rewound(),
@@ -114,7 +119,7 @@ class TransformedSteps(PureSteps):
             captures.allow([*inputs, *state, *proxies.values()])
             with captures.active(), events.watching():
                 outcome = self.run(state, xs, mode)
-        if not all(captures.has_met(proxies[key]) for key in self.reached & proxies.keys()):
+        if not all(map(captures.has_met, reached)):
             self._refuse_other_tensors()
         if self.summary is not None:
             self._compare(self.summary, Summary.of(outcome.state, outcome.ys))

@@ -4,6 +4,7 @@ import weakref
 
 import pytest
 import torch
+from torch import func
 from torch.utils.weak import WeakIdKeyDictionary
 
 import checkpointing
@@ -147,6 +148,80 @@ def test_the_last_state_that_the_body_has_left_in_an_attribute_is_the_result(sch
         return grads(h.sum() + body.last.square().sum(), w)
 
     matches(scenario, **schedule)
+
+
+def with_a_backward(fn):
+    def run(x):
+        return torch.autograd.grad(func.vmap(fn)(x.requires_grad_()).sum(), x)
+
+    return run
+
+
+TRANSFORMS = [lambda fn: lambda x: func.vjp(fn, x)[0], func.jacfwd, func.vmap]
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS)
+@pytest.mark.parametrize("recogniser", [by_id, by_weak_key])
+@pytest.mark.parametrize("is_in_place", [False, True])
+def test_state_is_recognised_under_a_transform(transform, recogniser, is_in_place):
+    def scenario(loop):
+        def run(x):
+            def body(h):
+                factor = 1.1 if latest[0](h) else 0.5
+                new = h.mul_(factor) if is_in_place else torch.sin(h * factor)
+                latest[0] = recogniser(new)
+                return new
+
+            latest = [recogniser(start := x * 2)]
+            h = loop(start, body, 8)
+            return h * (1 + latest[0](h))
+
+        return transform(run)(torch.randn(4))
+
+    matches(scenario)
+
+
+def test_a_leaf_stays_a_leaf_under_a_transform():
+    def scenario(loop):
+        body = lambda s: (s[0], torch.sin(s[1] + s[0] * (1 + s[0].is_leaf + is_known(s[0]))))
+
+        def loss(p):
+            nonlocal is_known
+            is_known = by_id(p)
+            return loop((p, torch.ones(4)), body, 8)[1].sum()
+
+        is_known = None
+        return func.grad(loss)(torch.randn(4))
+
+    matches(scenario)
+
+
+@pytest.mark.parametrize("transform", [func.grad, with_a_backward])
+def test_an_initial_tensor_that_is_captured_from_far_away_under_a_transform(transform):
+    def scenario(loop):
+        def loss(x):
+            known = far_away(x.cos())
+            return loop(known[-1], lambda h: torch.sin(h + known[-1]), 8).sum()
+
+        return transform(loss)(torch.randn(3, 4))
+
+    matches(scenario)
+
+
+@pytest.mark.parametrize("transform", [func.grad, with_a_backward])
+@pytest.mark.parametrize("source", ["captured", "initial"])
+@pytest.mark.parametrize("updated", ["result", "base"])
+def test_an_update_of_a_view_or_its_base_is_refused_under_a_transform(transform, source, updated):
+    def loss(x):
+        base = x * 1
+        body = (lambda _: base[1:]) if source == "captured" else torch.t
+        start = torch.ones(3) if source == "captured" else base
+        view = checkpointing.gradient_checkpointing(start, body, 7, 3)
+        (view if updated == "result" else base).mul_(2)
+        return view.square().sum() + base.sum()
+
+    with pytest.raises(RuntimeError, match=r"inplace|in place"):
+        transform(loss)(torch.randn(3, 4))
 
 
 def test_a_failure_leaves_an_updated_initial_tensor_tied_to_its_base():
