@@ -14,15 +14,16 @@ from torch import Tensor
 
 from .._loop import scope
 from .._loop.boundary.containers import replace_tensors
+from .._loop.boundary.escaped import Escaped
 from .._loop.forward import take_apart
 from .._loop.loop import Loop
 from .._loop.replay import Replay, running_steps
 from .._restore.state import Snapshot
 from .._tensors import read_only, storage_of
 from .._torch.exchange import become, exchange
-from .._torch.functorch import batched_by_every_vmap, has_graph
+from .._torch.functorch import batched_by_every_vmap, has_graph, layers
 from .._torch.modes import without_function_modes
-from .._torch.objects import version
+from .._torch.objects import set_version, version
 from .._tree import Nest, flatten
 from .._tree.named import NamedObjects
 from .._verify.events import Events
@@ -53,11 +54,13 @@ class _FirstRun(NamedTuple):
     results: list[Tensor]
     # Maps each result that needs a node to the first result that is the same tensor.
     sources: dict[int, int]
-    objects: dict[int, Tensor]  # Of those first results, the state's, as the steps returned them.
+    objects: dict[int, Tensor]  # Those first results, as the objects that the steps returned.
     written: list[int]  # The state tensors that were updated in place.
     viewed: list[int]  # Of the others, those whose copies have views among the results.
     aliased: set[Any]  # The memory that several of the results lie on, or a captured tensor.
     reached: set[int]  # See `CaptureMode.walk`.
+    read: set[int]  # The first results that the steps have computed something else from.
+    escaped: Escaped
     summary: Summary | None
     graph: BlockGraph | None
 
@@ -155,6 +158,7 @@ class TransformedPass:
         own = dict(zip(map(id, results[first_copy:]), state.tensors))
         for index in first.written:
             state.tensors[index].copy_(results[first_copy + index])
+            _set_version(state.tensors[index], version(first.results[first_copy + index]))
         results = [own.get(id(result), result) for result in results]
         carry = first.state.into(first.refilled, results[:first_y])
         return carry, results[first_y:first_copy], len(first.steps)
@@ -170,8 +174,10 @@ class TransformedPass:
         """The steps work on copies, since the node saves the state's own tensors."""
         copies, kept = list[Any](), list[Any]()
         given, working = versions_of(state.tensors), [tensor.clone() for tensor in state.tensors]
+        for copy, (_, count) in zip(working, given):
+            _set_version(copy, count)
         shared = {n: c for n, c in enumerate(containers) if id(c) in self._named}
-        versions, events = versions_of(working), Events()
+        versions, events, escaped = versions_of(working), Events(), Escaped(None, ())
         with _as_copies(state.tensors, working) as tensors, events.watching():
             flatten(carry := state.into(shared, tensors), open_modules=False, containers=copies)
             carry, ys, stop = self._call_block(carry, xs, steps, captures)
@@ -197,6 +203,9 @@ class TransformedPass:
                     sources[index] = firsts.setdefault(id(result), index)
             nodes, reached = captures.walk([results[index] for index in firsts.values()])
             self._savings.note_graph(nodes, stop - steps.start)
+            met = {edge for node in nodes for edge in node.next_functions if edge[0] is not None}
+            read = {i for i in firsts.values() if (results[i].grad_fn, results[i].output_nr) in met}
+        escaped.close_segment()
         memories = map(storage_of, {id(t): t for t in results}.values())
         summary = graph = None
         if sources and self._loop.settings.verify:
@@ -212,7 +221,7 @@ class TransformedPass:
         if shared:
             made = {id(results[index]): results[index].detach() for index in sources}
             replace_tensors(shared.values(), made | untouched)
-        objects = {i: t for i, t in enumerate(after.tensors) if sources.get(i) == i}
+        objects = {i: t for i, t in enumerate([*after.tensors, *ys]) if sources.get(i) == i}
         objects = {i: t for i, t in objects.items() if exchange(t, t.detach())}
         return _FirstRun(
             steps=range(steps.start, stop),
@@ -226,6 +235,8 @@ class TransformedPass:
             viewed=viewed,
             aliased=aliased,
             reached=reached,
+            read=read,
+            escaped=escaped,
             summary=summary,
             graph=graph,
         )
@@ -306,6 +317,7 @@ class TransformedPass:
             captured=[tensor for tensor, _ in captured],
             given=list(map(weakref.ref, state.tensors)),
             reached=first.reached,
+            escaped=first.escaped,
             written={id(tensor) for tensor, before in captured if before is not None},
             versions=x_versions + versions_of(only_read),
             tracked=differentiable(inputs) if lacks_a_graph else tracked(inputs),
@@ -318,9 +330,20 @@ class TransformedPass:
         values = [first.results[index] for index in returned]
         call = Call(steps, len(inputs), has_surrogate, graph=first.graph)
         results = Recomputed.apply(call, *inputs, *values)
+        with without_function_modes():
+            if (node := next(filter(None, (t.grad_fn for t in results)), None)) is not None:
+                first.escaped.finish(
+                    (), node, {n for n, i in enumerate(returned) if i in first.read}
+                )
         if lacks_a_graph and steps.graph is None:  # Forward mode has replayed the steps already.
             steps([tensor.detach() for tensor in inputs])
         return dict(zip(returned, results))
+
+
+def _set_version(tensor: Tensor, count: int) -> None:
+    """A `y` is watched by its version, which must not change as a tensor stands for its copy."""
+    with unobserved():
+        set_version(layers(tensor)[-1], count)
 
 
 @contextlib.contextmanager

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from .._errors import CheckpointError
+from .._loop.boundary.escaped import Escaped
 from .._loop.scope import StepLog
 from .._torch.functorch import (
     Results,
@@ -84,6 +85,7 @@ class TransformedSteps(PureSteps):
 
     given: list[weakref.ref[Tensor]]  # The state's own tensors, which the body may also capture.
     reached: set[int]  # The ids of the captured tensors that get a gradient.
+    escaped: Escaped
     written: set[int]  # The ids of the captured tensors that the steps update in place.
     versions: list[tuple[Tensor, int]]
     tracked: list[bool] | None  # The inputs that every replay differentiates at a level of its own.
@@ -105,6 +107,7 @@ class TransformedSteps(PureSteps):
                 "a tensor that the body reads has been updated in place since, so its steps cannot "
                 "be replayed. Update a clone of it, or carry it in the state."
             )
+        self.escaped.check()
         ownership, (state, xs, proxies) = Ownership.from_now(), self.split(inputs[1:])
         proxies |= {key: proxies[key].clone() for key in self.written}
         reached = [proxies[key] for key in self.reached & proxies.keys()]

@@ -66,6 +66,9 @@ class LastTerms:
                 y_tensors = [_plus(y, zero) for y in y_tensors]
         if tensors is state.tensors:
             return carry, ys
+        for result, alias in zip(state.tensors, tensors):
+            if alias is not result and (hooks := getattr(result.grad_fn, "result_hooks", None)):
+                hooks.follow(result.grad_fn, result, alias)
         return state.into(dict(enumerate(containers)), tensors), outputs.with_tensors(y_tensors)
 
     def _note_terms(self, carry: Any, y: Any, received: list[Edge], step: Ownership) -> None:

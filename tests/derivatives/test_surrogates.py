@@ -155,12 +155,17 @@ def test_term_on_what_the_last_state_is_computed_from(add, options, change):
     assert_same(*(torch.autograd.grad(sum(ys), [w, xs]) for ys in (actual, expected)))
 
 
-def test_a_hook_on_the_last_state_when_the_y_is_computed_from_its_term():
+@pytest.mark.parametrize("has_total", [False, True])
+def test_a_hook_on_the_last_state_when_the_y_is_computed_from_its_term(has_total):
     def scenario(scan):
+        def step(state, x):
+            h = eager(new := state[0] @ w + x)
+            return (h, state[1] + (new.sum() if has_total else 0)), h.sin()
+
         w = rotation()
-        h, ys = scan(lambda h, x: (h := eager(h @ w + x), h.sin()), leaf(4), torch.randn(7, 4))
+        (h, total), ys = scan(step, (leaf(4), 0), torch.randn(7, 4))
         h.register_hook(lambda grad: 2 * grad)
-        return torch.autograd.grad(h.sum() + ys.sum(), w)
+        return torch.autograd.grad(h.sum() + ys.sum() + total, w)
 
     scan_matches(scenario, block_size=3)
 

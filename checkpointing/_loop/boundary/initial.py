@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.autograd import Function
 
 from ..._errors import CheckpointError
+from ..._tensors import is_plain
 from ..._torch.exchange import exchange
 from ..._torch.graph import Edge, Node, edge_of, edges_of, is_node_of
 from ..._torch.handles import Handle
@@ -21,6 +22,7 @@ from ..._tree.traits import Traits, linked_tensors
 from ..block import Block
 from ..checkpoints import Checkpoints
 from ..segment import Segment
+from .captures import Captures
 from .entry import Entry, anchor
 
 _OVERWRITTEN = (
@@ -68,7 +70,7 @@ class InitialCarry:
         self._given: dict[int, tuple[Tensor, Node]] = {}
         self._rewritten: set[int] = set()  # Autograd has recorded an in-place update of these.
         self._entangled: set[int] = set()  # These have been given a segment's graph themselves.
-        self._holds_a_graph = False
+        self._holds_a_graph = self._has_detached = False
         # While one of those crosses as its own alias, this has what the caller knows it as.
         self._set_aside: dict[int, Tensor] = {}
 
@@ -85,9 +87,12 @@ class InitialCarry:
     def exit(self, segment: Segment) -> None:
         for index in [i for i, node in self._nodes.items() if self.tensors[i].grad_fn is not node]:
             del self._nodes[index]
-            self._rewritten.add(index)
-            self._entangled.add(index)
-            self._holds_a_graph = True
+            if self.tensors[index].grad_fn is None:
+                self._has_detached = True
+            else:
+                self._rewritten.add(index)
+                self._entangled.add(index)
+                self._holds_a_graph = True
         if not self._given:
             return
         places = {id(tensor): place for place, tensor in enumerate(segment.state.tensors)}
@@ -95,7 +100,7 @@ class InitialCarry:
         given, self._given, self._places = self._given, {}, {}
         for index, (alias, node) in given.items():
             tensor = self.tensors[index]
-            if alias.grad_fn is not node:
+            if alias.grad_fn not in (node, None):
                 self._rewritten.add(index)
             if alias is not tensor:
                 Traits(alias).give_to(tensor)
@@ -122,9 +127,11 @@ class InitialCarry:
         """The caller's tensors are again the ones that its views and its graph refer to."""
         while self._set_aside:
             index, own = self._set_aside.popitem()
-            exchange(self.tensors[index], own)
+            exchange(tensor := self.tensors[index], own)
+            if is_plain(tensor) and (tensor.shape, tensor.stride()) != (own.shape, own.stride()):
+                tensor.data = own.data  # A step has called `t_`, say.
 
-    def forget(self, captured: dict[Edge, Tensor]) -> None:
+    def forget(self, captures: Captures) -> None:
         """A computed tensor that only the first step has used need not count as captured.
 
         So the loop does not keep its memory, and later steps are replayed without a proxy for it.
@@ -132,8 +139,9 @@ class InitialCarry:
         """
         for index in self._first_only:
             if id(tensor := self.tensors[index]) not in self._named:
-                captured.pop(edge_of(tensor), None)
+                captures.tensors.pop(edge_of(tensor), None)
         self._first_only = []
+        captures.has_written_initial |= self._has_detached  # It too has lost its history.
 
     def note_writes(self, written: Iterable[Tensor]) -> None:
         """Steps have updated these through aliases of their views, which autograd did not see."""

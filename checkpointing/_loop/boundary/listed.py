@@ -1,6 +1,5 @@
 """With `stack=False` the caller gets the steps' own tensors, which stay tied to their bases."""
 
-import collections
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -11,6 +10,7 @@ from ..._tensors import is_plain, read_only, whole
 from ..._torch.graph import Node, Ownership, edge_of, edges_of, function_of, is_node_of, node_number
 from ..._torch.hook_tables import hooks_so_far
 from ..._torch.objects import base_of, is_view, version_alias
+from ..._tree.traits import Traits, traits_of
 from .entry import Entry
 
 
@@ -23,6 +23,12 @@ class _Slice(NamedTuple):
     alias: Tensor  # It has the version counter.
 
 
+class _Computed(NamedTuple):
+    tensor: weakref.ref[Tensor]
+    traits: Traits | None
+    first: int  # The number under which these steps have first returned the same tensor.
+
+
 class Listed:
     """Follows the tensors of the `y`s through one forward pass. They are keyed by their numbers."""
 
@@ -30,7 +36,7 @@ class Listed:
         self.read: set[int] = set()  # Those from which the loop computes something else.
         # Those that are tensors from outside, or views of them. They need no node of the loop's.
         self._outside: dict[int, Tensor] = {}
-        self._computed: dict[int, weakref.ref[Tensor]] = {}
+        self._computed: dict[int, _Computed] = {}
         self._slices: dict[int, _Slice] = {}
         self._ownership, self._hooks = Ownership.from_now(), hooks_so_far()
 
@@ -38,24 +44,21 @@ class Listed:
         """Some steps have returned `ys`, which are numbered from `first`, and `state`."""
         has_hooks, self._hooks = hooks_so_far() != self._hooks, hooks_so_far()
         edges = {number: edge_of(y) for number, y in enumerate(ys, first) if y.requires_grad}
-        ends = set(edges_of(state))
+        ends, firsts = set(edges_of(state)), dict[int, int]()
         for number, edge in edges.items():
             if self._is_outside(y := ys[number - first], has_hooks):
                 # The object that is in the state will take the graph of the next segment.
                 is_carried = edge in ends and self._ownership.owns(edge[0])
                 self._outside[number] = y.view_as(y) if is_carried else y
             else:
-                self._computed[number] = weakref.ref(y)
+                self._computed[number] = _Computed(
+                    weakref.ref(y), traits_of(y), firsts.setdefault(id(y), number)
+                )
         if owned := [node for node, _ in edges.values() if self._ownership.owns(node)]:
             later = self._ownership._replace(first=min(map(node_number, owned)))
             nodes = later.walk([*ends, *edges.values()])[0]
             met = {*ends, *(edge for node in nodes for edge in node.next_functions)}
-            uses = collections.Counter(edges.values())
-            self.read.update(
-                number
-                for number, edge in edges.items()
-                if edge in met or uses[edge] > 1 or is_node_of(edge[0], Entry)
-            )
+            self.read.update(n for n, e in edges.items() if e in met or is_node_of(e[0], Entry))
 
     def copy(self, y: Tensor, number: int) -> Tensor:
         """A copy of a small slice, without its graph."""
@@ -71,7 +74,8 @@ class Listed:
         """Replaces each copy whose memory has stayed alive, and so may yet be updated."""
         slices, self._slices = self._slices, {}
         for number, (reference, window, base, alias) in slices.items():
-            if (tensor := base and base()) is not None and tensor.dtype == ys[number].dtype:
+            tensor = None if base is None else base()
+            if tensor is not None and tensor.dtype == ys[number].dtype:
                 ys[number] = tensor.as_strided(*window)
             elif (storage := reference()) is not None:
                 alias.data = whole(storage, ys[number].dtype).as_strided(*window)
@@ -90,12 +94,14 @@ class Listed:
         """
         results, own = {id(tensor): tensor for tensor in state}, {}
         memory = {tensor.untyped_storage() for tensor in inputs if is_plain(tensor)}
-        for number, reference in self._computed.items():
-            if id(reference()) in results:
-                ys[number] = results[id(reference())]
+        for number, (reference, traits, first) in self._computed.items():
+            if id(reference()) in results or first != number:
+                ys[number] = results.get(id(reference()), ys[first])
                 continue
             if is_plain(ys[number]) and ys[number].untyped_storage() in memory:
                 ys[number] = read_only(ys[number])
+            if traits is not None:
+                traits.give_to(ys[number])
             own[number] = ys[number]
         for number, y in self._outside.items():
             ys[number] = y

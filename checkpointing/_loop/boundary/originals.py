@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from ..._tensors import SMALL, is_freed, is_plain, nbytes
 from ..._torch.graph import Edge, edge_of, gradient_edge
 from ..._torch.modes import without_modes
-from ..._torch.objects import grad_mark, version
+from ..._torch.objects import grad_mark, tensor_hooks, version
 from ..._tree import Nest
 from ..._tree.traits import traits_of
 from ..proxies import detached_proxy
@@ -156,8 +156,10 @@ class Originals:
         assert self._captured is not None
         if tensor.requires_grad != copy.requires_grad or not is_plain(tensor) or tensor.is_meta:
             return False
-        needs_an_edge = tensor.requires_grad and not original.is_forgotten
-        if needs_an_edge and self._captured.get(edge_of(tensor)) is not tensor:
+        if original.is_forgotten:
+            if tensor_hooks(tensor):  # Only a recording has a proxy, so it could be hooked again.
+                return False
+        elif tensor.requires_grad and self._captured.get(edge_of(tensor)) is not tensor:
             return False  # Its gradient would have nowhere to go.
         # A comparison stalls an accelerator, so there it takes a sign that identity may matter.
         if not (tensor.is_cpu or isinstance(tensor, nn.Parameter) or id(tensor) in self._nearby):

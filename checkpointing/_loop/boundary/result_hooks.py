@@ -40,7 +40,7 @@ class _Table(collections.OrderedDict[int, Any]):
 
     def __init__(self, node: Node, *, is_inner: bool, can_defer: bool) -> None:
         super().__init__()
-        self._node, self.is_inner, self._can_defer = weakref.ref(node), is_inner, can_defer
+        self._node, self.is_inner, self.can_defer = weakref.ref(node), is_inner, can_defer
         self.zeros: Callable[[], Tensor] | None = None  # It is set with the first hook.
 
     def attach(self, result: Tensor) -> None:
@@ -75,7 +75,7 @@ class _Table(collections.OrderedDict[int, Any]):
         return node is not None and any(is_wanted(child) for child, _ in node.next_functions)
 
     def defers(self) -> bool:
-        return self.is_inner and self._can_defer and not torch.is_grad_enabled()
+        return self.is_inner and self.can_defer and not torch.is_grad_enabled()
 
 
 class _Wrapped:
@@ -155,6 +155,15 @@ class ResultHooks:
         for leaf, y in ys.items():
             self._tables[~leaf] = _Table(node, is_inner=leaf in read, can_defer=True)
             self._tables[~leaf].attach(y)
+
+    def follow(self, node: Node, result: Tensor, alias: Tensor) -> None:
+        """The caller gets `alias` in place of `result`."""
+        for index, table in self._tables.items():
+            if table.result() is result:
+                self._tables[index] = _Table(
+                    node, is_inner=table.is_inner, can_defer=table.can_defer
+                )
+                self._tables[index].attach(alias)
 
     def deferred(self, cotangents: Cotangents) -> dict[int, list[Hook]]:
         """The hooks that the replay must call, by the index of the state tensor."""

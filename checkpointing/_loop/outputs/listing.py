@@ -1,11 +1,12 @@
 """`stack=False`: the `y`s are returned as a list, so they may differ from step to step."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
-from ..._tensors import dense_part
+from ..._tensors import dense_part, overlap, sharing_storage
 from ..._torch.objects import version, version_alias
 from ..._tree import Nest, flatten, tensors_in
 from ..._verify.compare import first_difference, mismatch
@@ -61,8 +62,16 @@ class Lister(Stacker):
     def to_keep(self, windows: Sequence[Tensor], start: int) -> list[Tensor]:
         if self.listed is None:
             return super().to_keep(windows, start)
-        numbered = enumerate(windows, self._firsts[start])
-        kept = [self.listed.copy(y, number) if self._is_slice(y) else y for number, y in numbered]
+        kept, first = list(windows), self._firsts[start]
+        for a, b in itertools.pairwise(self._firsts[start:]):
+            if slices := [n for n in range(a, b) if self._is_slice(windows[n - first])]:
+                # Copies of overlapping slices would miss each other's updates.
+                groups = sharing_storage(
+                    {id(y): y for y in windows[a - first : b - first]}.values()
+                )
+                tied = {id(y) for group in filter(overlap, groups) for y in group}
+                for n in (n for n in slices if id(windows[n - first]) not in tied):
+                    kept[n - first] = self.listed.copy(windows[n - first], n)
         self.latest = [y.detach() for y in kept[len(kept) - len(self.latest) :]]
         return super().to_keep(kept, start)
 

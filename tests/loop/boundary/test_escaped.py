@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import checkpointing
-from tests.oracle import grads, leaf, matches, refuses, rotation
+from tests.oracle import grads, leaf, matches, refuses, rotation, scan_matches
 
 LEFT = "left the loop's body"
 
@@ -98,3 +98,30 @@ def test_a_hook_in_a_graph_that_backward_reuses_is_called(use):
         return grads(h.sum(), w, *[kept[7]] * (use == "retain"))
 
     matches(scenario, block_size=3, checkpoint_last_iter=False)
+
+
+@pytest.mark.parametrize("use", ["hook", "gradient"])
+@pytest.mark.parametrize("which", ["left", "read", "unread"])
+def test_under_torch_func(use, which):
+    def scenario(scan):
+        def loss(w):
+            def step(h, x):
+                kept[:] = [h @ w + x]
+                new = kept[0].sin()
+                return new, (new if which == "read" else h).cos()
+
+            kept = []
+            h, ys = scan(step, torch.ones(4), torch.randn(7, 4))
+            total, tensor = h.sum() + ys.sum(), kept[0] if which == "left" else h
+            if use == "gradient":
+                return total * torch.autograd.grad(total, tensor, retain_graph=True)[0].sum()
+            USES[use](tensor)
+            return total
+
+        return torch.func.grad(loss)(rotation())
+
+    if which == "unread":
+        scan_matches(scenario, block_size=3)
+        return
+    with pytest.raises(checkpointing.CheckpointError, match=LEFT if which == "left" else "a part"):
+        scenario(checkpointing.scan)

@@ -8,7 +8,17 @@ from torch import func
 from torch.utils.weak import WeakIdKeyDictionary
 
 import checkpointing
-from tests.oracle import assert_same, grads, leaf, matches, plain_loop, refuses, rotation, seeded
+from tests.oracle import (
+    assert_same,
+    grads,
+    leaf,
+    matches,
+    plain_loop,
+    refuses,
+    rotation,
+    scan_matches,
+    seeded,
+)
 
 
 def far_away(item):
@@ -232,3 +242,54 @@ def test_a_failure_leaves_an_updated_initial_tensor_tied_to_its_base():
         return start._base is base, base.detach()
 
     assert_same(*(seeded(scenario, f) for f in (checkpointing.gradient_checkpointing, plain_loop)))
+
+
+@pytest.mark.parametrize("transform", [func.grad, func.jacfwd, with_a_backward])
+@pytest.mark.parametrize("steps", [1, 7])
+def test_a_y_that_is_the_received_state_and_was_updated_earlier(transform, steps):
+    def scenario(scan):
+        def step(h, x):
+            h = h.mul_(2).mul_(2) if steps == 1 else h
+            return h.sin().mul(x).add_(1), h
+
+        def loss(x):
+            return scan(step, (x * 2).add_(1).add_(1), torch.ones(steps))[1].sum()
+
+        return transform(loss)(torch.randn(3, 4))
+
+    scan_matches(scenario, block_size=3)
+
+
+@pytest.mark.parametrize("at", [0, 4])
+def test_an_initial_tensor_that_the_body_detaches_in_place(schedule, at):
+    def scenario(loop):
+        def body(state):
+            step, a, h = state
+            return step + 1, a.detach_() if step == at else a, torch.sin(h @ w + a)
+
+        w, x = rotation(), leaf(4)
+        h = loop((0, start := x * 1, leaf(4)), body, 7)[2]
+        return start.requires_grad, grads(h.sum(), w, x)
+
+    matches(scenario, **schedule)
+
+
+def test_an_initial_tensor_that_the_body_transposes_in_place(schedule):
+    def scenario(loop):
+        x = leaf(2, 3)
+        h = loop(x * 1, lambda h: h.t_().mul_(1.1), 8)
+        return h.detach(), grads(h.cumsum(0).square().sum(), x)
+
+    matches(scenario, **schedule)
+
+
+def test_a_hook_that_the_first_step_puts_on_its_state_is_registered_once(schedule):
+    def scenario(loop):
+        def body(h):
+            h.register_hook(lambda grad: grad * 1.1)
+            return torch.sin(h @ w)
+
+        w, x = rotation(), leaf(4)
+        return grads(loop(start := x * 1, body, 7).sum() + start.sum(), w, x)
+
+    matches(scenario, **schedule)

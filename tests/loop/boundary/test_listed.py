@@ -120,3 +120,27 @@ def test_a_gradient_with_respect_to_a_y_that_nothing_reads(options):
         return torch.autograd.grad(loss, ys[3])
 
     list_matches(scenario, **options)
+
+
+@pytest.mark.parametrize("is_transformed", [False, True])
+def test_a_y_keeps_its_attributes_and_may_occur_twice(is_transformed):
+    def scenario(scan):
+        def loss(w):
+            def step(h, t):
+                (y := h @ w).tag = t
+                return y.sin(), (y, y)
+
+            first, second = scan(step, torch.ones(4), range(7))[1][3]
+            return first.sum() * getattr(first, "tag", 1) * (1 + (first is second))
+
+        return torch.func.grad(loss)(rotation()) if is_transformed else loss(rotation())
+
+    list_matches(scenario, block_size=3)
+
+
+def test_an_update_of_one_of_two_overlapping_slices_is_refused():
+    step = lambda h, _: (new := h.sin(), (new[:3], new[:2]))
+    first, second = scan(step, leaf(4000), length=7, stack=False)[1][2]
+    first.mul_(2)
+    with pytest.raises(CheckpointError, match="overlap in memory"):
+        second.sum().backward()
