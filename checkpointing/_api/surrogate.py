@@ -28,7 +28,7 @@ def surrogate_loss(
 
     That holds for the weights that `loss_fn` captures too. The term is added by each backward
     that passes through the returned state, so go on with the result. If the last step of a loop
-    returns that as its state, a backward through the loop's `ys` adds the term too. Under a
+    computes its state from that, a backward through the loop's `ys` adds the term too. Under a
     `GradScaler`, give `weight=scaler.scale(torch.ones((), device=device))`. Without grad, `loss_fn`
     is not called.
     """

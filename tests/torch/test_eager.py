@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 
+from checkpointing._torch.exchange import exchange
 from checkpointing._torch.graph import (
     Ownership,
     after_backward,
@@ -221,3 +222,13 @@ def test_watching_gradients():
         torch.autograd.grad(x.sin(), x, create_graph=True)
     assert seen == [(True, True)]
     assert torch.autograd._engine_run_backward is before
+
+
+def test_two_tensors_exchange_their_graphs_and_hooks():
+    one, other = torch.ones(2, requires_grad=True) * 2, torch.zeros(2)
+    node, handle = one.grad_fn, one.register_hook(print)
+    assert exchange(one, other)
+    assert one.grad_fn is None and other.grad_fn is node
+    assert not one._backward_hooks and handle.id in other._backward_hooks
+    other.retain_grad()
+    assert not exchange(one, other) and other.grad_fn is node

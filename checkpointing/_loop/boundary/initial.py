@@ -23,7 +23,7 @@ from ..block import Block
 from ..checkpoints import Checkpoints
 from ..segment import Segment
 from .captures import Captures
-from .entry import Entry, anchor
+from .entry import Entry, History, anchor
 
 _OVERWRITTEN = (
     "backward reached a tensor that was given to a loop as its state and that the body then "
@@ -93,6 +93,8 @@ class InitialCarry:
                 self._rewritten.add(index)
                 self._entangled.add(index)
                 self._holds_a_graph = True
+        if segment.stop == 1 and not segment.recorded:
+            self._first_only = [index for index, node in self._nodes.items() if node is not None]
         if not self._given:
             return
         places = {id(tensor): place for place, tensor in enumerate(segment.state.tensors)}
@@ -108,8 +110,6 @@ class InitialCarry:
                 vars(tensor)[name] = aliases.get(id(linked), linked)
             if id(alias) in places:
                 self._places[index] = places[id(alias)]
-            elif segment.stop == 1 and not segment.recorded and index in self._nodes:
-                self._first_only += [index] if tensor.requires_grad else []
 
     def follow(self, objects: Mapping[int, Tensor], left: Segment) -> Mapping[int, Tensor]:
         """Takes note of those `Crossing.objects` that are the caller's, and returns the others."""
@@ -131,15 +131,17 @@ class InitialCarry:
             if is_plain(tensor) and (tensor.shape, tensor.stride()) != (own.shape, own.stride()):
                 tensor.data = own.data  # A step has called `t_`, say.
 
-    def forget(self, captures: Captures) -> None:
+    def forget(self, captures: Captures, history: History) -> None:
         """A computed tensor that only the first step has used need not count as captured.
 
         So the loop does not keep its memory, and later steps are replayed without a proxy for it.
-        Its gradient goes through its handle. See `Originals.connect`.
+        Its gradient goes through its handle (see `Originals.connect`). A later step that uses it,
+        or hands it on, captures it again.
         """
         for index in self._first_only:
             if id(tensor := self.tensors[index]) not in self._named:
                 captures.tensors.pop(edge_of(tensor), None)
+                _ = history.link  # Until its link is made, it holds the tensor itself.
         self._first_only = []
         captures.has_written_initial |= self._has_detached  # It too has lost its history.
 

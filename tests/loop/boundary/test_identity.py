@@ -96,13 +96,14 @@ def test_an_initial_tensor_that_is_also_captured_from_far_away(schedule, create_
         matches(scenario, **schedule)
 
 
-def test_an_initial_tensor_that_only_the_first_step_uses_is_not_kept():
+@pytest.mark.parametrize("steps", [1, 8])
+def test_an_initial_tensor_that_only_the_first_step_uses_is_not_kept(steps):
     w, x = rotation(), leaf(4)
     alive = weakref.ref(start := x * 2)
-    h = checkpointing.gradient_checkpointing(start, lambda h: h @ w, 8, 3)
+    h = checkpointing.gradient_checkpointing(start, lambda h: h @ w, steps, 3)
     del start
     assert alive() is None
-    assert_same(*(torch.autograd.grad(t.sum(), x) for t in (h, plain_loop(x * 2, w.T.mv, 8))))
+    assert_same(*(torch.autograd.grad(t.sum(), x) for t in (h, plain_loop(x * 2, w.T.mv, steps))))
 
 
 def remembering(loop, recogniser, *, as_view=False):
