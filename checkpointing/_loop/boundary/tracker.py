@@ -129,7 +129,7 @@ class Boundaries:
     def after_release(self, state: Crossing) -> None:
         self.initial.release()
         self.captures.after_release({id(state.nest.tensors[index]) for index in state.direct})
-        self.initial.forget(self.captures)
+        self.initial.forget(self.captures, self.history)
 
     def abandon(self) -> None:
         """The forward pass has failed."""
