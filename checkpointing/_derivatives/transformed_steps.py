@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import weakref
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,6 +10,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from .._errors import CheckpointError
+from .._loop.boundary.escaped import Escaped
 from .._loop.scope import StepLog
 from .._torch.functorch import (
     Results,
@@ -81,7 +83,9 @@ class TransformedSteps(PureSteps):
     after any in-place updates. `returned` selects from it.
     """
 
+    given: list[weakref.ref[Tensor]]  # The state's own tensors, which the body may also capture.
     reached: set[int]  # The ids of the captured tensors that get a gradient.
+    escaped: Escaped
     written: set[int]  # The ids of the captured tensors that the steps update in place.
     versions: list[tuple[Tensor, int]]
     tracked: list[bool] | None  # The inputs that every replay differentiates at a level of its own.
@@ -103,8 +107,12 @@ class TransformedSteps(PureSteps):
                 "a tensor that the body reads has been updated in place since, so its steps cannot "
                 "be replayed. Update a clone of it, or carry it in the state."
             )
+        self.escaped.check()
         ownership, (state, xs, proxies) = Ownership.from_now(), self.split(inputs[1:])
         proxies |= {key: proxies[key].clone() for key in self.written}
+        reached = [proxies[key] for key in self.reached & proxies.keys()]
+        given = [reference() for reference in self.given]
+        proxies |= {id(t): copy for t, copy in zip(given, state) if t is not None}
         with (
             self._backward_pass(),
             self.rewound(),
@@ -114,7 +122,7 @@ class TransformedSteps(PureSteps):
             captures.allow([*inputs, *state, *proxies.values()])
             with captures.active(), events.watching():
                 outcome = self.run(state, xs, mode)
-        if not all(captures.has_met(proxies[key]) for key in self.reached & proxies.keys()):
+        if not all(map(captures.has_met, reached)):
             self._refuse_other_tensors()
         if self.summary is not None:
             self._compare(self.summary, Summary.of(outcome.state, outcome.ys))

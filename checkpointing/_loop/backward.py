@@ -70,6 +70,7 @@ class BackwardPass:
         self._state: Crossing | None = None
         self._position = 0
         self._segment: Segment | None = None
+        self._first_proxies: list[tuple[Tensor, Tensor]] = []  # See `Originals.connect`.
         self._walks = result.walks(StepLog())
         self._exits: list[Edge] = []  # The edges that leave the steps recorded so far.
         self._hooks = HookMover(
@@ -80,6 +81,10 @@ class BackwardPass:
         self._record_guards = replay_guards(
             [verifier, result.graph_verifier(self._targets.proxies)]
         )
+
+    @property
+    def tail(self) -> Recording | None:
+        return self._tail
 
     def run(self) -> list[Tensor | None]:
         """Returns the gradients in the order of the node's inputs."""
@@ -206,20 +211,22 @@ class BackwardPass:
         self._remade.after_steps(graph.steps)
         self._report(segment, steps._replace(graph=graph), guards)
         self._hooks.after_steps(segment)
+        self._hooks.note_ys(steps.ys, block.stacker.first_leaf(steps.start))
 
     def _add_leaf_entries(self, segment: Segment) -> None:
         """The gradient of a leaf that is no input of the node goes on to the earlier steps."""
         captured = self._result.inputs.captured
         with torch.enable_grad():
+            if segment.start == 0:
+                self._first_proxies = self._result.originals.connect(segment)
             for (index, tensor), edge in zip(segment.direct.items(), segment.direct_edges):
                 if tensor.is_leaf and edge not in captured:
                     segment.entries[index] = gradient_edge(tensor)
         self._remade.enter(edge.node for edge in segment.entries.values())
 
     def _modes(self) -> contextlib.AbstractContextManager[Any]:
-        return self._result.replay.modes(
-            self._targets.proxies, self._walks.log, self._walks.foreign
-        )
+        proxies = self._targets.proxies | {id(t): proxy for t, proxy in self._first_proxies}
+        return self._result.replay.modes(proxies, self._walks.log, self._walks.foreign)
 
     def _open(self, recorded: range, guards: list[Guard]) -> Segment:
         state, self._state = self._state, None

@@ -10,6 +10,7 @@ from torch.autograd import Function
 
 from .._derivatives.higher_order import chained_backward
 from .._errors import CheckpointError
+from .._torch.exchange import become
 from .._torch.graph import is_wanted, retains_graph
 from .._torch.subclass_dispatch import subclasses_as_now
 from .backward import BackwardPass
@@ -36,8 +37,11 @@ class LoopNode(Function):
         cls, result: ForwardResult, values: list[Tensor], boundaries: Boundaries
     ) -> Sequence[Tensor]:
         # This skips `cls.apply`, to which the public subclasses give signatures of their own.
-        outputs = super().apply(result, values, *result.inputs.tensors(), anchor())
+        outputs = list(super().apply(result, values, *result.inputs.tensors(), anchor()))
+        numbers = {index: number for number, index in enumerate(result.outputs.state)}
+        become(outputs, {numbers[i]: t for i, t in boundaries.objects.items() if i in numbers})
         if (node := outputs[0].grad_fn) is not None:
+            boundaries.escaped.finish(result.foreign_nodes, node)
             node.lost = LostTensors(boundaries.initial.lost())
             joined = [result.outputs.state.index(index) for index in boundaries.joined]
             node.overlaps = OverlappingResults(outputs, boundaries.initial.unwritten(), joined)
@@ -83,7 +87,7 @@ class LoopNode(Function):
         spare_hooks([inputs[i] for i in unused], [nodes[i] for i in unused if flags[i]])
         result.checkpoints.close(keep_start=retains_graph())
         if not retains_graph():
-            ctx.result = ctx.watch = None
+            ctx.result = ctx.watch = ctx.escaped = None
         return None, None, *input_grads, None
 
 
@@ -95,14 +99,16 @@ def _differentiate(
         return wanted.arrange({}, {}, {})
     result.check_replayable()
     ctx.lost.check()
-    count = sum(map(len, cotangents))
-    hooks = ctx.result_hooks.deferred(cotangents.state, count) if ctx.result_hooks else {}
+    hooks = ctx.result_hooks.deferred(cotangents)
     # Grad mode means that the caller gave `create_graph=True`.
     if torch.is_grad_enabled() or (result.has_surrogate and ctx.terms.may_repeat):
         result.retained.refuse_if_any()
+        ctx.escaped.check()
         refuse_deferred(hooks)
-        input_grads = chained_backward(result, cotangents, wanted, ctx.terms)
+        input_grads = chained_backward(result, cotangents, wanted, ctx.terms, ctx.result_hooks)
     else:
         with torch.inference_mode(False), torch.no_grad():  # A replay has to build a graph.
-            input_grads = BackwardPass(result, cotangents, wanted, hooks).run()
+            backward = BackwardPass(result, cotangents, wanted, hooks)
+            ctx.escaped.check(backward.tail)
+            input_grads = backward.run()
     return input_grads

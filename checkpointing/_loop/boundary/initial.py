@@ -1,8 +1,7 @@
 """Leaves the caller's initial tensors as the plain loop would leave them.
 
-The body is given most of those tensors themselves, which then count as captured. One that has a
-graph, or is a view, enters as an alias if the body cannot name it: its history may be long, and the
-loop need not keep its memory. These classes follow both kinds from one segment to the next.
+The body is given those tensors themselves, which then count as captured. These classes follow them
+from one segment to the next.
 """
 
 import weakref
@@ -10,19 +9,21 @@ from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.autograd import Function
 
 from ..._errors import CheckpointError
+from ..._tensors import is_plain
+from ..._torch.exchange import exchange
 from ..._torch.graph import Edge, Node, edge_of, edges_of, is_node_of
 from ..._torch.handles import Handle
-from ..._torch.hook_tables import unwatched_retain_grad
-from ..._torch.objects import base_of, is_view, set_version, tensor_hooks, version
+from ..._torch.objects import base_of, is_view, set_version, version
 from ..._tree.traits import Traits, linked_tensors
 from ..block import Block
 from ..checkpoints import Checkpoints
 from ..segment import Segment
-from .entry import Entry, anchor
+from .captures import Captures
+from .entry import Entry, History, anchor
 
 _OVERWRITTEN = (
     "backward reached a tensor that was given to a loop as its state and that the body then "
@@ -48,9 +49,9 @@ class InitialCarry:
         differentiable = {index: t for index, t in enumerate(tensors) if t.requires_grad}
         self.handles = {index: Handle.apply(tensor) for index, tensor in differentiable.items()}
         self.origins = {i: (weakref.ref(t), edge_of(t)[0]) for i, t in differentiable.items()}
-        self.direct = {
-            i: t for i, t in enumerate(tensors) if not is_trial and _crosses_directly(t, named)
-        }
+        self.direct = {} if is_trial else dict(enumerate(tensors))
+        self._named = named
+        self._first_only: list[int] = []  # See `forget`.
         # Those of them that autograd lets a step update, each with its node.
         self._nodes = {
             index: tensor.grad_fn
@@ -69,14 +70,9 @@ class InitialCarry:
         self._given: dict[int, tuple[Tensor, Node]] = {}
         self._rewritten: set[int] = set()  # Autograd has recorded an in-place update of these.
         self._entangled: set[int] = set()  # These have been given a segment's graph themselves.
-        self._holds_a_graph = False
-
-    def first_tensors(self) -> list[Tensor]:
-        """An update of a constant view must not give its base a graph, so that is detached."""
-        return [
-            t if t.requires_grad or index in self.direct else t.detach()
-            for index, t in enumerate(self.tensors)
-        ]
+        self._holds_a_graph = self._has_detached = False
+        # While one of those crosses as its own alias, this has what the caller knows it as.
+        self._set_aside: dict[int, Tensor] = {}
 
     def enter(self, segment: Segment) -> None:
         for index, place in self._places.items():
@@ -91,9 +87,14 @@ class InitialCarry:
     def exit(self, segment: Segment) -> None:
         for index in [i for i, node in self._nodes.items() if self.tensors[i].grad_fn is not node]:
             del self._nodes[index]
-            self._rewritten.add(index)
-            self._entangled.add(index)
-            self._holds_a_graph = True
+            if self.tensors[index].grad_fn is None:
+                self._has_detached = True
+            else:
+                self._rewritten.add(index)
+                self._entangled.add(index)
+                self._holds_a_graph = True
+        if segment.stop == 1 and not segment.recorded:
+            self._first_only = [index for index, node in self._nodes.items() if node is not None]
         if not self._given:
             return
         places = {id(tensor): place for place, tensor in enumerate(segment.state.tensors)}
@@ -101,18 +102,48 @@ class InitialCarry:
         given, self._given, self._places = self._given, {}, {}
         for index, (alias, node) in given.items():
             tensor = self.tensors[index]
-            if alias.grad_fn is not node:
+            if alias.grad_fn not in (node, None):
                 self._rewritten.add(index)
             if alias is not tensor:
                 Traits(alias).give_to(tensor)
             for name, linked in linked_tensors(alias).items():
                 vars(tensor)[name] = aliases.get(id(linked), linked)
-            if alias is not tensor and index not in self._rewritten:
-                if alias.requires_grad != tensor.requires_grad:
-                    continue  # The body has made a leaf of it.
-                _move_hooks(alias, tensor)
             if id(alias) in places:
                 self._places[index] = places[id(alias)]
+
+    def follow(self, objects: Mapping[int, Tensor], left: Segment) -> Mapping[int, Tensor]:
+        """Takes note of those `Crossing.objects` that are the caller's, and returns the others."""
+        if not self._rewritten:
+            return objects
+        places = {id(tensor): place for place, tensor in objects.items()}
+        for index in self._rewritten:
+            if (place := places.pop(id(self.tensors[index]), None)) is not None:
+                self._set_aside.setdefault(index, left.state.tensors[place])
+            elif index in self._set_aside:
+                exchange(self.tensors[index], self._set_aside.pop(index))
+        return {place: objects[place] for place in places.values()}
+
+    def give_back(self) -> None:
+        """The caller's tensors are again the ones that its views and its graph refer to."""
+        while self._set_aside:
+            index, own = self._set_aside.popitem()
+            exchange(tensor := self.tensors[index], own)
+            if is_plain(tensor) and (tensor.shape, tensor.stride()) != (own.shape, own.stride()):
+                tensor.data = own.data  # A step has called `t_`, say.
+
+    def forget(self, captures: Captures, history: History) -> None:
+        """A computed tensor that only the first step has used need not count as captured.
+
+        So the loop does not keep its memory, and later steps are replayed without a proxy for it.
+        Its gradient goes through its handle (see `Originals.connect`). A later step that uses it,
+        or hands it on, captures it again.
+        """
+        for index in self._first_only:
+            if id(tensor := self.tensors[index]) not in self._named:
+                captures.tensors.pop(edge_of(tensor), None)
+                _ = history.link  # Until its link is made, it holds the tensor itself.
+        self._first_only = []
+        captures.has_written_initial |= self._has_detached  # It too has lost its history.
 
     def note_writes(self, written: Iterable[Tensor]) -> None:
         """Steps have updated these through aliases of their views, which autograd did not see."""
@@ -153,14 +184,15 @@ class InitialCarry:
 
     def _rewrite(self, histories: Mapping[int, Tensor | None]) -> None:
         """A history of None is lost, and a backward that needs it raises."""
-        counts = [(self.tensors[index], version(self.tensors[index])) for index in histories]
+        tensors = dict(enumerate(self.tensors)) | self._set_aside
+        counts = [(tensors[index], version(tensors[index])) for index in histories]
         for index in self._entangled:
             # Autograd fails an assertion if it finds no earlier node for a retained gradient.
-            if not (base := base_of(self.tensors[index])).retains_grad:
+            if not (base := base_of(tensors[index])).retains_grad:
                 base.detach_()
                 _Rewrite.apply(base, self._histories.get(index), anchor(), False)
         for index, history in histories.items():
-            _Rewrite.apply(self.tensors[index], history, anchor(), history is None)
+            _Rewrite.apply(tensors[index], history, anchor(), history is None)
         for tensor, count in counts:
             set_version(tensor, count)  # Its values have not changed.
 
@@ -170,22 +202,6 @@ class InitialCarry:
             with torch.no_grad():
                 tensor.copy_(self._checkpoints.load(0)[0].tensors[index])
             raise RuntimeError(_LEAF_UPDATED)
-
-
-def _crosses_directly(tensor: Tensor, named: Container[int]) -> bool:
-    if id(tensor) in named or isinstance(tensor, nn.Parameter):
-        return True
-    return tensor.is_leaf and (tensor.requires_grad or not is_view(tensor))
-
-
-def _move_hooks(alias: Tensor, tensor: Tensor) -> None:
-    """On the caller's own tensor they also see the gradient that does not come from the loop."""
-    for hook in (hooks := tensor_hooks(alias)).values():
-        tensor.register_hook(hook)
-    hooks.clear()
-    if alias.retains_grad:
-        with unwatched_retain_grad():
-            tensor.retain_grad()
 
 
 class _Rewrite(Function):

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ..._torch.exchange import become
 from ..._torch.graph import Node, edge_of
 from ..._torch.hook_tables import hooks_so_far, unwatched_retain_grad
 from ..._torch.objects import tensor_hooks
@@ -18,6 +19,7 @@ from .captures import Captures
 from .containers import CompiledContainers, SharedContainers, replace_tensors
 from .crossing import Crossing
 from .entry import History
+from .escaped import Escaped
 from .hooks import Hook, HookCollector
 from .initial import InitialCarry, InitialReach
 from .lineage import lineage_of
@@ -52,14 +54,16 @@ class Boundaries:
         self.captures = Captures(loop.body, nearby, self.history, initial.direct.values())
         self.originals = Originals(nearby, SharedContainers(loop.body))
         self.hooks, self.retained = HookCollector(), Retained(self.captures.ownership)
+        self.escaped = Escaped(self.history, self.captures.foreign)
         self._last_hooks: dict[int, list[Hook]] = {}  # Those that the body has put on the state.
         self.first = Crossing(
-            state._replace(tensors=initial.first_tensors()),
+            state,
             [index for index in initial.handles if index in initial.direct],
             dict(enumerate(containers)),
         )
         self._views = Views(aliased, self.captures.tensors)
         self._ties: list[Tie] = []
+        self.objects: Mapping[int, Tensor] = {}  # The `Crossing.objects` that steps have made.
         self.joined: list[int] = []  # The results that are views of a base which is no result.
         self._reach = InitialReach(state.tensors, loop.block)
         self._compiled = CompiledContainers() if loop.settings.compile else None
@@ -76,7 +80,7 @@ class Boundaries:
 
     def open(self, state: Crossing, start: int, recorded: range, walks: Walks) -> Segment:
         segment = Segment(state, start, recorded, walks, self.history, self._lineage)
-        self._entered, self._crossing = segment.containers, state.direct
+        self._entered, self._crossing, self.objects = segment.containers, state.direct, {}
         self._has_kernels = self._compiled is not None and self._loop.block.static
         self.initial.enter(segment)
         self.hooks.enter(segment)
@@ -117,14 +121,19 @@ class Boundaries:
         self.hooks.exit(segment)
         self.retained.exit(segment)
         self._reach.exit(segment)
-        return segment.leave(direct, containers)
+        self.escaped.close_segment()
+        state = segment.leave(direct, containers, keeps_objects=not self._has_kernels)
+        self.objects = self.initial.follow(state.objects, segment)
+        return state
 
     def after_release(self, state: Crossing) -> None:
         self.initial.release()
         self.captures.after_release({id(state.nest.tensors[index]) for index in state.direct})
+        self.initial.forget(self.captures, self.history)
 
     def abandon(self) -> None:
         """The forward pass has failed."""
+        self.initial.give_back()
         replace_tensors(self._entered.values(), self.initial.aliases())
 
     def node_inputs(self) -> NodeInputs:
@@ -135,6 +144,7 @@ class Boundaries:
 
     def computed(self, tensors: list[Tensor], direct: Collection[int]) -> list[int]:
         """The indices of those tensors of the final state that become outputs of the node."""
+        self.initial.give_back()
         self._ties = self._views.ties(tensors, self.initial.rewritten())
         self.joined = [index for tie in self._ties if tie.base is None for index in tie.views]
         views = [index for tie in self._ties if tie.base is not None for index in tie.views]
@@ -149,6 +159,7 @@ class Boundaries:
             tensors[index] = with_a_node_of_its_own(tensors[index])
         self.initial.write_back(tensors)
         tie(tensors, self._ties)
+        become(tensors, self.objects)
         if node is not None:
             refuse_partial_gradients(node, self._readers, outputs)
             node.result_hooks = self._result_hooks(tensors, outputs, node)
@@ -157,19 +168,16 @@ class Boundaries:
                 tensors[index].retain_grad()
         return final.nest.into(final.containers, tensors)
 
-    def _result_hooks(
-        self, tensors: list[Tensor], outputs: NodeOutputs, node: Node
-    ) -> ResultHooks | None:
+    def _result_hooks(self, tensors: list[Tensor], outputs: NodeOutputs, node: Node) -> ResultHooks:
         views = {index for tie in self._ties for index in tie.views}
         indices, own = views.union(outputs.state), set(outputs.state) - views
         # The gradient of these may be added to, or changed, inside the loop.
         inner = set(self._readers)
         if hooks_so_far() != self._hooks_before:
             inner |= own
-        if not inner and len(indices) < 2:
-            return None
         results = {index: tensors[index] for index in indices}
-        return ResultHooks(node, results, inner, self._last_hooks, () if self._has_kernels else own)
+        deferring = () if self._has_kernels else own
+        return ResultHooks(node, results, inner, self._readers, self._last_hooks, deferring)
 
     def _may_be_the_last_inspected(self, segment: Segment) -> bool:
         loop = self._loop
