@@ -1,12 +1,13 @@
 """What the regions of one running backward share."""
 
 import weakref
+from collections.abc import Callable
 
 import torch
 
 from .._memory.savings import saves_little, warn_of_little_saving
 from .._tensors import nbytes
-from .._torch.graph import after_backward, backward_id
+from .._torch.graph import after_backward, backward_id, retains_graph
 from .._verify.compare import Comparison
 from .saved import Saved
 
@@ -21,7 +22,10 @@ class Backward:
 
     def __init__(self) -> None:
         self.comparison = Comparison()
-        self.refilled: list[weakref.ref[Saved]] = []
+        # For each region that has been replayed: its `retire`, and the tensors that it has refilled.
+        self.refilled: list[tuple[weakref.WeakMethod[Callable[[], bool]], list[weakref.ref[Saved]]]]
+        self.refilled = []
+        self._frees_the_graph = backward_id() >= 0 and not retains_graph()
         self._latest: list[weakref.ref[Saved]] = []  # Those that the running node has unpacked.
         self._number, self._kept_bytes = -1, 0
 
@@ -36,7 +40,10 @@ class Backward:
             self.finish()
 
     def finish(self) -> None:
-        _release(self.refilled)
+        while self.refilled:
+            reference, tensors = self.refilled.pop()
+            if (retire := reference()) is not None and not (self._frees_the_graph and retire()):
+                _release(tensors)
         self.comparison.finish()  # A model may have hundreds of regions, and each wait stalls it.
         if backward_id() >= 0 and saves_little(self._kept_bytes, self._kept_bytes):
             warn_of_little_saving("checkpoint", _KEPT_BY_A_GRAPH)
@@ -57,5 +64,5 @@ def running_backward() -> Backward:
 
 def _release(references: list[weakref.ref[Saved]]) -> None:
     while references:
-        if (saved := references.pop()()) is not None:
+        if (saved := references.pop()()) is not None and not saved.is_final:
             saved.tensor = None

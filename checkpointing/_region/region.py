@@ -138,7 +138,7 @@ class Region:
             saved.drop()
             self._dropped[position] = weakref.ref(saved)
         if not dropped:
-            del self._fn, self._state, self._arguments, self._inputs
+            self._forget_the_call()
         if recording.functions:
             returning_saved_originals(self, self._ignore)
         while recording.functions:
@@ -236,7 +236,25 @@ class Region:
                 saved.replayed_sketch = sketch
         for saved, tensor in pairs:
             saved.tensor = tensor
-            backward.refilled.append(weakref.ref(saved))
+        backward.refilled.append((weakref.WeakMethod(self._retire), list(self._dropped.values())))
+
+    def _retire(self) -> bool:
+        """A backward is over, and has left a part of the graph. Returns whether that needs no replay.
+
+        The function may hold that part, say in a list of attention maps. If the graph went on
+        holding the function, no collector could free the two.
+        """
+        with self._lock:
+            alive = [saved for ref in self._dropped.values() if (saved := ref()) is not None]
+            if any(saved.tensor is None for saved in alive):
+                return False
+            for saved in alive:
+                saved.is_final = True
+            self._forget_the_call()
+        return True
+
+    def _forget_the_call(self) -> None:
+        self._fn = self._state = self._arguments = self._inputs = None  # type: ignore[assignment]
 
 
 def _is_made_inside(

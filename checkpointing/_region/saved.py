@@ -20,6 +20,7 @@ class Saved:
     replayed_sketch: Any = None  # It is compared when a node asks for the tensor.
     identity: Any = None  # Its class and attributes, if a custom Function could miss them.
     is_dropped = False
+    is_final = False  # Whether it keeps the replay's tensor, since there will be no other replay.
     _memory: tuple[Any, ...] | None = None
 
     def __init__(self, tensor: Tensor, *, checks_version: bool = True) -> None:

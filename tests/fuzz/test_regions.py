@@ -19,10 +19,12 @@ def check(program):
         expected = seeded(observe, None)
     except RuntimeError:
         return "the plain loop raises"
-    step = programs._step
-    region = lambda program, world, *args: checkpoint(lambda *args: step(program, world, *args))(
-        *args
-    )
+    step, worlds = programs._step, []
+
+    def region(program, world, *args):
+        worlds.append(world)
+        return checkpoint(lambda *args: step(program, world, *args))(*args)
+
     try:
         with mock.patch.object(programs, "_step", region):
             actual = seeded(observe, None)
@@ -34,6 +36,9 @@ def check(program):
         if program.container == "same list" and "closure" in str(program.instructions):
             return "refused: it reads through a closure a container that later calls change"
         raise
+    finally:
+        for world in worlds:  # It holds results that no backward reaches, and those hold it.
+            vars(world).clear()
     _assert_close(actual, expected)
     return "same"
 

@@ -1,6 +1,7 @@
 """What a region holds, beside `torch.utils.checkpoint`."""
 
 import functools
+import gc
 import weakref
 
 import pytest
@@ -12,6 +13,7 @@ from benchmarks.measure import tensor_peak_of
 from checkpointing import checkpoint, is_recomputing, scan
 from tests.fixtures import no_cycle_collector
 from tests.oracle import leaf
+from tests.region.cases import agrees
 
 __all__ = ["no_cycle_collector"]
 pytestmark = pytest.mark.host
@@ -126,3 +128,29 @@ def test_a_list_that_the_function_appends_to_does_not_keep_the_region():
         return weakref.ref(fn)
 
     assert train()() is None
+
+
+def test_a_function_that_holds_a_tensor_which_backward_never_reaches_is_freed():
+    def train():
+        maps, x = [], torch.randn(4, requires_grad=True)
+
+        def attend(h):
+            maps.append((h * 2).sin().exp())
+            return (h * 3).sin().cos()
+
+        checkpoint(attend)(x).sum().backward()
+        return weakref.ref(attend)
+
+    reference = train()
+    gc.collect()
+    assert reference() is None
+
+
+def test_the_part_that_one_backward_has_left_serves_later_ones():
+    def scenario(wrap):
+        x = torch.randn(4, requires_grad=True)
+        one, other = wrap(lambda h: ((h * 2).sin().exp(), (h * 3).sin().cos()))(x)
+        first = torch.autograd.grad(one.sum(), x)
+        return first, [torch.autograd.grad(other.sum(), x, retain_graph=True) for _ in range(2)]
+
+    agrees(scenario)
