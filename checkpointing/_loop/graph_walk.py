@@ -14,8 +14,9 @@ from .. import _native
 from .._torch.graph import Edge, Node, Ownership, node_number
 from .._tree import tensors_in
 from .._verify.constants import Constants, reduce_constants
-from .._verify.device_constants import reproducible
 from .._verify.events import Events
+from .._verify.nodes import Held, Role
+from .._verify.readings import Reader
 from .._verify.signature import Structure, has_compiled_call, traced, with_inner_loops
 from .._verify.trace import Tracer, Views
 from .scope import StepLog, current, with_proxies
@@ -52,6 +53,7 @@ class Walks:
         self.removed_hooks: list[int] = []  # See `Events`.
         self.keeps_nodes = False  # Whether a `Graph` has the nodes of every step.
         self.shapes: dict[bytes, Any] = {}  # The `Structure` of each trace.
+        self.reader = Reader()
         self._newest_foreign = 0, -1  # How many `foreign` there were, and their highest number.
 
     def has_only_older(self, number: int) -> bool:
@@ -74,7 +76,8 @@ class GraphWalker:
 
     def __init__(self, walks: Walks, ownership: Ownership) -> None:
         self.count = 0  # The number of steps since the last `take`.
-        self._walks, self._ownership, self._events = walks, ownership, Events(walks.removed_hooks)
+        self._walks, self._ownership = walks, ownership
+        self._events = Events(walks.removed_hooks, walks.reader)
         self._walker: Any = None  # It holds edges, so it lives only until the next `take`.
         self._foreign: Collection[Node] | None = None
         self._has_proxies = False
@@ -114,7 +117,7 @@ class GraphWalker:
         else:
             constants = walker.end_step()
         if constants[-1]:
-            constants = *constants[:-1], reproducible(constants[-1])
+            constants = *constants[:-1], self._walks.reader.read(constants[-1], state + ys)
         self._steps[-1].constants.append(constants)
         self.count += 1
 
@@ -141,20 +144,27 @@ class GraphWalker:
     def _end_eventful_step(self, step: int, results: list[Tensor]) -> Constants:
         """Adds the step's compiled calls, its hooks and the loops that have run inside it."""
         walker, events, graph = self._walker, self._events, self._steps[-1]
-        nodes, given = walker.nodes(), walker.given()
+        nodes, given, trace = walker.nodes(), walker.given(), walker.trace()
         structure, ordered, constants = graph.structure, graph.ordered, None
         if has_compiled_call(nodes, events):
-            views = Views(memoryview(walker.trace()).cast("q")[0])
+            views = Views(memoryview(trace).cast("q")[0])
             own = self._ownership._replace(first=walker.first())
             tracer = Tracer(own, self._ownership, given, views, call_of=events.call_of)
             (collapsed, constants), ordered = traced(results, tracer)
             structure = collapsed.in_place_of(structure)
             nodes = [node for node in tracer.nodes if not events.call_of(node)]
         of_hooks = events.constants_of_hooks(nodes, given, graph.carried)
-        of_nodes = walker.end_step()
-        constants = constants or Constants(*of_nodes)
+        of_nodes = Constants(*walker.end_step())
+        if constants is None:
+            constants = of_nodes
+        else:
+            # If the calls have made the same ordinary nodes in both passes, those show even more.
+            key = self._walks.structure_of(trace).whole
+            listed = self._walks.reader.read(of_nodes.listed, results) if key else ()
+            nested = Held({key: of_nodes._replace(listed=listed)} if key else {}, Role.SAVED)
+            constants = constants._replace(listed=(*constants.listed, nested))
         if of_hooks:
-            constants = constants.plus(reduce_constants(of_hooks), 0)
+            constants = constants.plus(reduce_constants(of_hooks, results), 0)
         if inner := self._walks.log.take_inner_shapes():
             structure, constants = with_inner_loops(structure, constants, inner)
         events.clear()

@@ -1,5 +1,6 @@
 """Compares a replay with the forward pass, and refuses a difference beyond rounding."""
 
+import functools
 import itertools
 import math
 import weakref
@@ -32,6 +33,7 @@ _CAUSES = (
 )
 
 
+@functools.cache
 def tolerance(dtype: torch.dtype) -> float:
     """The relative error that reordered sums may cause: 7e-5 in float32, 4e-10 in float64."""
     if dtype.is_floating_point or dtype.is_complex:

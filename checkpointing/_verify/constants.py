@@ -1,8 +1,8 @@
 """Reduces the constants in a graph to a few numbers. `csrc/constants.cpp` is the native twin.
 
-Integers and strings are hashed. Floats and tensors may have been computed by kernels that are not
-deterministic, so each gives a number that changes by about its own relative change, and those
-numbers are summed with random weights.
+Integers and strings are hashed. Floats and small CPU tensors may have been computed by kernels that
+are not deterministic, so each gives its relative change in units of its rounding, and those numbers
+are summed with random weights. Any other tensor is *listed*, and left to `readings`.
 """
 
 import math
@@ -11,172 +11,113 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from .._tensors import is_freed, is_plain, storage_behind
 from .._torch.functorch import is_wrapped, outside_transforms, whole_batch
 from .._torch.modes import without_modes
-from .._torch.objects import base_of, storage_address
-from .compare import tolerance
 from .nodes import UNKNOWN
-from .readback import is_on_accelerator
-from .sketch import projection_of
+from .readings import (
+    FLOOR,
+    MOST_SUMMED,
+    SINGLE,
+    in_memory_order,
+    is_readable,
+    noise_of,
+    per_element,
+    rounding_of,
+)
 
 _MOST_SMALL = 64  # A small tensor has at most this many elements, and at least single precision.
-# Reading all of a frozen parameter would take as long as a product with it. About this many of its
-# elements are read, which tells it from another parameter.
-_OF_A_WEIGHT = 1 << 14
-# The same goes for any tensor beyond this size, such as a table of which a compiled call reads one
-# row. The extension reads all of one that a node has saved, but only once for each call of a block.
-_MOST_READ = 1 << 17
-FLOOR = 1e-2  # A number near zero may be a difference, so it is given the rounding of this one.
-_FLIPS = 8  # This allows for a few elements of a mask that other rounding has flipped.
-_PERMUTED = 8  # Indices may come in another order, which changes only how their sum is rounded.
 _RESULT_BYTES = 1 << 16
-_ROUNDING = 2 * tolerance(torch.float32)
-_TYPES = (
-    *(torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.complex128),
-    *(torch.complex64, torch.int64, torch.int32, torch.uint8, torch.bool),
-)
 _MASK = (1 << 32) - 1
 
-PACKED = struct.Struct("<IIIdd")  # These are the fields that the forward pass must keep.
+PACKED = struct.Struct("<IIIIdd")  # These are the fields that the forward pass must keep.
+KEPT = 6
 
 
 class Constants(NamedTuple):
-    readable: int = 0  # A hash of what could not be read, and of the layouts of the large tensors.
+    readable: int = 0  # A hash of what could not be read.
+    layouts: int = 0  # A hash of the layouts of the large tensors.
     exact: int = 0
-    result_bits: int = 0  # If there are large tensors, a hash of the bits of the graph's results.
+    result_bits: int = 0  # If there are large or listed tensors, a hash of the graph's results.
     small: float = 0.0  # The sum for the floats and the small tensors.
     large: float = 0.0
     small_count: float = 0.0
     large_count: float = 0.0
     large_noise: float = 0.0  # The square of what other rounding may change in `large`.
-
-    # Small tensors on an accelerator are left to `device_constants`. This is a list if it has any.
-    on_devices: Any = ()
+    listed: Any = ()  # A `Reader` replaces each tensor in this with a `Reading`.
 
     def plus(self, other: Sequence[Any], index: int) -> "Constants":
         """These and the `index`th of some further constants."""
         weight = _weight(index)
-        hashes = [hash((a, b, index)) & _MASK if b else a for a, b in zip(self[:3], other)]
-        sums = [a + weight * b for a, b in zip(self[3:5], other[3:5])]
-        counts = [a + b for a, b in zip(self[5:8], other[5:8])]
-        fields: list[Any] = [*hashes, *sums, *counts, self.on_devices]
-        return Constants(*fields)
+        hashes = [hash((a, b, index)) & _MASK if b else a for a, b in zip(self[:4], other)]
+        sums = [a + weight * b for a, b in zip(self[4:6], other[4:6])]
+        return Constants._make([*hashes, *sums, *(a + b for a, b in zip(self[6:], other[6:]))])
 
     def differ_from(self, earlier: Sequence[Any]) -> bool:
-        """`earlier` needs only the `PACKED` fields."""
-        readable, exact, result_bits, small, large = earlier[:5]
+        """`earlier` needs only the `PACKED` fields. This leaves out what is listed."""
+        readable, layouts, exact, result_bits, small, large = earlier[:KEPT]
         if readable != self.readable:
             return False
+        if exact != self.exact or abs(small - self.small) > 2 * math.sqrt(self.small_count):
+            return True
         # Results that are equal bit for bit show that nothing has been rounded in another way.
-        noise = 0 if result_bits == self.result_bits else 2 * math.sqrt(self.large_noise)
-        return (
-            exact != self.exact
-            or abs(small - self.small) > _ROUNDING * math.sqrt(self.small_count)
-            or abs(large - self.large) > _ROUNDING * math.sqrt(self.large_count) + noise
-        )
+        noise = 0 if result_bits == self.result_bits else math.sqrt(self.large_noise)
+        allowed = 2 * (math.sqrt(self.large_count) + noise)
+        return layouts == self.layouts and abs(large - self.large) > allowed
 
 
-def reduce_constants(values: Iterable[Any], results: Sequence[Tensor] = ()) -> Constants:
+def reduce_constants(values: Iterable[Any], results: Sequence[Tensor]) -> Constants:
     """A tensor among `values` that requires grad is no constant, and is left out."""
-    sums = _Sums()
-    with outside_transforms(), without_modes():
+    with without_modes():
+        sums = _Sums(rounding_of(results))
         for value in values:
             sums.add(value)
-        bits = [_bits_of(whole_batch(t)) for t in results] if sums.large else []
-    return Constants(
-        readable=_hashed(sums.readable),
-        exact=_hashed(sums.exact),
-        result_bits=_hashed(bits),
-        small=_weighted(sums.small),
-        large=_weighted(sums.large),
-        small_count=len(sums.small),
-        large_count=len(sums.large),
-        large_noise=sums.noise,
-        on_devices=sums.on_devices or (),
-    )
+        bits = [_bits_of(t) for t in results] if sums.large or sums.listed else []
+    hashes = _hashed(sums.readable), _hashed(sums.layouts), _hashed(sums.exact), _hashed(bits)
+    totals = _weighted(sums.small), _weighted(sums.large), len(sums.small), len(sums.large)
+    return Constants._make([*hashes, *totals, sums.noise, tuple(sums.listed)])
 
 
 class _Sums:
-    def __init__(self) -> None:
-        self.readable: list[int] = []
-        self.exact: list[Any] = []
-        self.small: list[float] = []
-        self.large: list[float] = []
-        self.noise = 0.0
-        self.on_devices: list[Tensor] = []
-        self._projections: dict[Any, tuple[float, float]] = {}  # Many steps may save one weight.
+    def __init__(self, rounding: float) -> None:
+        self.rounding, self.noise = rounding, 0.0
+        self.readable, self.layouts, self.exact = list[int](), list[int](), list[str]()
+        self.small, self.large, self.listed = list[float](), list[float](), list[Any]()
 
     def add(self, value: Any) -> None:
         if isinstance(value, float) and math.isfinite(value):
-            self.small.append(_scale_free(value, abs(value)))
+            self.small.append(_scale_free(value, abs(value)) / self.rounding)
         elif isinstance(value, (int, float, str)):
             self.exact.append(repr(value))  # Python gives -1 and -2 the same hash.
         elif isinstance(value, Tensor):
-            if not value.requires_grad:
-                self._add_tensor(whole_batch(value) if is_wrapped(value) else value)
+            if not value.requires_grad and value.numel():
+                with outside_transforms():
+                    self._add_tensor(whole_batch(value) if is_wrapped(value) else value)
         elif isinstance(value, (tuple, complex)):
             for item in value if isinstance(value, tuple) else (value.real, value.imag):
                 self.add(item)
         elif value is UNKNOWN:
             self.readable.append(-1)
+        elif hasattr(value, "is_listed"):
+            self.listed.append(value)
         else:
             self.exact.append("")
 
     def _add_tensor(self, tensor: Tensor) -> None:
-        if not (_is_readable(tensor) and tensor.numel()):
-            self.readable.append(-1)
-            if _is_small_on_a_device(tensor):
-                self.on_devices.append(tensor)
+        if not (tensor.is_cpu and is_readable(tensor) and tensor.numel() <= MOST_SUMMED):
+            self.listed.append(tensor)
             return
-        rounding = max(tolerance(tensor.dtype), tolerance(torch.float32))
-        if tensor.dtype in (torch.int64, torch.int32) and tensor.numel() > 1:
-            rounding = _PERMUTED
-        if tensor.numel() <= _MOST_SMALL and rounding == tolerance(torch.float32):
-            self.small.append(_scale_free(*_per_element(tensor)))
+        rounding = max(self.rounding, rounding_of([tensor], at_most=1))
+        holds_indices = tensor.dtype in (torch.int64, torch.int32) and tensor.numel() > 1
+        if tensor.numel() <= _MOST_SMALL and rounding <= SINGLE and not holds_indices:
+            self.small.append(_scale_free(*per_element(tensor)) / rounding)
             return
-        # It is read in the order of its memory, so only one of the same layout can be compared.
-        sizes, strides = tensor.shape, tensor.stride()
-        dims = [dim for dim in range(tensor.dim()) if sizes[dim] > 1 and strides[dim]]
-        dims.sort(key=strides.__getitem__, reverse=True)
-        self.readable += dims
-        is_parameter = isinstance(base_of(tensor), nn.Parameter)
-        tensor = tensor.as_strided([sizes[dim] for dim in dims], [strides[dim] for dim in dims])
-        if tensor.numel() > (_OF_A_WEIGHT if is_parameter else _MOST_READ):
-            tensor = tensor[: -(-_OF_A_WEIGHT * len(tensor) // tensor.numel())]
-            self.readable.append(-1)
-        start = storage_address(tensor), tensor.storage_offset()
-        key = start, tensor.dtype, tensor.shape, tensor.stride()
-        if key not in self._projections:
-            self._projections[key] = _per_element(tensor)
-        projection, magnitude = self._projections[key]
-        self.large.append(_scale_free(projection, magnitude))
-        flips = _FLIPS * max(magnitude, 1) / max(magnitude, FLOOR) / math.sqrt(tensor.numel())
-        self.noise += rounding**2 + (flips**2 if math.isfinite(flips) else 0)
-
-
-def _is_readable(tensor: Tensor) -> bool:
-    return tensor.is_cpu and tensor.dtype in _TYPES and _has_memory(tensor)
-
-
-def _has_memory(tensor: Tensor) -> bool:
-    return is_plain(tensor) and storage_behind(tensor) is not None and not is_freed(tensor)
-
-
-def _is_small_on_a_device(tensor: Tensor) -> bool:
-    is_real = tensor.dtype in _TYPES and (tensor.is_floating_point() or tensor.dtype == torch.bool)
-    if not (is_real and is_on_accelerator(tensor)):
-        return False
-    return 0 < tensor.numel() <= _MOST_SMALL and _has_memory(tensor)
-
-
-def _per_element(tensor: Tensor) -> tuple[float, float]:
-    """A projection of the size of one element, and the root mean square of the elements."""
-    root = math.sqrt(tensor.numel())
-    projection, norm = projection_of(tensor)
-    return projection / root, norm / root
+        layout, tensor = in_memory_order(tensor)
+        self.layouts += layout
+        unit, (projection, magnitude) = min(rounding, SINGLE), per_element(tensor)
+        self.large.append(_scale_free(projection, magnitude) / unit)
+        self.noise += (noise_of(tensor.dtype, tensor.numel(), magnitude, rounding) / unit) ** 2
 
 
 def _scale_free(projection: float, magnitude: float) -> float:
@@ -185,11 +126,12 @@ def _scale_free(projection: float, magnitude: float) -> float:
     return number if math.isfinite(number) else 0.0
 
 
-def _bits_of(tensor: Tensor) -> tuple[float, ...]:
-    if not _is_readable(tensor):
-        return ()
-    first = tensor.reshape(-1)[: _RESULT_BYTES // tensor.element_size()]
-    return projection_of(first.resolve_conj().resolve_neg().contiguous().view(torch.uint8))
+def _bits_of(result: Tensor) -> tuple[float, ...]:
+    with outside_transforms():
+        if not ((tensor := whole_batch(result)).is_cpu and is_readable(tensor) and tensor.numel()):
+            return ()
+        first = tensor.reshape(-1)[: _RESULT_BYTES // tensor.element_size()]
+        return per_element(first.resolve_conj().resolve_neg().contiguous().view(torch.uint8))
 
 
 def _weight(index: int) -> float:
@@ -199,7 +141,7 @@ def _weight(index: int) -> float:
 
 
 def _weighted(numbers: list[float]) -> float:
-    return sum(_weight(index) * number for index, number in enumerate(numbers))
+    return sum([_weight(index) * number for index, number in enumerate(numbers)])
 
 
 def _hashed(items: list[Any]) -> int:

@@ -8,30 +8,23 @@ import enum
 import functools
 import sys
 import types
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._torch import node_names
-from .._torch.functorch import is_wrapped, layers
-from .._torch.graph import (
-    Node,
-    function_of,
-    saved_argument_names,
-    saved_scalar_names,
-    saved_slots,
-    unpacked,
-)
-from .._torch.modes import without_function_modes
-from .._torch.objects import version
+from .. import _native
+from .._torch import addresses, node_names
+from .._torch.graph import Node, function_of, saved_argument_names, saved_scalar_names, saved_slots
+from .._torch.step_patches import Packed, Unpacking
 from .._tree.code import assigned_variables
 
+PACKAGE = __name__.partition(".")[0] + "."
 UNKNOWN = ...
 _SIMPLE = (int, float, complex, str)
 _LONGEST_TUPLE = 16
-_ADDRESSES = range(1 << 32, 1 << 48, 8)
 _HELD_ONCE = [object()]
 
 # The low bits of the word that stands for a kind of node. One of our own nodes sets the first two
@@ -40,23 +33,40 @@ GRAPH_VARIES, INPUTS_VARY, UPDATES_A_VIEW, COPIES, CONVOLVES = (1 << bit for bit
 FLAG_BITS = 5
 
 
+class Role(enum.Enum):
+    SAVED = enum.auto()  # Autograd has saved it, so it does not change before backward.
+    LIVE = enum.auto()  # Backward reads it as it is by then, in the plain loop too.
+    ARGUMENT = enum.auto()  # Compiled code has read it.
+
+
+@dataclass(slots=True)
+class Held:
+    """Something to list. If it is a tensor, its holder may use it as a workspace."""
+
+    value: Any
+    role: Role
+    is_listed = True
+
+
 class Kind(NamedTuple):
     word: int
     is_layout: bool  # A trace passes through such a node, since it may be there in one pass only.
     is_cast: bool
     is_function: bool  # If it is a Python Function's, `read_function` gives word and constants.
+    updates_a_view: bool
     scalars: Sequence[str]  # The attributes that hold Python values.
     tensors: Sequence[str]  # The attributes that hold saved arguments.
 
 
-_FUNCTION = Kind(0, is_layout=False, is_cast=False, is_function=True, scalars=(), tensors=())
-_kinds: dict[str, Kind] = {}
+_FUNCTION = Kind(0, False, False, is_function=True, updates_a_view=False, scalars=(), tensors=())
+_kinds: dict[Any, Kind] = {}
 
 
 def kind_of(node: Node) -> Kind:
+    if (kind := _kinds.get(type(node))) is not None:
+        return kind
     if function_of(node) is not None:
         return _FUNCTION
-    # Several C++ classes may share one Python class, so the key is the name.
     if (kind := _kinds.get(node.name())) is None:
         name = node_names.name_of(node)
         kind = _kinds[node.name()] = Kind(
@@ -64,9 +74,12 @@ def kind_of(node: Node) -> Kind:
             is_layout=node_names.only_changes_layout(name),
             is_cast=node_names.is_cast(name),
             is_function=False,
+            updates_a_view=node_names.updates_a_view(name),
             scalars=saved_scalar_names(type(node)),
             tensors=saved_argument_names(type(node)),
         )
+        if type(node).__name__ == name:  # Otherwise several C++ classes share one Python class.
+            _kinds[type(node)] = kind
     return kind
 
 
@@ -83,11 +96,26 @@ def word_for(name: str) -> int:
 
 def read_operator(node: Node, kind: Kind) -> list[Any]:
     """The constants of a node of PyTorch's own, and its saved arguments that require grad."""
-    slots = [slot for name in kind.tensors for slot in saved_slots(node, name)]
-    return [
-        *(unpacked(slot, UNKNOWN) for slot in slots),
-        *(getattr(node, name) for name in kind.scalars),
-    ]
+    if kind.updates_a_view:
+        if (inner := _native.implementation().node_inside(node)) is None:
+            return [UNKNOWN]
+        kind = kind_of(node := inner)
+        if kind.is_function:
+            return read_function(node, True)[1]
+    constants = [getattr(node, name) for name in kind.scalars]
+    for name in kind.tensors:
+        for slot in saved_slots(node, name):
+            constants += in_slot(slot)
+    return constants
+
+
+def in_slot(slot: Any) -> list[Any]:
+    """What autograd was given to save there, if it may be a constant. This runs no unpack hook."""
+    if slot.unpack_hook is None:
+        return [slot.data]
+    if not isinstance(slot.unpack_hook, Unpacking):
+        return [UNKNOWN]
+    return [packed.note] if type(packed := slot.data) is Packed else []
 
 
 def read_function(node: Node, reads_constants: bool) -> tuple[int, list[Any]]:
@@ -101,45 +129,27 @@ def read_function(node: Node, reads_constants: bool) -> tuple[int, list[Any]]:
     if word & (GRAPH_VARIES | INPUTS_VARY) or not reads_constants:
         return word, []
     constants: list[Any] = []
-    with without_function_modes():
-        for slot in saved_slots(node, "_raw_saved_tensors"):
-            constants += _kept_by_a_function([unpacked(slot, UNKNOWN)], is_attribute=False)
-        for name in attributes:
-            if type(attributes[name]) in _SIMPLE:
-                constants.append(_unless_an_address(attributes[name]))
-            else:
-                constants += _kept_by_a_function([attributes[name]], is_attribute=True)
+    for slot in saved_slots(node, "_raw_saved_tensors"):
+        # Each slot is listed, since a saved result looks like a constant unless a hook has seen it.
+        saved = next(iter(in_slot(slot)), None)
+        constants.append(saved if saved is UNKNOWN else Held(saved, Role.SAVED))
+    for value in attributes.values():
+        constants += constants_in(value, functools.partial(addresses.is_on, node))
     return word, constants
 
 
-def _unless_an_address(value: Any) -> Any:
-    """An `id` or a pointer, which libraries keep as a key, differs in every pass."""
-    return "an address" if type(value) is int and value in _ADDRESSES else value
-
-
-def _kept_by_a_function(holder: list[Any], *, is_attribute: bool) -> list[Any]:
-    """The constants in the one item of `holder`. The caller has no other reference to it."""
-    if not isinstance(holder[0], Tensor):
-        return constants_in(holder[0])
-    if holder[0].requires_grad:
-        return []
-    # A tensor that only the node holds may be a workspace with uninitialised parts. Under
-    # `torch.func` the node holds a wrapper, and others hold what is inside.
-    is_shared = are_shared(holder)[0] or (
-        is_wrapped(holder[0]) and are_shared(layers(holder[0])[-1:])[0]
-    )
-    # An attribute that has been written to may be where the backward collects a gradient.
-    is_written = is_attribute and version(holder[0])
-    return holder if (is_shared or holder[0].numel() == 1) and not is_written else [UNKNOWN]
-
-
-def constants_in(item: Any, depth: int = 3) -> list[Any]:
-    """The immutable values in an attribute of a node, or in a hook.
+def constants_in(item: Any, is_address: Callable[[int], bool], depth: int = 3) -> list[Any]:
+    """The tensors and the immutable values in an attribute of a node, or in a hook.
 
     Backward reads a mutable object when it runs, in the plain loop too, so that is no constant.
+    Nor is an address, so an integer that may be one is listed, where either pass can leave it out.
     """
-    if item is UNKNOWN or isinstance(item, _SIMPLE):
-        return [_unless_an_address(item)]
+    if type(item) is int and item >= addresses.LOWEST:
+        return [Held(None if is_address(item) else item, Role.SAVED)]
+    if isinstance(item, _SIMPLE):
+        return [item]
+    if isinstance(item, Tensor):
+        return [Held(item, Role.LIVE)]
     if isinstance(item, enum.Enum):
         return [item.name]
     parts: Iterable[Any] = ()
@@ -151,7 +161,7 @@ def constants_in(item: Any, depth: int = 3) -> list[Any]:
         parts = [item.__name__]
     elif isinstance(item, (types.FunctionType, types.MethodType)):
         parts = _parts_of_function(getattr(item, "__func__", item))
-    return [value for part in parts for value in constants_in(part, depth - 1)] if depth else []
+    return [c for part in parts for c in constants_in(part, is_address, depth - 1)] if depth else []
 
 
 def _parts_of_function(function: Any) -> list[Any]:
@@ -161,7 +171,7 @@ def _parts_of_function(function: Any) -> list[Any]:
     parts = [code.co_name, code.co_firstlineno, *(function.__defaults__ or ())]
     parts += (function.__kwdefaults__ or {}).values()
     # A variable is a constant once no other code can assign it, and if the function does not.
-    for name, is_shared, cell in zip(code.co_freevars, are_shared(cells), cells):
+    for name, is_shared, cell in zip(code.co_freevars, _are_shared(cells), cells):
         if not is_shared and name not in assigned_variables(code):
             try:
                 parts.append(cell.cell_contents)
@@ -170,7 +180,7 @@ def _parts_of_function(function: Any) -> list[Any]:
     return parts
 
 
-def are_shared(items: list[Any]) -> list[bool]:
+def _are_shared(items: list[Any]) -> list[bool]:
     """Whether each has more than one holder besides that list."""
     *counts, held_once = map(sys.getrefcount, [*items, _HELD_ONCE[0]])
     return [count - 1 > held_once for count in counts]

@@ -8,6 +8,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from .._errors import CheckpointError
@@ -15,13 +16,16 @@ from .._torch.graph import Edge, Node, Ownership
 from .compare import REMEDIES
 from .constants import Constants, reduce_constants
 from .events import Events
+from .listed import Differences
 from .nodes import CONVOLVES, COPIES, FLAG_BITS, GRAPH_VARIES, INPUTS_VARY, UPDATES_A_VIEW
+from .readings import Reader
 from .trace import Tag, Tracer, Views, edges_to
 
 _Token = tuple[int, int, int, int]  # The four words of an edge in a trace.
 _ANY_KIND = 0
 _OTHER_OPERATIONS = "has other operations or other inputs"
 OTHER_CONSTANTS = "has other hooks, or other constants for its backward"
+OTHER_CONSTANTS_FROM = f"{OTHER_CONSTANTS}, or one of the next steps has"
 
 
 class Structure(NamedTuple):
@@ -38,6 +42,7 @@ class Structure(NamedTuple):
     has_convolution: bool
     has_calls: bool  # Whether compiled calls stand for their nodes in all the above.
     expanded: int | None  # The tree of the nodes themselves, if no boundary can change it.
+    whole: int | None  # A hash of the whole trace, unless it has a compiled node.
     inner: int | None = 0  # A hash of the trees of the loops that have run inside the step.
 
     @classmethod
@@ -46,7 +51,7 @@ class Structure(NamedTuple):
         given, tokens = words[:count], list(zip(*[iter(words[count:-1])] * 4))
         nodes = [word for tag, _, word, _ in tokens if tag == Tag.NODE]
         inputs = [(place, is_exit) for tag, _, place, is_exit in tokens if tag == Tag.INPUT]
-        may_vary = any(word & GRAPH_VARIES for word in nodes)
+        may_vary = is_compiled = any(word & GRAPH_VARIES for word in nodes)
         if views and any(word & UPDATES_A_VIEW for word in nodes):
             may_vary |= views == Views.TIED or _may_differentiate_an_update(tokens)
         any_kind = UPDATES_A_VIEW if views else 0
@@ -67,6 +72,7 @@ class Structure(NamedTuple):
             has_convolution=any(word & CONVOLVES for word in nodes),
             has_calls=False,
             expanded=None if _ANY_KIND in kinds else tree,
+            whole=None if is_compiled else hash((tuple(given), *tokens)),
         )
 
     def in_place_of(self, of_nodes: "Structure") -> "Structure":
@@ -91,6 +97,10 @@ class Structure(NamedTuple):
     def lines_up_with(self, other: "Structure") -> bool:
         """Whether the two traces list their inputs in the same order. `check` has passed."""
         return self._is_comparable_with(other) and self.connections == other.connections
+
+    def has_the_order_of(self, other: "Structure") -> bool:
+        """Whether the two traces list their constants in the same order. `check` has passed."""
+        return self.lines_up_with(other) or (self.whole is not None and self.whole == other.whole)
 
     def _is_comparable_with(self, other: "Structure") -> bool:
         # A call is not seen in the step that first imports PyTorch's compiler.
@@ -125,15 +135,25 @@ class Signature(NamedTuple):
         """A result that needs no gradient is given as None."""
         views = Views.TIED if inputs_are_views else Views.NONE
         tracer = Tracer(ownership, ownership, views=views, reads_constants=with_constants)
-        structure, constants = traced(results, tracer)[0]
-        return cls(structure, constants._replace(on_devices=()))
+        return traced(results, tracer)[0].read(results)
+
+    def read(self, results: Sequence[Tensor | None]) -> "Signature":
+        """Reads the tensors that it lists, and lets go of them."""
+        reader = Reader()
+        listed = reader.read(self.constants.listed, [t for t in results if t is not None])
+        reader.flush()
+        return self._replace(constants=self.constants._replace(listed=listed))
 
     def check(self, replayed: "Signature", step: int) -> None:
         self.structure.check(replayed.structure, step)
         if self.structure.lines_up_with(replayed.structure):
             self.structure.check_sources(replayed.structure, step)
-            if replayed.constants.differ_from(self.constants):
+        if self.structure.has_the_order_of(replayed.structure):
+            # These steps do not say how their kernels round, so the coarsest way is allowed for.
+            differences = Differences(torch.bfloat16)
+            if differences.differ(self.constants, replayed.constants):
                 raise other_graph(step, OTHER_CONSTANTS)
+            differences.leave_to_backward(lambda: other_graph(step, OTHER_CONSTANTS_FROM))
 
 
 def traced(results: Sequence[Tensor | None], tracer: Tracer) -> tuple[Signature, list[Edge]]:

@@ -18,7 +18,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .._torch.graph import Edge, Node, Ownership, edge_of, next_node_number
+from .._torch.graph import Edge, Node, Ownership, edge_of, next_node_number, node_number
 from .._torch.modes import without_function_modes
 from .._torch.objects import base_of, dispatches_in_python, is_view
 from .constants import reduce_constants
@@ -33,6 +33,9 @@ class Tag(enum.IntEnum):
     NODE = 1  # Then come the edge's output number, the word for the node's kind, and its edges.
     SEEN = 2  # Then come the edge's output number and the node's number in the trace.
     INPUT = 3  # Then come zero, its place among the given tensors or -1, and 1 if it is an exit.
+
+
+_NO_EDGE_WORDS, _NODE, _SEEN, _INPUT = (0, 0, 0, 0), *map(int, list(Tag)[1:])
 
 
 class Views(enum.IntEnum):
@@ -75,18 +78,18 @@ class Tracer:
     def follow(self, roots: Sequence[Edge]) -> list[Edge]:
         """Adds what is new under `roots`. Returns an exit for each edge that leads to one."""
         exits: list[Edge] = []
-        pending = list(reversed(roots))
+        pending, words, places = list(reversed(roots)), self.words, self._places
+        (first, foreign), last = self._step, next_node_number()
         while pending:
             edge = node, output = pending.pop()
             if node is None:
-                self.words += Tag.NO_EDGE, 0, 0, 0
-            elif not self._step.owns(node):
+                words += _NO_EDGE_WORDS
+            elif first <= node_number(node) < last and node not in foreign:
+                pending += self._enter(node, output)[::-1]
+            else:
                 outside = self._way_out(edge)
                 exits += [outside] if outside else []
-                place = self._places.get(edge, self._places.get(outside or edge, -1))
-                self.words += Tag.INPUT, 0, place, bool(outside)
-            else:
-                pending += reversed(self._enter(node, output))
+                words += _INPUT, 0, places.get(edge, places.get(outside or edge, -1)), bool(outside)
         return exits
 
     def trace(self, state_size: int) -> bytes:
@@ -100,18 +103,20 @@ class Tracer:
         if call := self._call_of and self._call_of(node):
             node, output = call, 0
         if node in self._numbers:
-            self.words += Tag.SEEN, output, self._numbers[node], 0
+            self.words += _SEEN, output, self._numbers[node], 0
             return ()
         self._numbers[node] = len(self._numbers)
-        if call:
-            word, constants = word_for("a compiled call"), call.constants
-        elif kind.is_function:
-            word, constants = read_function(node, self._reads_constants)
-        else:
-            word, constants = kind.word, read_operator(node, kind) if self._reads_constants else []
-        edges = node.next_functions
-        self.words += Tag.NODE, output, word, len(edges)
-        self.constants += constants
+        word, edges = kind.word, node.next_functions
+        if call or kind.is_function:
+            word, constants = (
+                (word_for("a compiled call"), call.constants)
+                if call
+                else read_function(node, self._reads_constants)
+            )
+            self.constants += constants
+        elif self._reads_constants and (kind.scalars or kind.tensors or kind.updates_a_view):
+            self.constants += read_operator(node, kind)
+        self.words += _NODE, output, word, len(edges)
         return edges
 
     def _way_out(self, edge: Edge) -> Edge | None:

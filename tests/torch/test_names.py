@@ -154,7 +154,7 @@ def test_the_frames_that_register_hooks_and_call_compiled_code():
         x.grad_fn.register_prehook(print)
         results = compiled(x, 0.5), script(x, 0.25)
     assert [edge for _, edge in events.hooks] == [edge_of(x), None]
-    assert [events.call_of(y.grad_fn).constants for y in results] == [[0.5], [0.25]]
+    assert [events.call_of(y.grad_fn).constants[-4] for y in results] == [0.5, 0.25]
 
 
 def test_the_attributes_in_which_a_node_keeps_its_arguments():

@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 
 from ..._torch.graph import Edge, edge_of, is_leaf_node
-from ..._verify.compare import Comparison
-from ..._verify.constants import PACKED, Constants
-from ..._verify.device_constants import DeviceConstantLog
-from ..._verify.signature import OTHER_CONSTANTS, Structure, other_graph
+from ..._verify.constants import KEPT, PACKED, Constants
+from ..._verify.listed import Differences
+from ..._verify.signature import OTHER_CONSTANTS, OTHER_CONSTANTS_FROM, Structure, other_graph
 from .. import scope
 from ..boundary.captures import Captures
 from ..graph_walk import StepGraph
@@ -36,25 +35,33 @@ class _Step(NamedTuple):
 
 
 class ConstantLog:
-    """The constants of each step, in 36 bytes for each one that differs from the step before it."""
+    """The constants of each step, in 48 bytes for each one that differs from the step before it."""
 
     def __init__(self) -> None:
-        self._starts, self._records, self._latest = array.array("q"), bytearray(), b""
+        self._starts, self._records = array.array("q"), bytearray()
+        self._listed: list[tuple[Any, ...]] = []
+        self._latest: Sequence[Any] = ()
 
     def add(self, start: int, constants: Iterable[Sequence[Any]]) -> None:
         for step, fields in enumerate(constants, start):
-            if (record := PACKED.pack(*fields[:5])) != self._latest:
+            if fields != self._latest:
                 self._starts.append(step)
-                self._records += record
-                self._latest = record
+                self._records += PACKED.pack(*fields[:KEPT])
+                self._listed.append(fields[-1])
+                self._latest = fields
 
-    def first_difference(self, start: int, constants: Iterable[Sequence[Any]]) -> int | None:
+    def first_difference(
+        self, start: int, constants: Iterable[Sequence[Any]], differences: Differences
+    ) -> int | None:
         """The first of the steps from `start` on that had other constants."""
+        starts, index, checked = self._starts, bisect.bisect_right(self._starts, start) - 1, None
         for step, now in enumerate(constants, start):
-            index = bisect.bisect_right(self._starts, step) - 1
-            then = PACKED.unpack_from(self._records, index * PACKED.size)
-            if then != now[:5] and Constants(*now).differ_from(then):
-                return step
+            if index + 1 < len(starts) and starts[index + 1] == step:
+                index, checked = index + 1, None
+            if now != checked:
+                then = PACKED.unpack_from(self._records, index * PACKED.size)
+                if differences.differ((*then, self._listed[index]), checked := now):
+                    return step
         return None
 
 
@@ -62,7 +69,7 @@ class GraphReference(Guard):
     """Gathers the graph of every step of the forward pass. Equal neighbours share one entry."""
 
     def __init__(self, captures: Captures, *, static: bool) -> None:
-        self.constants, self.on_devices = ConstantLog(), DeviceConstantLog()
+        self.constants = ConstantLog()
         self.captures, self._static = captures, static
         self.reachable: set[int] = set()  # The captured tensors that the caller is known to have.
         self._starts: list[int] = []
@@ -71,12 +78,12 @@ class GraphReference(Guard):
         self._latest: _Step | None = None
         # The constants of all the steps are summed only for a loop around this one.
         self._total = None if scope.current().log is None else Constants()
+        self._listed: list[Any] = []
 
     def after_steps(self, segment: Segment, steps: Steps) -> None:
         if not steps.graph.steps:
             like = self._latest if self._static else None
             self._pending.append((steps.start, like and like._replace(is_promised=True)))
-        self.on_devices.add(steps.start, [c[-1] for g in steps.graph.steps for c in g.constants])
         for graph in steps.graph.steps:
             used, carried = (frozenset(self._ids(edges)) for edges in (graph.exits, graph.carried))
             ordered = _by_input(graph.structure, self._ids(graph.ordered))
@@ -85,7 +92,8 @@ class GraphReference(Guard):
             self.constants.add(graph.start, graph.constants)
             if self._total is not None:
                 for step, constants in enumerate(graph.constants, graph.start):
-                    self._total = self._total.plus(constants, step)
+                    self._total = self._total.plus((*constants[:-1], ()), step)
+                    self._listed += constants[-1]
 
     def after_release(self) -> None:
         """Only now is it known which leaves are captured, and which the steps made themselves."""
@@ -120,7 +128,9 @@ class GraphReference(Guard):
         orders = [(s.structure.sources, *map(numbers.get, s.ordered)) for s in steps]
         aliasing = self._hash_of([step.structure.aliasing for step in steps])
         order = Constants(readable=hash((len(numbers), aliasing)), exact=self._hash_of(orders))
-        return self._hash_of(trees), self._total.plus(order, -2)
+        return self._hash_of(trees), self._total.plus(
+            order._replace(listed=tuple(self._listed)), -2
+        )
 
     def _hash_of(self, items: Sequence[Any]) -> int:
         """`items` has one for each run of equal steps. The hash is of where they change."""
@@ -147,7 +157,7 @@ class GraphVerifier(Guard):
         static: bool,
         rounding: torch.dtype | None = None,
     ) -> None:
-        self._comparison, self._differing = Comparison(rounding), list[int]()
+        self._differences, self._differing = Differences(rounding), list[int]()
         self._reference, self._hint = reference, f"{BROKEN_PROMISE} " if static else ""
         captures = reference.captures
         # For each edge to a captured tensor or to its proxy, that tensor's id.
@@ -171,20 +181,16 @@ class GraphVerifier(Guard):
         self.finish()
 
     def _compare(self, graphs: Sequence[StepGraph], stop: int) -> None:
-        on_devices: list[Sequence[Tensor]] = []
         for graph in graphs:
             end = min(stop, graph.start + len(graph.constants))
             for first, last, then in self._reference.between(graph.start, end):
                 constants = graph.constants[first - graph.start : last - graph.start]
                 if then is not None and self._check_nodes(then, graph, first):
-                    step = self._reference.constants.first_difference(first, constants)
+                    log = self._reference.constants
+                    step = log.first_difference(first, constants, self._differences)
                     self._differing += [] if step is None else [step]
-                    on_devices += [fields[-1] for fields in constants]
-                else:
-                    on_devices += [()] * len(constants)
-        if any(on_devices):
-            self._reference.on_devices.check(graphs[0].start, on_devices, self._comparison)
-            self._comparison.finish_with_backward()
+        start = graphs[0].start if graphs else stop
+        self._differences.leave_to_backward(lambda: other_graph(start, OTHER_CONSTANTS_FROM))
 
     def _check_nodes(self, then: _Step, graph: StepGraph, start: int) -> bool:
         """Returns whether the constants can be compared too."""
@@ -196,13 +202,12 @@ class GraphVerifier(Guard):
         if changed & (used | self._reference.reachable) or (changed and None not in used):
             raise other_graph(start, "leads to other captured tensors", self._hint)
         if then.is_promised or not then.structure.lines_up_with(graph.structure):
-            return False
+            return not then.is_promised and then.structure.has_the_order_of(graph.structure)
         ordered = _by_input(graph.structure, map(self._ids.get, graph.ordered))
         if any(None not in pair and pair[0] != pair[1] for pair in zip(then.ordered, ordered)):
             raise other_graph(start, "uses the captured tensors in another order")
         then.structure.check_sources(graph.structure, start)
-        # The node of a view's update hides the constants that its operator shows at a boundary.
-        return then.structure.kinds == graph.structure.kinds
+        return True
 
 
 def _by_input(structure: Structure, exits: Iterable[int | None]) -> tuple[int | None, ...]:

@@ -1,7 +1,5 @@
 #include "constants.h"
 
-#include <c10/util/flat_hash_map.h>
-#include <pybind11/stl.h>
 #include <torch/csrc/autograd/python_variable.h>
 
 #include <algorithm>
@@ -18,11 +16,13 @@ namespace {
 
 // `_verify/constants.py` explains these.
 constexpr int64_t kMostSmall = 64;
-constexpr int64_t kOfAWeight = 1 << 14;
+constexpr int64_t kMostSummed = 1 << 14;
 constexpr double kFloor = 1e-2;
 constexpr double kFlips = 8;
 constexpr double kPermuted = 8;
 constexpr size_t kResultBytes = 1 << 16;
+constexpr double kSingle = 7e-5;
+constexpr double kDouble = 4e-10;
 
 constexpr uint64_t kOther = 0x5555555555555555;  // This is hashed for None, and for a NaN.
 
@@ -37,26 +37,16 @@ bool holds_indices(const at::Tensor& tensor) {
   return (dtype == c10::kLong || dtype == c10::kInt) && tensor.numel() > 1;
 }
 
-bool is_small_on_a_device(const at::Tensor& tensor) {
-  const bool is_real =
-      (tensor.is_floating_point() && tensor.itemsize() > 1) || tensor.scalar_type() == c10::kBool;
-  return is_real && is_plain(tensor) && !tensor.is_cpu() && tensor.numel() > 0 &&
-         tensor.numel() <= kMostSmall && tensor.storage().nbytes() > 0;
-}
-
-bool is_parameter(const at::Tensor& tensor) {
-  const at::Tensor base(tensor.is_view() ? tensor._base() : tensor);
-  return py::isinstance(py::cast(base), py::module_::import("torch.nn").attr("Parameter"));
-}
-
 double tolerance_of(c10::ScalarType dtype) {
   switch (c10::toRealValueType(dtype)) {
     case c10::kBFloat16:
       return 5.5e-2;
     case c10::kHalf:
       return 1.6e-2;
+    case c10::kFloat:
+      return kSingle;
     default:
-      return 7e-5;
+      return kDouble;
   }
 }
 
@@ -72,41 +62,11 @@ double scale_free(double projection, double magnitude) {
   return std::isfinite(number) ? number : 0;
 }
 
-// The sketch of a large constant that many steps save, such as a fixed matrix.
-struct Remembered {
-  c10::weak_intrusive_ptr<c10::StorageImpl> storage;  // This keeps its address from being reused.
-  c10::SmallVector<int64_t, 16> window;
-  HostSketch sketch;
-};
-
-thread_local ska::flat_hash_map<const c10::StorageImpl*, Remembered> remembered;
-
-HostSketch sketch_once(const at::Tensor& tensor, c10::IntArrayRef sizes, c10::IntArrayRef strides) {
-  const c10::Storage& storage = tensor.storage();
-  // NumPy, which makes a storage fixed in size, may write to it unseen.
-  if (tensor.numel() <= kOfAWeight || !storage.resizable() || tensor.is_inference()) {
-    return sketch_elements(tensor, sizes, strides);
-  }
-  c10::SmallVector<int64_t, 16> window{tensor._version(), tensor.storage_offset(),
-                                       static_cast<int64_t>(tensor.scalar_type())};
-  window.append(sizes.begin(), sizes.end());
-  window.append(strides.begin(), strides.end());
-  const auto found = remembered.find(storage.unsafeGetStorageImpl());
-  if (found != remembered.end() && found->second.window == window) {
-    return found->second.sketch;
-  }
-  const HostSketch sketch = sketch_elements(tensor, sizes, strides);
-  remembered.insert_or_assign(storage.unsafeGetStorageImpl(),
-                              Remembered{storage.getWeakStorageImpl(), window, sketch});
-  return sketch;
-}
-
 }  // namespace
 }  // namespace constants
 
-void forget_sketches() { constants::remembered.clear(); }
-
-void forget_sketch(const c10::StorageImpl* storage) { constants::remembered.erase(storage); }
+Constants::Constants(bool is_double)
+    : rounding_(is_double ? constants::kDouble : constants::kSingle) {}
 
 void Constants::add_to(uint64_t& hash, uint64_t word) { hash = scramble(hash + word + 1); }
 
@@ -129,6 +89,8 @@ void Constants::add(py::handle value) {
     add_unknown();
   } else if (!value.is_none() && THPVariable_Check(object)) {
     add_tensor(THPVariable_Unpack(object));
+  } else if (!value.is_none() && py::hasattr(value, "is_listed")) {
+    listed_.push_back(py::reinterpret_borrow<py::object>(value));
   } else {
     add_to(exact_, constants::kOther);
   }
@@ -149,14 +111,15 @@ void Constants::add_scalar(const at::Scalar& scalar) {
 
 void Constants::add_float(double number) {
   if (std::isfinite(number)) {
-    add_small(number, std::abs(number));
+    small_ +=
+        random_weight(++small_count_) * constants::scale_free(number, std::abs(number)) / rounding_;
   } else {
     add_to(exact_, std::isnan(number) ? constants::kOther : std::bit_cast<uint64_t>(number));
   }
 }
 
 void Constants::add_tensor(const at::Tensor& tensor) {
-  if (!tensor.defined() || tensor.requires_grad()) {
+  if (!tensor.defined() || tensor.requires_grad() || tensor.sym_numel() == 0) {
     return;
   }
   if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) {
@@ -167,31 +130,23 @@ void Constants::add_tensor(const at::Tensor& tensor) {
       return add_to(exact_, *number);
     }
   }
-  if (!can_sketch(tensor) || tensor.numel() == 0) {
-    add_unknown();
-    if (constants::is_small_on_a_device(tensor)) {
-      on_devices_.push_back(tensor);
-    }
+  if (!can_sketch(tensor) || tensor.numel() > constants::kMostSummed || tensor.is_conj() ||
+      tensor.is_neg()) {
+    listed_.push_back(py::cast(tensor));
     return;
   }
-  if (tensor.is_conj() || tensor.is_neg()) {
-    add_unknown();  // The sketch is of the memory, so it depends on these flags.
-  }
+  const double rounding = std::max(rounding_, constants::tolerance_of(tensor.scalar_type()));
   if (tensor.numel() > constants::kMostSmall || constants::holds_indices(tensor) ||
-      constants::tolerance_of(tensor.scalar_type()) > constants::tolerance_of(c10::kFloat)) {
-    add_large(tensor);
+      rounding > constants::kSingle) {
+    add_large(tensor, rounding);
     return;
   }
   const HostSketch sketch = sketch_elements(tensor, tensor.sizes(), tensor.strides());
   const auto [projection, magnitude] = constants::per_element(sketch, tensor.numel());
-  add_small(projection, magnitude);
+  small_ += random_weight(++small_count_) * constants::scale_free(projection, magnitude) / rounding;
 }
 
-void Constants::add_small(double projection, double magnitude) {
-  small_ += random_weight(++small_count_) * constants::scale_free(projection, magnitude);
-}
-
-void Constants::add_large(const at::Tensor& tensor) {
+void Constants::add_large(const at::Tensor& tensor, double rounding) {
   // It is read in the order of its memory, so only a tensor of the same layout can be compared.
   c10::SmallVector<int64_t, 6> order(tensor.dim());
   std::iota(order.begin(), order.end(), 0);
@@ -202,35 +157,28 @@ void Constants::add_large(const at::Tensor& tensor) {
   int64_t count = 1;
   for (const int64_t dim : order) {
     if (tensor.size(dim) > 1 && tensor.stride(dim) > 0) {
-      add_to(readable_, dim);
+      add_to(layouts_, dim);
       sizes.push_back(tensor.size(dim));
       strides.push_back(tensor.stride(dim));
       count *= tensor.size(dim);
     }
   }
-  if (count > constants::kOfAWeight && constants::is_parameter(tensor)) {
-    const int64_t row = count / sizes[0];
-    sizes[0] = (constants::kOfAWeight + row - 1) / row;
-    count = sizes[0] * row;
-    add_unknown();
-  }
   const auto [projection, magnitude] =
-      constants::per_element(constants::sketch_once(tensor, sizes, strides), count);
-  const double tolerance = constants::holds_indices(tensor)
-                               ? constants::kPermuted
-                               : constants::tolerance_of(tensor.scalar_type());
+      constants::per_element(sketch_elements(tensor, sizes, strides), count);
+  const double unit = std::min(rounding, constants::kSingle);
+  const double spread = constants::holds_indices(tensor) ? constants::kPermuted : rounding;
   const double flips = constants::kFlips / std::max(magnitude, constants::kFloor) *
                        std::max(magnitude, 1.0) / std::sqrt(static_cast<double>(count));
-  large_ += random_weight(++large_count_) * constants::scale_free(projection, magnitude);
-  large_noise_ += tolerance * tolerance + (std::isfinite(flips) ? flips * flips : 0);
+  large_ += random_weight(++large_count_) * constants::scale_free(projection, magnitude) / unit;
+  large_noise_ += (spread * spread + (std::isfinite(flips) ? flips * flips : 0)) / (unit * unit);
 }
 
 void Constants::note_results(const std::vector<at::Tensor>& results) {
+  if (large_count_ == 0 && listed_.empty()) {
+    return;
+  }
   for (const at::Tensor& result : results) {
-    if (can_sketch(result)) {  // A replay does not watch for writes to the state.
-      forget_sketch(result.storage().unsafeGetStorageImpl());
-    }
-    if (large_count_ > 0 && can_sketch(result) && result.is_non_overlapping_and_dense()) {
+    if (can_sketch(result) && result.is_non_overlapping_and_dense()) {
       const int64_t count =
           std::min<int64_t>(result.numel(), constants::kResultBytes / result.itemsize());
       add_to(result_bits_, checksum_elements(result, count));
@@ -239,11 +187,14 @@ void Constants::note_results(const std::vector<at::Tensor>& results) {
 }
 
 py::tuple Constants::to_python() {
-  const py::object on_devices =
-      on_devices_.empty() ? py::tuple() : py::cast(std::exchange(on_devices_, {}));
-  return py::make_tuple(static_cast<uint32_t>(readable_), static_cast<uint32_t>(exact_),
-                        static_cast<uint32_t>(result_bits_), small_, large_, small_count_,
-                        large_count_, large_noise_, on_devices);
+  py::tuple listed(listed_.size());
+  for (size_t index = 0; index < listed_.size(); ++index) {
+    listed[index] = listed_[index];
+  }
+  listed_.clear();
+  return py::make_tuple(static_cast<uint32_t>(readable_), static_cast<uint32_t>(layouts_),
+                        static_cast<uint32_t>(exact_), static_cast<uint32_t>(result_bits_), small_,
+                        large_, small_count_, large_count_, large_noise_, listed);
 }
 
 }  // namespace checkpointing

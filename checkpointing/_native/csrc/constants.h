@@ -12,12 +12,11 @@
 
 namespace checkpointing {
 
-// A large constant is read once for each call of a block, unless its storage is written to.
-void forget_sketches();
-void forget_sketch(const c10::StorageImpl* storage);
-
 class Constants {
  public:
+  // `is_double` says whether all of the step's floating-point results have double precision.
+  explicit Constants(bool is_double = false);
+
   void add(py::handle value);
   void add_scalar(const at::Scalar& scalar);
   void add_tensor(const at::Tensor& tensor);
@@ -28,10 +27,11 @@ class Constants {
  private:
   static void add_to(uint64_t& hash, uint64_t word);
   void add_float(double number);
-  void add_small(double projection, double magnitude);
-  void add_large(const at::Tensor& tensor);
+  void add_large(const at::Tensor& tensor, double rounding);
 
+  double rounding_;
   uint64_t readable_ = 0;
+  uint64_t layouts_ = 0;
   uint64_t exact_ = 0;
   uint64_t result_bits_ = 0;
   double small_ = 0;
@@ -39,7 +39,7 @@ class Constants {
   int64_t small_count_ = 0;
   int64_t large_count_ = 0;
   double large_noise_ = 0;
-  std::vector<at::Tensor> on_devices_;
+  std::vector<py::object> listed_;
 };
 
 }  // namespace checkpointing

@@ -1,6 +1,7 @@
 #include "walk.h"
 
 #include <ATen/SequenceNumber.h>
+#include <torch/csrc/autograd/functions/tensor.h>
 #include <torch/csrc/autograd/generated/Functions.h>
 #include <torch/csrc/autograd/python_cpp_function.h>
 #include <torch/csrc/autograd/saved_variable.h>
@@ -17,6 +18,7 @@ struct NodeKind {
   bool is_layout;
   bool is_cast;
   bool is_function;
+  bool updates_a_view;
   std::vector<py::object> scalars;
   std::vector<py::object> tensor_lists;
   // Where in the node its single saved tensors lie. Asking Python for one takes ten times as long.
@@ -73,6 +75,7 @@ NodeKind describe_kind(const Edge& edge) {
   kind.is_layout = facts.attr("is_layout").cast<bool>();
   kind.is_cast = facts.attr("is_cast").cast<bool>();
   kind.is_function = facts.attr("is_function").cast<bool>();
+  kind.updates_a_view = facts.attr("updates_a_view").cast<bool>();
   for (py::handle name : facts.attr("scalars")) {
     kind.scalars.push_back(py::reinterpret_borrow<py::object>(name));
   }
@@ -133,19 +136,39 @@ uint64_t key_of(const Edge& edge) {
   return reinterpret_cast<uintptr_t>(edge.function.get()) + (uint64_t{edge.input_nr} << 44);
 }
 
+bool is_double(const std::vector<at::Tensor>& state, const std::vector<at::Tensor>& ys) {
+  const auto is_coarser = [](const at::Tensor& tensor) {
+    const c10::ScalarType dtype = c10::toRealValueType(tensor.scalar_type());
+    return c10::isFloatingType(dtype) && dtype != c10::kDouble;
+  };
+  return std::ranges::none_of(state, is_coarser) && std::ranges::none_of(ys, is_coarser);
+}
+
 void add_saved(const SavedVariable& saved, Constants& constants) {
   if (const std::optional<at::Tensor> tensor = saved.get_raw_data()) {
     constants.add_tensor(*tensor);
   } else {
-    constants.add_unknown();  // A hook has packed it.
+    const py::object slot = py::cast(&saved, py::return_value_policy::reference);
+    for (py::handle value : call_method(python_nodes(), "in_slot", slot)) {
+      constants.add(value);
+    }
   }
+}
+
+// The edge to the operator's own node, inside a node that updates a view. It may be empty.
+Edge inner_edge(const torch::autograd::Node& node) {
+  return Edge(static_cast<const torch::autograd::CopySlices&>(node).fn, 0);
 }
 
 }  // namespace
 }  // namespace walking
 
+py::object node_inside(py::handle node) {
+  const auto* object = reinterpret_cast<const torch::autograd::THPCppFunction*>(node.ptr());
+  return walking::to_python(walking::inner_edge(*object->cdata));
+}
+
 void StepWalker::begin(const Tensors& state) {
-  forget_sketches();
   given_.clear();
   walking::append_edges(state, given_);
   given_views_ = walking::views_among(state);
@@ -171,7 +194,7 @@ bool StepWalker::walk(const Tensors& state, const Tensors& ys, const Tensors& x,
   nodes_.clear();
   numbers_.clear();
   traced_nodes_ = 0;
-  constants_ = Constants();
+  constants_ = Constants(walking::is_double(state, ys));
   note_given();
   first_y_exit_ = exits_.size();
   for (size_t index = 0; index < roots_.size(); ++index) {
@@ -253,6 +276,11 @@ int64_t StepWalker::read_node(const Edge& edge, const NodeKind& kind) {
   }
   if (!reads_constants_) {
     return kind.word;
+  }
+  if (kind.updates_a_view) {
+    if (const Edge inner = walking::inner_edge(*edge.function); inner.function) {
+      read_node(inner, walking::kind_of(inner));
+    }
   }
   const char* address = reinterpret_cast<const char*>(edge.function.get());
   for (const ptrdiff_t offset : kind.tensor_offsets) {

@@ -18,6 +18,9 @@ namespace checkpointing {
 
 struct NodeKind;
 
+// `extension.pyi` documents it.
+py::object node_inside(py::handle node);
+
 class StepWalker {
  public:
   using Tensors = std::vector<at::Tensor>;

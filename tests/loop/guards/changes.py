@@ -5,6 +5,7 @@ knob's value in the forward pass and the value that it has by the time of backwa
 """
 
 import functools
+import itertools
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +15,11 @@ SCRIPT = torch.jit.CompilationUnit(
     "    return (h.detach() + factor * (h - h.detach())).sin() * h.cos() + h\n"
     "def scale_by(h, factor):\n"
     "    return (h.detach() + factor * (h - h.detach())).sin() * h.cos() + h\n"
+    "def scale_by_entry(h, table: Dict[str, float]):\n"
+    "    return h.detach() + table['factor'] * (h - h.detach())\n"
+    "def with_workspace(h, workspace, factor):\n"
+    "    workspace[:4].copy_(h.detach())\n"
+    "    return workspace[:4] + factor * (h - h.detach())\n"
 )
 
 
@@ -48,6 +54,78 @@ class SavedScale(torch.autograd.Function):
     @staticmethod
     def backward(ctx, grad):
         return ctx.saved_tensors[0] * grad, None
+
+
+class ComputedScale(torch.autograd.Function):
+    """It keeps a tensor that nothing else holds, and a workspace."""
+
+    @staticmethod
+    def forward(ctx, h, factor, saves):
+        ctx.factor = None if saves else factor.exp()
+        ctx.save_for_backward(factor.exp() if saves else None, workspace(8))
+        return h.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return (ctx.saved_tensors[0] if ctx.factor is None else ctx.factor) * grad, None, None
+
+
+class Seeded(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, h, seed):
+        ctx.seed, ctx.key = seed, (id(h), h.data_ptr())
+        return h.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * (ctx.seed % 7), None
+
+
+GARBAGE = itertools.count()
+
+
+def workspace(size):
+    """Uninitialised memory, of which all but the first element is sure to differ in each pass."""
+    made = torch.empty(size)
+    made[1:] = next(GARBAGE)
+    return made
+
+
+def packed(hooks, knob, h):
+    with hooks:
+        return scale(knob, h, None, None)
+
+
+def opaquely():
+    return torch.autograd.graph.saved_tensors_hooks(lambda t: lambda: t, lambda get: get())
+
+
+def with_a_key(h, seed):
+    key = id(h)
+    return hooked(h, lambda grad: grad * (seed % 7) if key else None)
+
+
+def hooked_twice(h, factor):
+    h.register_hook(lambda grad: grad * factor)
+    h.register_hook(lambda grad: grad + factor * grad)
+    return h
+
+
+def last_rows(knob, h, a, b):
+    return through(h, F.linear(h, knob)[-4:])
+
+
+def frozen_pair(rows):
+    """Two parameters that differ only in their last rows."""
+    first = ramp(4 * rows).view(-1, 4)
+    second = torch.cat([first[:-400], -first[-400:]])
+    return [torch.nn.Parameter(values, False) for values in (first, second)]
+
+
+def updated_through_a_view(knob, h, a, b):
+    zeros = h - h.detach()
+    zeros[:2].mul_(knob)
+    return h.detach() + zeros
 
 
 def hooked(h, hook):
@@ -87,6 +165,9 @@ def one_changed(tensor):
 
 OPERATORS = {
     "a number": (scale, lambda: (0.5, 0.51)),
+    "the last digits of a number": (scale, lambda: (0.5, 0.5 + 1e-7)),
+    "the last digits of a tensor": (scale, lambda: (ramp(4), ramp(4) + 1e-7)),
+    "the end of a frozen parameter": (last_rows, lambda: frozen_pair(10_000)),
     "an integer": (scale, lambda: (-1, -2)),
     "a scalar tensor": (scale, lambda: (torch.tensor(0.5), torch.tensor(0.51))),
     "a permuted tensor": (scale, lambda: (ramp(4), ramp(4).flip(0))),
@@ -145,6 +226,7 @@ FUNCTIONS = {
         "a number": lambda: (0.5, 0.6),
         "a string": lambda: ("half", "all"),
         "a tensor": lambda: (ramp(4), ramp(4) * 2),
+        "a tensor that was written to": lambda: (ramp(4).add_(1), ramp(4).add_(2)),
         "a function": lambda: (half, torch.tanh),
     }.items()
 }
@@ -153,6 +235,40 @@ OUTSIDE_TRANSFORMS = {
     "a tensor that a Function saves": (
         lambda knob, h, a, b: SavedScale.apply(h, knob),
         lambda: (ramp(4), ramp(4) * 2),
+    ),
+    "a tensor that a Function computes for ctx": (
+        lambda knob, h, a, b: ComputedScale.apply(h, knob, False),
+        lambda: (ramp(4), ramp(4) * 2),
+    ),
+    "a tensor that a Function computes and saves": (
+        lambda knob, h, a, b: ComputedScale.apply(h, knob, True),
+        lambda: (ramp(4), ramp(4) * 2),
+    ),
+    "a seed beside an address": (
+        lambda knob, h, a, b: Seeded.apply(h, knob),
+        lambda: (1 << 40, 1 << 41),
+    ),
+    "a packed tensor": (
+        lambda knob, h, a, b: packed(opaquely(), knob, h),
+        lambda: (ramp(4), ramp(4) * 2),
+    ),
+    "a large packed tensor": (
+        lambda knob, h, a, b: packed(torch.autograd.graph.save_on_cpu(), knob, h)[-1],
+        lambda: frozen_pair(10_000),
+    ),
+    "an entry for TorchScript": (
+        lambda knob, h, a, b: SCRIPT.scale_by_entry(
+            h, {"factor": knob, "other": next(GARBAGE) / 2}
+        ),
+        lambda: (0.5, 0.6),
+    ),
+    "a tensor beside a workspace for TorchScript": (
+        lambda knob, h, a, b: SCRIPT.with_workspace(h, workspace(12), knob),
+        lambda: (ramp(4), ramp(4) * 2),
+    ),
+    "the end of a large tensor for TorchScript": (
+        lambda knob, h, a, b: SCRIPT.scale_by(h, knob)[-1],
+        lambda: frozen_pair(40_000),
     ),
     "a number for TorchScript": (lambda knob, h, a, b: SCRIPT.scale(h, knob), lambda: (0.5, 0.6)),
     "a tensor for TorchScript": (
@@ -176,6 +292,18 @@ HOOKS = {
     "a number in a hook": (
         lambda knob, h, a, b: hooked(h.sin(), lambda grad: grad * knob),
         lambda: (0.5, 0.6),
+    ),
+    "a tensor in a hook": (
+        lambda knob, h, a, b: hooked(h.sin(), lambda grad: grad * knob),
+        lambda: (ramp(4), ramp(4) * 2),
+    ),
+    "a variable that two hooks share": (
+        lambda knob, h, a, b: hooked_twice(h.sin(), knob),
+        lambda: (ramp(4), ramp(4) * 2),
+    ),
+    "a seed beside an address in a hook": (
+        lambda knob, h, a, b: with_a_key(h.sin(), knob),
+        lambda: (1 << 40, 1 << 41),
     ),
     "a number in a partial hook": (
         lambda knob, h, a, b: hooked(h.sin(), functools.partial(torch.mul, other=knob)),

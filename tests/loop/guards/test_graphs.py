@@ -9,7 +9,15 @@ import pytest
 import torch
 from torch import nn
 
-from checkpointing import CheckpointError, checkpoint, gradient_checkpointing, is_recomputing, scan
+from checkpointing import (
+    CheckpointError,
+    _native,
+    checkpoint,
+    gradient_checkpointing,
+    is_recomputing,
+    rematerialize,
+    scan,
+)
 from tests.loop.guards.changes import (
     FUNCTIONS,
     HOOKS,
@@ -17,9 +25,14 @@ from tests.loop.guards.changes import (
     OUTSIDE_TRANSFORMS,
     SCRIPT,
     Changing,
+    frozen_pair,
     half,
     hooked,
+    opaquely,
+    ramp,
     through,
+    updated_through_a_view,
+    workspace,
 )
 from tests.oracle import grads, leaf, matches, refuses, rotation
 
@@ -138,7 +151,17 @@ def test_a_change_that_only_the_gradient_of_one_step_shows(name, at, steps, crea
 
 
 @pytest.mark.host
-@pytest.mark.parametrize("name", ["a number", "a mask", "equal weights", "a hook is dropped"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "a number",
+        "a mask",
+        "equal weights",
+        "a hook is dropped",
+        "a tensor in a hook",
+        "the end of a frozen parameter",
+    ],
+)
 def test_such_a_change_in_an_inner_loop(name):
     def nested(changes):
         def scenario(loop):
@@ -261,7 +284,7 @@ def test_a_workspace_and_an_accumulator_of_a_function_are_no_constants(schedule)
     class WithWorkspace(torch.autograd.Function):
         @staticmethod
         def forward(ctx, h, total):
-            ctx.save_for_backward(torch.full((8,), float(next(garbage))))
+            ctx.save_for_backward(workspace(8), workspace(8).float())
             ctx.total = total
             return h.clone()
 
@@ -275,7 +298,6 @@ def test_a_workspace_and_an_accumulator_of_a_function_are_no_constants(schedule)
         body = lambda h: torch.sin(WithWorkspace.apply(h, total) @ w)
         return grads(loop(leaf(4), body, 11).sum(), w)
 
-    garbage = itertools.count()
     matches(scenario, **schedule)
 
 
@@ -312,9 +334,21 @@ def test_constants_that_differ_in_each_step_take_little_memory():
 @pytest.mark.parametrize("create_graph", [False, True])
 @pytest.mark.parametrize("at", [0, 4, 11])
 @pytest.mark.parametrize(
-    "name", ["a scalar tensor", "a permuted tensor", "a mask", "a tensor that a Function saves"]
+    "name",
+    [
+        "a scalar tensor",
+        "a permuted tensor",
+        "a mask",
+        "a tensor that a Function saves",
+        "an index tensor",
+        "one element of a matrix",
+        "the end of a frozen parameter",
+        "a tensor in a hook",
+        "a packed tensor",
+        "a tensor for TorchScript",
+    ],
 )
-def test_a_small_tensor_on_any_device(name, at, create_graph):
+def test_a_tensor_on_any_device(name, at, create_graph):
     case = functools.partial(with_a_knob, CHANGES[name], at, create_graph=create_graph)
     matches(case(changes=False))
     refuses(case(changes=True), ANOTHER_GRAPH)
@@ -354,3 +388,160 @@ def test_a_large_constant_that_steps_update_through_data_is_read_again(place):
         return grads(loop((x, torch.zeros(20_000)), body, 9)[0].sum(), x)
 
     matches(scenario, block_size=9)
+
+
+@pytest.mark.parametrize("name", ["a permuted tensor", "an index tensor", "a tensor on ctx"])
+def test_a_tensor_on_any_device_under_a_transform(name):
+    def case(changes):
+        def scenario(loop):
+            def loss(a):
+                _, h = loop((0, initial), changing.body(a, a), 12)
+                if changes:
+                    changing.change()
+                return h.sum()
+
+            changing, initial = Changing(CHANGES[name], 4), torch.randn(4)
+            return torch.func.grad(loss)(rotation().detach())
+
+        return scenario
+
+    matches(case(changes=False))
+    refuses(case(changes=True), ANOTHER_GRAPH)
+
+
+@pytest.mark.parametrize("hooks", [opaquely, torch.autograd.graph.save_on_cpu])
+@pytest.mark.parametrize(
+    "name", ["a permuted tensor", "the end of a frozen parameter", "a tensor that a Function saves"]
+)
+def test_a_tensor_that_hooks_around_the_loop_have_packed(name, hooks):
+    def case(changes):
+        def scenario(loop):
+            return with_a_knob(CHANGES[name], 4, changes=changes)(hooks_around(loop))
+
+        return scenario
+
+    def hooks_around(loop):
+        def hooked_loop(*arguments):
+            with hooks():
+                return loop(*arguments)
+
+        return hooked_loop
+
+    matches(case(changes=False))
+    refuses(case(changes=True), ANOTHER_GRAPH)
+
+
+@pytest.mark.host
+def test_a_tensor_that_a_rematerialized_part_of_the_step_saves():
+    def step(knob, h, a, b):
+        with rematerialize():
+            return through(h, h * knob)
+
+    case = functools.partial(with_a_knob, (step, lambda: (ramp(4), ramp(4) * 2)), 4)
+    matches(case(changes=False))
+    refuses(case(changes=True), ANOTHER_GRAPH)
+
+
+def test_an_equal_copy_of_a_frozen_parameter_is_no_difference():
+    step, _ = CHANGES["the end of a frozen parameter"]
+    copies = lambda: (frozen_pair(10_000)[0], frozen_pair(10_000)[0])
+    matches(with_a_knob((step, copies), 4, changes=True))
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+@pytest.mark.parametrize("warm", [False, True])
+@pytest.mark.parametrize(
+    "values", [lambda: (0.5, 0.6), lambda: (2, 3), lambda: (ramp(4), ramp(4) * 2)]
+)
+def test_an_entry_that_compiled_code_reads(values, warm, backend):
+    def case(changes):
+        def scenario(loop):
+            torch.compiler.reset()
+            first, later = values()
+            config, x, w = {"factor": first}, leaf(4), rotation()
+            cell = torch.compile(lambda h: through(h, h * config["factor"]) @ w, backend=backend)
+            for config["factor"] in [later, first] * warm:  # The number becomes an input.
+                cell(x * 1)
+            out = loop(x * 1, cell, 7)
+            config["factor"] = later if changes else first
+            return grads(out.sum(), x, w)
+
+        return scenario
+
+    matches(case(changes=False))
+    refuses(case(changes=True), ANOTHER_GRAPH)
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_recompiling_counting_and_logging_in_compiled_code_are_no_difference(backend):
+    def scenario(loop):
+        def cell(h, t):
+            counts["calls"] += 1
+            h = torch.sin(h @ w * rates[0]) * (1 + t / 10)
+            is_new = not is_recomputing()
+            h = torch.cat([h, h[:1] / 2])
+            if is_new:
+                log.append(h.detach().sum())
+            return h
+
+        def body(state):
+            t, h = state
+            rates[0] = 1 + t / 20
+            return t + 1, compiled(h, t)
+
+        torch.compiler.reset()
+        w, counts, rates, log = rotation(), {"calls": 0}, [1.0], []
+        compiled = torch.compile(cell, backend=backend)
+        return grads(loop((0, leaf(2, 4)), body, 7)[1].sum(), w)
+
+    matches(scenario)
+
+
+@pytest.mark.parametrize("at", range(7))
+@pytest.mark.parametrize("options", [{"block_size": 3}, {"checkpoints": 2}])
+@pytest.mark.parametrize("views", ["none", "one"])
+def test_the_constant_of_an_update_of_a_view(views, options, at):
+    if _native.implementation().NAME == "python":
+        pytest.skip("PyTorch shows that constant only to C++")
+
+    def step(knob, h, a, b):
+        if views == "none":
+            return updated_through_a_view(knob, h, a, b)
+        return h.add_(a[0] - a[0].detach(), alpha=knob)
+
+    def case(changes):
+        def scenario(loop):
+            def with_views(state, body, steps):
+                return loop(state, lambda s: (s[0] + 1, body(s)[1].repeat(2)[2:6]), steps)
+
+            return with_a_knob((step, lambda: (0.5, 0.6)), at, changes=changes)(with_views)
+
+        return scenario
+
+    matches(case(changes=False), **options)
+    refuses(case(changes=True), f"step {at} gave a {ANOTHER_GRAPH}", **options)
+
+
+@pytest.mark.parametrize("at", range(2, 7))  # Only the forward pass has a boundary before step 1.
+@pytest.mark.parametrize("options", [{"block_size": 3}, {"checkpoints": 2}])
+def test_a_constant_beside_an_update_of_one_of_two_views_on_a_base(options, at):
+    def case(changes):
+        def scenario(loop):
+            def body(s):
+                t, first, second = s
+                first.add_(w[0])
+                first = through(first, first * (knobs["factor"] if t == at else 0.5))
+                both = torch.cat([torch.sin(first @ w), second @ w + first])
+                return t + 1, both[:4], both[4:]
+
+            w, knobs = rotation(), {"factor": 0.5}
+            _, first, second = loop((0, leaf(4) * 1, leaf(4)), body, 9)
+            knobs["factor"] = 0.6 if changes else 0.5
+            return grads((first + second).sum(), w)
+
+        return scenario
+
+    matches(case(changes=False), **options)
+    refuses(case(changes=True), f"step {at} gave a {ANOTHER_GRAPH}", **options)

@@ -1,0 +1,103 @@
+"""What compiled code reads from outside: Dynamo's guards name it, and so does a script's graph.
+
+A number that it reads is a constant of one graph and an input of another, and neither graph's node
+shows it. This can go once a compiled node shows the constants of its backward.
+"""
+
+import functools
+import re
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+_SOURCE = re.compile(r"[LG]\['(?!__import_(torch|checkpointing)(_dot_|'))")
+_LOCAL = re.compile(r"L\['[^']*'\]")
+_LOOK_UPS = ("aten::__getitem__", "aten::get", "aten::__contains__", "aten::_set_item")
+_CONTAINERS = (dict, list, tuple, set, frozenset, torch.nn.Module, types.ModuleType)
+
+
+class Reads:
+    """One run of a compiled frame. Each name is a Python expression for something that it reads."""
+
+    def __init__(self, frame: types.FrameType, original: types.CodeType) -> None:
+        self.code = original
+        self._names, self._expressions, scope = _sources(frame.f_code, original)
+        self._scope = {**scope, "L": dict(frame.f_locals), "G": frame.f_globals}
+        self._before = self._evaluate()
+
+    @classmethod
+    def of(cls, frame: types.FrameType) -> "Reads | None":
+        """None unless `frame` runs the code that Dynamo has written in place of a function's."""
+        original = sys.modules["torch._dynamo.utils"].orig_code_map.get(frame.f_code)
+        return None if original is None else cls(frame, original)
+
+    def values(self) -> Iterator[tuple[str, Any, bool]]:
+        """Each name, its value, and whether it is a local variable. Call this after the run.
+
+        It leaves out what the call itself has assigned, such as a count of the calls, and a local
+        flag, which may be the result of `is_recomputing()`.
+        """
+        for name, before, after in zip(self._names, self._before, self._evaluate()):
+            is_local = _is_local(name)
+            is_same = before is after or (type(before) in (int, float) and before == after)
+            if is_same and not (is_local and type(before) is bool):
+                yield name, before, is_local
+
+    def _evaluate(self) -> list[Any]:
+        values = []
+        for expression in self._expressions:
+            try:
+                values.append(eval(expression, self._scope))
+            except (LookupError, AttributeError, NameError, TypeError):
+                values.append(object())  # The frame has deleted it, or a function that it inlines.
+        return values
+
+
+@functools.lru_cache(1 << 14)
+def _is_local(name: str) -> bool:
+    return _LOCAL.fullmatch(name) is not None
+
+
+@functools.lru_cache(256)
+def _sources(code: types.CodeType, original: types.CodeType) -> tuple[list[str], list[Any], Any]:
+    """Code objects are equal by value, but each of Dynamo's names a graph of its own."""
+    frames: Any = torch._C._dynamo.eval_frame
+    entries = frames._debug_get_cache_entry_list(original)
+    guards = next((entry.guard_manager for entry in entries if entry.code is code), None)
+    if getattr(guards, "root", None) is None:
+        return [], [], {}
+    assert guards is not None
+    found = {}
+    for name in filter(_SOURCE.match, _leaves(guards.root)):
+        try:
+            found[name] = compile(name, "<a guard's source>", "eval")
+        except SyntaxError:
+            continue
+    return list(found), list(found.values()), dict(guards.closure_vars or {})
+
+
+def entries_read_by(script: Any, table: dict[Any, Any]) -> list[Any]:
+    """The values that it may read of a dict argument: all, unless its keys are constants."""
+    keys, graph = set(), script.inlined_graph
+    for value in graph.inputs():
+        for use in value.uses() if value.type().kind() == "DictType" else ():
+            inputs = list(use.user.inputs())
+            key = inputs[1].toIValue() if use.user.kind() in _LOOK_UPS and not use.offset else None
+            if not isinstance(key, (str, int)):
+                return list(table.values())
+            keys.add(key)
+    return [value for key, value in table.items() if key in keys]
+
+
+def _leaves(manager: Any) -> Iterator[str]:
+    children = list(manager.get_child_managers())
+    if hasattr(manager, "get_key_value_managers"):
+        children += [value for _, value in manager.get_key_value_managers().values() if value]
+    if not issubclass(manager.get_type_of_guarded_value(), _CONTAINERS):
+        yield manager.get_source()
+    if not issubclass(manager.get_type_of_guarded_value(), torch.Tensor):
+        for child in children:
+            yield from _leaves(child)
