@@ -250,6 +250,12 @@ class StepWalker:
 def sketch(tensor: Tensor, /) -> Tensor | None:
     """Four random projections of a CPU tensor, its norm and a zero. None if it cannot be read."""
 
+def node_inside(node: Any, /) -> Any:
+    """The operator's own node inside a node that updates a view, or None."""
+
+def is_blank(tensor: Tensor, /) -> bool:
+    """Whether an `AccessObserver` saw its storage made without values, and not filled since."""
+
 def has_callbacks() -> bool:
     """Whether anything observes this thread's operators."""
 

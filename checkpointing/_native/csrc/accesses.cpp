@@ -2,8 +2,8 @@
 
 #include <vector>
 
+#include "blanks.h"
 #include "calls.h"
-#include "constants.h"
 
 namespace checkpointing {
 namespace accesses {
@@ -19,6 +19,7 @@ struct ThreadState {
   const at::RecordFunction* open_call = nullptr;
   bool makes_storages = false;
   bool is_blank = false;
+  bool copies_a_blank = false;
   bool is_switched_off = false;
 };
 
@@ -94,12 +95,15 @@ std::unique_ptr<at::ObserverContext> on_start(const at::RecordFunction& observed
   }
   if (!is_only_a_view) {
     note_arguments(thread, *op, arguments);
+  } else if (std::string_view(observed.name()) == "aten::lift_fresh") {
+    mark_filled(arguments[0].toTensor());  // `torch.tensor` has filled it with no operator.
   }
   // A custom operator's kernel may write to a tensor that it was not given, so it is looked into.
   if (op->is_builtin) {
     thread.open_call = &observed;
     thread.makes_storages = !is_only_a_view;
     thread.is_blank = op->is_blank;
+    thread.copies_a_blank = copies_a_blank(observed.name(), arguments);
     if (op->is_composite) {
       switch_off(thread);
     }
@@ -118,6 +122,9 @@ void on_end(const at::RecordFunction& observed, at::ObserverContext* /*context*/
   }
   if (thread.makes_storages) {
     for_each_result(observed.outputs(), [&](const c10::IValue& result) {
+      if ((thread.is_blank || thread.copies_a_blank) && result.isTensor()) {
+        mark_blank(result.toTensor());
+      }
       for (AccessObserver* observer : thread.observers) {
         if (result.isTensor()) {
           observer->note_result(result.toTensor());
@@ -176,6 +183,7 @@ void AccessObserver::note_blank(const at::Tensor& tensor) {
 }
 
 void AccessObserver::note_filled(const at::Tensor& tensor) {
+  mark_filled(tensor);
   const c10::StorageImpl* storage = accesses::storage_of(tensor);
   if (storage != nullptr && storage == latest_blank_ && tensor.nbytes() >= storage->nbytes()) {
     latest_blank_ = nullptr;
@@ -191,9 +199,6 @@ void AccessObserver::note_result(const at::Tensor& tensor) {
 void AccessObserver::note(const at::Tensor& tensor, bool reads, bool writes) {
   const uint8_t access = (reads ? kRead : 0) | (writes ? kWritten : 0);
   const c10::StorageImpl* storage = accesses::storage_of(tensor);
-  if (writes) {
-    forget_sketch(storage);
-  }
   if ((seen_[storage] & access) == access || Unobserved::is_active()) {
     return;
   }

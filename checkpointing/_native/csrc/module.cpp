@@ -4,6 +4,7 @@
 #include <torch/csrc/Exceptions.h>
 
 #include "accesses.h"
+#include "blanks.h"
 #include "observer.h"
 #include "sketch.h"
 #include "walk.h"
@@ -173,6 +174,8 @@ void bind_loop_helpers(py::module_& module) {
       .def("given", &StepWalker::given)
       .def("first", &StepWalker::first)
       .def("end_step", &StepWalker::end_step);
+  module.def("node_inside", &node_inside);
+  module.def("is_blank", &is_blank);
   module.def("sketch", [](const at::Tensor& tensor) -> std::optional<at::Tensor> {
     if (!can_sketch(tensor) || tensor.is_conj() || tensor.is_neg()) {
       return std::nullopt;

@@ -10,6 +10,7 @@ from torch import Tensor
 from ..._torch.modes import dispatch_modes
 from ..._verify.trace import StepWalker
 from .accesses import AccessObserver
+from .blanks import is_blank
 from .hooks import Recorder
 from .record import Counts
 
@@ -20,7 +21,9 @@ __all__ = [
     "Recorder",
     "StepWalker",
     "has_callbacks",
+    "is_blank",
     "is_pool_installed",
+    "node_inside",
     "sketch",
 ]
 
@@ -29,6 +32,10 @@ NAME = "python"
 
 def sketch(tensor: Tensor) -> None:
     """The caller then makes its sketch with operators."""
+
+
+def node_inside(node: object) -> None:
+    """PyTorch does not show that node to Python."""
 
 
 def has_callbacks() -> bool:

@@ -20,6 +20,7 @@ from ..._torch.modes import (
     without_function_modes,
 )
 from ..._torch.objects import dispatches_in_python, storage_address
+from .blanks import copies_a_blank, mark_blank, mark_filled
 
 _READ, _WRITTEN = 1, 2
 _LITERAL_BYTES = 64  # `torch.tensor` fills its result with no operator.
@@ -94,6 +95,8 @@ class AccessObserver(DispatchMode):
                     returned = operator.call(*args, **kwargs)
         for result in [returned] if type(returned) is Tensor else tensors_among(returned):
             self.note_result(result)
+            if operator.is_blank or copies_a_blank(operator.name, args):
+                mark_blank(result)
             if operator.is_blank and is_plain(result) and result.nbytes > _LITERAL_BYTES:
                 self.blanks, self._latest_blank = self.blanks + 1, storage_address(result) or -1
         return returned
@@ -108,6 +111,8 @@ class AccessObserver(DispatchMode):
                 self.note(tensor, True, False)
         for tensor in written:
             self.note(tensor, not operator.overwrites, True)
+            if operator.overwrites:
+                mark_filled(tensor)
             is_latest = operator.overwrites and storage_address(tensor) == self._latest_blank
             if is_latest and tensor.nbytes >= tensor.untyped_storage().nbytes():
                 self.blanks, self._latest_blank = self.blanks - 1, -1
