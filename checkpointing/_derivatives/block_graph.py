@@ -51,9 +51,7 @@ class BlockGraph(NamedTuple):
             ]
             structure, constants = with_inner_loops(structure, constants, digests)
         # The steps work on copies of the state, so these two, which grow with them, are not needed.
-        signature = Signature(
-            structure._replace(kinds=b"", is_exit=b""), constants._replace(on_devices=())
-        )
+        signature = Signature(structure._replace(kinds=b"", is_exit=b""), constants).read(results)
         order = tuple([named.get(edge, -1) for edge in exits])
         return cls(signature, frozenset(order), hash(order))
 
