@@ -272,6 +272,7 @@ class ForwardPass:
             guards=self._kept,
             foreign_nodes=captures.outside_nodes(),
             shapes=self._walks.shapes,
+            reader=self._walks.reader,
             has_convolution=self._walks.has_convolution or self.replay.state.calls_a_convolution,
             tail_hooks=self.boundaries.hooks.taken,
             has_surrogate=self._walks.log.has_surrogate,

@@ -10,6 +10,7 @@ from torch import Tensor
 from .._errors import CheckpointError
 from .._schedules import Schedule
 from .._torch.graph import Node
+from .._verify.readings import Reader
 from .boundary.captures import Captures
 from .boundary.hooks import TakenHooks
 from .boundary.originals import Originals
@@ -42,6 +43,7 @@ class ForwardResult:
     guards: Kept
     foreign_nodes: Collection[Node]  # The nodes of all captured tensors. See `Ownership`.
     shapes: dict[bytes, Any]  # See `Walks`. The replays go on with the forward pass's.
+    reader: Reader  # The same goes for this, so a frozen weight is read only once.
     has_convolution: bool
     tail_hooks: TakenHooks | None
     has_surrogate: bool
@@ -65,7 +67,7 @@ class ForwardResult:
     def walks(self, log: StepLog) -> Walks:
         """For the replays of one backward pass."""
         walks = Walks(self.foreign_nodes, log, verifies=self.guards.graphs is not None)
-        walks.shapes = self.shapes
+        walks.shapes, walks.reader = self.shapes, self.reader
         return walks
 
     def value_verifier(self, *, has_tail: bool = False) -> ValueVerifier | None:
