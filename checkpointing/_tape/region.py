@@ -31,6 +31,7 @@ class _Region:
 
     def __init__(self, recorder: "Recorder", tape: "Tape", usage: Usage, keep: Keep) -> None:
         # These use private names of PyTorch's as they are imported.
+        from .._torch.step_patches import watched_pair
         from .hooks import AfterOuterHooks
         from .listening import Listening
 
@@ -39,6 +40,7 @@ class _Region:
         if (outer := modes.saved_tensor_hooks()) is not None:
             after = AfterOuterHooks(recorder, outer, usage)
             self._hooks = after.pack, after.unpack
+        self._hooks = watched_pair(self._hooks) or self._hooks  # A loop around it verifies these.
         recorder.kept_operators = list(keep.operators)
         self._kept_modules = KeptModules(keep, recorder)
         self._was_multithreaded = torch.autograd.is_multithreading_enabled()
