@@ -5,16 +5,19 @@ are not deterministic, so each gives its relative change in units of its roundin
 are summed with random weights. Any other tensor is *listed*, and left to `readings`.
 """
 
+import ctypes
 import math
 import struct
+import zlib
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._torch.functorch import is_wrapped, outside_transforms, whole_batch
-from .._torch.modes import without_modes
+from .._tensors import dense_span
+from .._torch.functorch import is_wrapped, layers, outside_transforms, whole_batch
+from .._torch.modes import without_dispatch_modes, without_function_modes
 from .nodes import UNKNOWN
 from .readings import (
     FLOOR,
@@ -69,7 +72,7 @@ class Constants(NamedTuple):
 
 def reduce_constants(values: Iterable[Any], results: Sequence[Tensor]) -> Constants:
     """A tensor among `values` that requires grad is no constant, and is left out."""
-    with without_modes():
+    with without_function_modes(), without_dispatch_modes():
         sums = _Sums(rounding_of(results))
         for value in values:
             sums.add(value)
@@ -86,14 +89,14 @@ class _Sums:
         self.small, self.large, self.listed = list[float](), list[float](), list[Any]()
 
     def add(self, value: Any) -> None:
-        if isinstance(value, float) and math.isfinite(value):
-            self.small.append(_scale_free(value, abs(value)) / self.rounding)
-        elif isinstance(value, (int, float, str)):
-            self.exact.append(repr(value))  # Python gives -1 and -2 the same hash.
-        elif isinstance(value, Tensor):
+        if isinstance(value, Tensor):
             if not value.requires_grad and value.numel():
                 with outside_transforms():
                     self._add_tensor(whole_batch(value) if is_wrapped(value) else value)
+        elif isinstance(value, float) and math.isfinite(value):
+            self.small.append(_scale_free(value, abs(value)) / self.rounding)
+        elif isinstance(value, (int, float, str)):
+            self.exact.append(repr(value))  # Python gives -1 and -2 the same hash.
         elif isinstance(value, (tuple, complex)):
             for item in value if isinstance(value, tuple) else (value.real, value.imag):
                 self.add(item)
@@ -126,12 +129,12 @@ def _scale_free(projection: float, magnitude: float) -> float:
     return number if math.isfinite(number) else 0.0
 
 
-def _bits_of(result: Tensor) -> tuple[float, ...]:
-    with outside_transforms():
-        if not ((tensor := whole_batch(result)).is_cpu and is_readable(tensor) and tensor.numel()):
-            return ()
-        first = tensor.reshape(-1)[: _RESULT_BYTES // tensor.element_size()]
-        return per_element(first.resolve_conj().resolve_neg().contiguous().view(torch.uint8))
+def _bits_of(result: Tensor) -> int:
+    tensor = layers(result)[-1]
+    if not (tensor.is_cpu and is_readable(tensor) and (span := dense_span(tensor))):
+        return 0
+    start, size = tensor.untyped_storage().data_ptr() + span.start, min(len(span), _RESULT_BYTES)
+    return zlib.crc32(ctypes.string_at(start, size))
 
 
 def _weight(index: int) -> float:

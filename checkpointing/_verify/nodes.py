@@ -95,7 +95,7 @@ def word_for(name: str) -> int:
 
 
 def read_operator(node: Node, kind: Kind) -> list[Any]:
-    """The constants of a node of PyTorch's own, and its saved arguments that require grad."""
+    """The constants of a node of PyTorch's own, or of the one inside a view's update."""
     if kind.updates_a_view:
         if (inner := _native.implementation().node_inside(node)) is None:
             return [UNKNOWN]
@@ -105,7 +105,10 @@ def read_operator(node: Node, kind: Kind) -> list[Any]:
     constants = [getattr(node, name) for name in kind.scalars]
     for name in kind.tensors:
         for slot in saved_slots(node, name):
-            constants += in_slot(slot)
+            if slot.unpack_hook is not None:
+                constants += in_slot(slot)
+            elif (tensor := slot.data) is not None and not getattr(tensor, "requires_grad", False):
+                constants.append(tensor)
     return constants
 
 

@@ -88,6 +88,8 @@ def projection_of(tensor: Tensor) -> tuple[float, float]:
     if flat.shape[1] <= _FEW:  # Operators would take longer than Python does.
         numbers = [number if math.isfinite(number) else 0.7 for number in flat.tolist()[0]]
         return sum(map(operator.mul, _first_weights(), numbers)), math.hypot(*numbers)
+    if flat.shape[1] <= WIDEST and math.isfinite(square := float((row := flat[0].double()) @ row)):
+        return float(row @ projection_weights(row.device, row.dtype)[: len(row)]), math.sqrt(square)
     parts = [sketch_rows(finite(part.double()))[0] for part in flat.split(_CHUNK, 1)]
     projections, norms = torch.cat(parts, 1).tolist()
     weights = itertools.cycle(_first_weights())

@@ -102,10 +102,10 @@ class Tracer:
             return node.next_functions
         if call := self._call_of and self._call_of(node):
             node, output = call, 0
-        if node in self._numbers:
-            self.words += _SEEN, output, self._numbers[node], 0
+        count = len(self._numbers)
+        if (number := self._numbers.setdefault(node, count)) < count:
+            self.words += _SEEN, output, number, 0
             return ()
-        self._numbers[node] = len(self._numbers)
         word, edges = kind.word, node.next_functions
         if call or kind.is_function:
             word, constants = (
