@@ -16,6 +16,9 @@ import torch
 _SOURCE = re.compile(r"[LG]\['(?!__import_(torch|checkpointing)(_dot_|'))")
 _LOCAL = re.compile(r"L\['[^']*'\]")
 _LOOK_UPS = ("aten::__getitem__", "aten::get", "aten::__contains__", "aten::_set_item")
+_CONSTANTS = (int, float, str, torch.Tensor)
+_ACCESSES = ("prim::GetAttr", "prim::SetAttr")
+_attribute_names: dict[tuple[str, str], set[str]] = {}  # This is keyed by type and method.
 _CONTAINERS = (dict, list, tuple, set, frozenset, torch.nn.Module, types.ModuleType)
 
 
@@ -90,6 +93,22 @@ def entries_read_by(script: Any, table: dict[Any, Any]) -> list[Any]:
                 return list(table.values())
             keys.add(key)
     return [value for key, value in table.items() if key in keys]
+
+
+def attributes_read_by(script: Any) -> list[Any]:
+    """Those of a scripted module that the method reads and does not assign, apart from weights."""
+    native: Any = torch._C
+    try:
+        attributes = native._jit_debug_module_iterators(script.owner)["named_attributes_r"]
+    except (AttributeError, RuntimeError):  # It is a function, or a method of a C++ class.
+        return []
+    if (key := (script.owner.qualified_name, script.name)) not in _attribute_names:
+        graph = script.inlined_graph
+        read, assigned = ({node.s("name") for node in graph.findAllNodes(k)} for k in _ACCESSES)
+        _attribute_names[key] = read - assigned
+    values = [value for path, value in attributes if path.split(".")[-1] in _attribute_names[key]]
+    # A list may be a log that it appends to.
+    return [v for v in values if isinstance(v, _CONSTANTS) and not getattr(v, "requires_grad", 0)]
 
 
 def _leaves(manager: Any) -> Iterator[str]:

@@ -17,7 +17,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.hooks import RemovableHandle
 
 from . import addresses
-from .compiled_reads import Reads, entries_read_by
+from .compiled_reads import Reads, attributes_read_by, entries_read_by
 from .modes import (
     push_saved_tensor_hooks,
     remove_saved_tensor_hooks,
@@ -136,7 +136,7 @@ def _watched_script(native: Callable[..., Any]) -> Callable[..., Any]:
         call = functools.partial(callbacks[-1], native) if callbacks else native
         if torch.compiler.is_compiling() or not (watcher := _watcher()):
             return call(function, *args, **kwargs)
-        given = function.name, *args, *kwargs.values()
+        given = function.name, *args, *kwargs.values(), *attributes_read_by(function)
         opened = [entries_read_by(function, a) if isinstance(a, dict) else a for a in given]
         watcher.before_call(function, opened)
         try:

@@ -17,6 +17,7 @@ from typing import Any
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
+from .. import _native
 from .._torch.compiled_reads import Reads
 from .._torch.graph import Edge, Node, edge_of, next_node_number, node_number
 from .._torch.modes import without_function_modes
@@ -61,12 +62,16 @@ class Events:
             self.reader.flush()
 
     @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        try:
+    def watching(self, *, marks_blanks: bool = False) -> Iterator[None]:
+        """With `marks_blanks`, a replay learns of workspaces, as a forward pass does."""
+        observer = _native.implementation().AccessObserver()
+        with contextlib.ExitStack() as stack:
+            stack.callback(self.stop)
             self.start()
+            if marks_blanks and observer.is_neutral:  # Any other is there in every pass.
+                stack.callback(observer.stop)
+                observer.start(lambda *_: False)
             yield
-        finally:
-            self.stop()
 
     def clear(self) -> None:
         self.calls, self.hooks = [], []

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from .. import _native
-from .._tensors import finite, is_freed, storage_behind
+from .._tensors import finite, is_freed, plain_parts, storage_behind
 from .._torch.functorch import is_wrapped, layers, outside_transforms, whole_batch
 from .._torch.modes import without_modes
 from .._torch.objects import storage_address, version
@@ -139,6 +139,8 @@ class Reader:
         if tensor.requires_grad:
             return None
         tensor = whole_batch(tensor) if is_wrapped(tensor) else tensor
+        if tensor.layout is not torch.strided:
+            return self._read(dict(enumerate(plain_parts(tensor))), changing, rounding)
         if not (is_readable(tensor) and tensor.numel()):
             return None
         storage, count = tensor.untyped_storage(), version(tensor)

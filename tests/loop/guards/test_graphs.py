@@ -442,6 +442,83 @@ def test_a_tensor_that_a_rematerialized_part_of_the_step_saves():
     refuses(case(changes=True), ANOTHER_GRAPH)
 
 
+@pytest.mark.host
+def test_an_attribute_of_a_scripted_module():
+    class Cell(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.factor, self.calls, self.epoch = 0.5, 0, 0
+
+        def forward(self, h):
+            self.calls += 1
+            return h.detach() + self.factor * (h - h.detach())
+
+    def case(factor):
+        def scenario(loop):
+            cell, x = torch.jit.script(Cell()), leaf(4)
+            out = loop(x, cell, 7)
+            cell.factor, cell.epoch = factor, 1
+            return grads(out.sum(), x)
+
+        return scenario
+
+    matches(case(0.5))
+    refuses(case(0.6), ANOTHER_GRAPH)
+
+
+@pytest.mark.host
+def test_a_sparse_constant():
+    step = lambda knob, h, a, b: through(h, torch.sparse.mm(knob, h[:, None])[:, 0])
+    values = lambda: (torch.eye(4).to_sparse(), torch.eye(4).flip(0).to_sparse())
+    matches(with_a_knob((step, values), 4, changes=False))
+    refuses(with_a_knob((step, values), 4, changes=True), ANOTHER_GRAPH)
+
+
+def test_a_workspace_and_an_address_under_vmap_are_no_difference():
+    class Sine(torch.autograd.Function):
+        generate_vmap_rule = True
+
+        @staticmethod
+        def forward(h):
+            return h.sin(), workspace(8)
+
+        @staticmethod
+        def setup_context(ctx, inputs, outputs):
+            ctx.mark_non_differentiable(outputs[1])
+            ctx.save_for_backward(inputs[0], outputs[1])
+            ctx.key = id(inputs[0])
+
+        @staticmethod
+        def backward(ctx, grad, _):
+            return grad * ctx.saved_tensors[0].cos()
+
+    def scenario(loop):
+        w = rotation()
+        run = torch.func.vmap(lambda x: loop(x, lambda h: Sine.apply(h @ w)[0], 7))
+        return grads(run(torch.randn(3, 4)).sum(), w)
+
+    matches(scenario)
+
+
+def test_a_mask_of_a_function_that_other_rounding_flips_is_no_difference():
+    class Gate(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, h):
+            noise = 1e-13 if is_recomputing() else -1e-13
+            ctx.mask = h * (torch.arange(400).view(100, 4) > 0) + noise > 0
+            return h + noise
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * (1 + 1e-12 * ctx.mask.to(grad.dtype))
+
+    def scenario(loop):
+        w = rotation()
+        return grads(loop(leaf(100, 4), lambda h: Gate.apply(torch.sin(h @ w)), 11).sum(), w)
+
+    matches(scenario, tolerance=1e-7)
+
+
 def test_an_equal_copy_of_a_frozen_parameter_is_no_difference():
     step, _ = CHANGES["the end of a frozen parameter"]
     copies = lambda: (frozen_pair(10_000)[0], frozen_pair(10_000)[0])
