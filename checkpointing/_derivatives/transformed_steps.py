@@ -112,7 +112,7 @@ class TransformedSteps(PureSteps):
         ):
             captures, events = CaptureMode(self._refuse_other_tensors), Events()
             captures.allow([*inputs, *state, *proxies.values()])
-            with captures.active(), events.watching():
+            with captures.active(), events.watching(marks_blanks=self.graph is None):
                 outcome = self.run(state, xs, mode)
         if not all(captures.has_met(proxies[key]) for key in self.reached & proxies.keys()):
             self._refuse_other_tensors()
