@@ -19,6 +19,7 @@ _LOOK_UPS = ("aten::__getitem__", "aten::get", "aten::__contains__", "aten::_set
 _CONSTANTS = (int, float, str, torch.Tensor)
 _ACCESSES = ("prim::GetAttr", "prim::SetAttr")
 _attribute_names: dict[tuple[str, str], set[str]] = {}  # This is keyed by type and method.
+_MISSING = (LookupError, AttributeError, NameError, TypeError, SyntaxError)
 _CONTAINERS = (dict, list, tuple, set, frozenset, torch.nn.Module, types.ModuleType)
 
 
@@ -27,7 +28,7 @@ class Reads:
 
     def __init__(self, frame: types.FrameType, original: types.CodeType) -> None:
         self.code = original
-        self._names, self._expressions, scope = _sources(frame.f_code, original)
+        self._names, scope = _sources(frame.f_code, original)
         self._scope = {**scope, "L": dict(frame.f_locals), "G": frame.f_globals}
         self._before = self._evaluate()
 
@@ -50,13 +51,21 @@ class Reads:
                 yield name, before, is_local
 
     def _evaluate(self) -> list[Any]:
-        values = []
-        for expression in self._expressions:
-            try:
-                values.append(eval(expression, self._scope))
-            except (LookupError, AttributeError, NameError, TypeError):
-                values.append(object())  # The frame has deleted it, or a function that it inlines.
-        return values
+        try:
+            return eval(_together(self._names), self._scope)
+        except _MISSING:
+            return list(map(self._evaluate_one, self._names))
+
+    def _evaluate_one(self, name: str) -> Any:
+        try:
+            return eval(_together((name,)), self._scope)[0]
+        except _MISSING:
+            return object()  # The frame has deleted it, or the expression needs Dynamo's own scope.
+
+
+@functools.lru_cache(1 << 12)
+def _together(names: tuple[str, ...]) -> types.CodeType:
+    return compile(f"[{', '.join(names)}]", "<the sources of guards>", "eval")
 
 
 @functools.lru_cache(1 << 14)
@@ -65,21 +74,16 @@ def _is_local(name: str) -> bool:
 
 
 @functools.lru_cache(256)
-def _sources(code: types.CodeType, original: types.CodeType) -> tuple[list[str], list[Any], Any]:
+def _sources(code: types.CodeType, original: types.CodeType) -> tuple[tuple[str, ...], Any]:
     """Code objects are equal by value, but each of Dynamo's names a graph of its own."""
     frames: Any = torch._C._dynamo.eval_frame
     entries = frames._debug_get_cache_entry_list(original)
     guards = next((entry.guard_manager for entry in entries if entry.code is code), None)
     if getattr(guards, "root", None) is None:
-        return [], [], {}
+        return (), {}
     assert guards is not None
-    found = {}
-    for name in filter(_SOURCE.match, _leaves(guards.root)):
-        try:
-            found[name] = compile(name, "<a guard's source>", "eval")
-        except SyntaxError:
-            continue
-    return list(found), list(found.values()), dict(guards.closure_vars or {})
+    names = dict.fromkeys(filter(_SOURCE.match, _leaves(guards.root)))
+    return tuple(names), dict(guards.closure_vars or {})
 
 
 def entries_read_by(script: Any, table: dict[Any, Any]) -> list[Any]:

@@ -12,11 +12,10 @@ import zlib
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from .._tensors import dense_span
-from .._torch.functorch import is_wrapped, layers, outside_transforms, whole_batch
+from .._torch.functorch import is_wrapped, layers, whole_batch
 from .._torch.modes import without_dispatch_modes, without_function_modes
 from .nodes import UNKNOWN
 from .readings import (
@@ -25,12 +24,13 @@ from .readings import (
     SINGLE,
     in_memory_order,
     is_readable,
+    is_small,
     noise_of,
     per_element,
     rounding_of,
+    untransformed,
 )
 
-_MOST_SMALL = 64  # A small tensor has at most this many elements, and at least single precision.
 _RESULT_BYTES = 1 << 16
 _MASK = (1 << 32) - 1
 
@@ -91,7 +91,7 @@ class _Sums:
     def add(self, value: Any) -> None:
         if isinstance(value, Tensor):
             if not value.requires_grad and value.numel():
-                with outside_transforms():
+                with untransformed():
                     self._add_tensor(whole_batch(value) if is_wrapped(value) else value)
         elif isinstance(value, float) and math.isfinite(value):
             self.small.append(_scale_free(value, abs(value)) / self.rounding)
@@ -112,8 +112,7 @@ class _Sums:
             self.listed.append(tensor)
             return
         rounding = max(self.rounding, rounding_of([tensor], at_most=1))
-        holds_indices = tensor.dtype in (torch.int64, torch.int32) and tensor.numel() > 1
-        if tensor.numel() <= _MOST_SMALL and rounding <= SINGLE and not holds_indices:
+        if is_small(tensor.dtype, tensor.numel()):
             self.small.append(_scale_free(*per_element(tensor)) / rounding)
             return
         layout, tensor = in_memory_order(tensor)
@@ -131,7 +130,11 @@ def _scale_free(projection: float, magnitude: float) -> float:
 
 def _bits_of(result: Tensor) -> int:
     tensor = layers(result)[-1]
-    if not (tensor.is_cpu and is_readable(tensor) and (span := dense_span(tensor))):
+    if not (tensor.is_cpu and is_readable(tensor)):
+        return 0
+    offset = int(tensor.storage_offset()) * tensor.itemsize
+    span = range(offset, offset + tensor.nbytes) if tensor.is_contiguous() else dense_span(tensor)
+    if not span:
         return 0
     start, size = tensor.untyped_storage().data_ptr() + span.start, min(len(span), _RESULT_BYTES)
     return zlib.crc32(ctypes.string_at(start, size))

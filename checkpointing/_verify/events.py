@@ -179,7 +179,9 @@ def _tables_of(runs: Sequence[Reads]) -> list[dict[Any, Any]]:
         place = run.code.co_name, run.code.co_firstlineno, count
         for name, value, is_local in run.values():
             if isinstance(value, Tensor):
-                table, value = tensors, None if value.requires_grad else Held(value, Role.ARGUMENT)
+                if value.requires_grad:
+                    continue
+                table, value = tensors, Held(value, Role.ARGUMENT)
             elif isinstance(value, (int, float, str)):
                 table = values
             else:

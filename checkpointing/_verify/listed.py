@@ -67,5 +67,6 @@ class Differences:
         if isinstance(then, Constants):
             return self.differ(then, now)
         if isinstance(then, Number):
-            return abs(then.value - now.value) > 2 * then.rounding * max(abs(then.value), FLOOR)
+            allowed = 2 * then.rounding * max(min(abs(then.value), abs(now.value)), FLOOR)
+            return str(then.value) != str(now.value) and not abs(then.value - now.value) <= allowed
         return bool(then != now)

@@ -18,6 +18,7 @@ from torch import Tensor
 from .. import _native
 from .._torch import addresses, node_names
 from .._torch.graph import Node, function_of, saved_argument_names, saved_scalar_names, saved_slots
+from .._torch.modes import without_function_modes
 from .._torch.step_patches import Packed, Unpacking
 from .._tree.code import assigned_variables
 
@@ -33,7 +34,7 @@ GRAPH_VARIES, INPUTS_VARY, UPDATES_A_VIEW, COPIES, CONVOLVES = (1 << bit for bit
 FLAG_BITS = 5
 
 
-class Role(enum.Enum):
+class Role(enum.IntEnum):
     SAVED = enum.auto()  # Autograd has saved it, so it does not change before backward.
     LIVE = enum.auto()  # Backward reads it as it is by then, in the plain loop too.
     ARGUMENT = enum.auto()  # Compiled code has read it.
@@ -46,6 +47,9 @@ class Held:
     value: Any
     role: Role
     is_listed = True
+
+
+NOTHING = Held(None, Role.SAVED)  # It keeps the place of what the other pass may list.
 
 
 class Kind(NamedTuple):
@@ -135,7 +139,10 @@ def read_function(node: Node, reads_constants: bool) -> tuple[int, list[Any]]:
     for slot in saved_slots(node, "_raw_saved_tensors"):
         # Each slot is listed, since a saved result looks like a constant unless a hook has seen it.
         saved = next(iter(in_slot(slot)), None)
-        constants.append(saved if saved is UNKNOWN else Held(saved, Role.SAVED))
+        with without_function_modes():
+            is_constant = saved is not None and not getattr(saved, "requires_grad", False)
+        held = Held(saved, Role.SAVED) if is_constant else NOTHING
+        constants.append(UNKNOWN if saved is UNKNOWN else held)
     for value in attributes.values():
         constants += constants_in(value, functools.partial(addresses.is_on, node))
     return word, constants
@@ -148,7 +155,7 @@ def constants_in(item: Any, is_address: Callable[[int], bool], depth: int = 3) -
     Nor is an address, so an integer that may be one is listed, where either pass can leave it out.
     """
     if type(item) is int and item >= addresses.LOWEST:
-        return [Held(None if is_address(item) else item, Role.SAVED)]
+        return [NOTHING if is_address(item) else Held(item, Role.SAVED)]
     if isinstance(item, _SIMPLE):
         return [item]
     if isinstance(item, Tensor):

@@ -4,6 +4,7 @@ Those are large, lie on an accelerator, or are given to code that may use them a
 that lives through both passes is known by its storage and its version, and is sketched only once.
 """
 
+import contextlib
 import math
 import sys
 import weakref
@@ -17,12 +18,12 @@ from torch import Tensor, UntypedStorage
 from .. import _native
 from .._tensors import finite, is_freed, plain_parts, storage_behind
 from .._torch.functorch import is_wrapped, layers, outside_transforms, whole_batch
-from .._torch.modes import without_modes
-from .._torch.objects import storage_address, version
+from .._torch.modes import without_dispatch_modes, without_function_modes, without_modes
+from .._torch.objects import is_under_torch_func, storage_address, version
 from .compare import tolerance
-from .nodes import PACKAGE, Held, Role
+from .nodes import NOTHING, PACKAGE, Held, Role
 from .readback import Sketch, read_back, value_of
-from .sketch import projection_of, sketch_dtype, sketch_rows
+from .sketch import WIDEST, projection_of, sketch_dtype, sketch_rows
 
 MOST_SUMMED = 1 << 14  # A CPU tensor of up to this many elements is read again in every step.
 FLOOR = 1e-2  # A number near zero may be a difference, so it is given the rounding of this one.
@@ -31,6 +32,7 @@ _FLIPS = 8  # This allows for a few elements of a mask that other rounding has f
 _PERMUTED = 8  # Indices may come in another order, which changes only how their sum is rounded.
 _AT_ONCE = 1 << 20  # An accelerator sketches this many elements together, or an eighth of a tensor.
 _MOST_WINDOWS = 256
+_STRETCHES = 8  # One projection alone may miss a change, if the rounding allowed for is coarse.
 
 
 class _Life(weakref.ref[UntypedStorage]):
@@ -60,7 +62,7 @@ class Reading:
     is_live: bool
     is_blank: bool
     rounding: float
-    numbers: tuple[float, float] | None = None  # See `per_element`.
+    numbers: tuple[float, ...] | None = None  # One or more projections, and last the magnitude.
     rows: list[tuple[Sketch, int]] = field(default_factory=list)  # An accelerator fills these in.
     is_listed = True
 
@@ -80,21 +82,23 @@ class Reading:
 
     def differs_from(self, now: "Reading", is_bitwise: bool, rounding: torch.dtype | None) -> bool:
         """`is_bitwise` says that the step's results are. `rounding` is as in `Comparison`."""
-        (dtype, shape, order, *_), then = self.window, self._numbers()
+        (dtype, shape, order, count, _), (*projections, norm) = self.window, self._numbers()
+        *others, other_norm = now._numbers()
+        error, allowed = abs(norm - other_norm), min(self.rounding, SINGLE)
         # It is read in the order of its memory, so another layout leaves only the magnitude.
-        errors = [abs(a - b) for a, b in zip(then, now._numbers())][order != now.window[2] :]
-        allowed = min(self.rounding, SINGLE)
-        if self.life.is_temporary and (self.rows or not is_bitwise):
+        if order == now.window[2] and len(projections) == len(others):
+            error = max(error, math.dist(projections, others))
+        if self.rows or not (is_bitwise or is_small(dtype, count)):
             coarsest = max(self.rounding, tolerance(rounding) if rounding and self.rows else 0)
-            allowed += noise_of(dtype, shape.numel(), then[1], coarsest)
-        return shape != now.window[1] or max(errors) > 2 * allowed * max(then[1], FLOOR)
+            is_computed = self.life.is_temporary
+            allowed += noise_of(dtype, count, norm, coarsest) if is_computed else coarsest
+        return shape != now.window[1] or error > 2 * allowed * max(norm, FLOOR)
 
-    def _numbers(self) -> tuple[float, float]:
+    def _numbers(self) -> tuple[float, ...]:
         if self.numbers is None:
             rows = torch.cat([value_of(sketch)[row] for sketch, row in self.rows], 1)
-            root = math.sqrt(self.window[3])
-            projection, norm = projection_of(rows[0])[0], math.hypot(*rows[1].tolist())
-            self.numbers = projection / root, norm / root
+            projections, norms = (rows.double() / math.sqrt(self.window[3])).tolist()
+            self.numbers = *projections, math.hypot(*norms)
         return self.numbers
 
 
@@ -108,9 +112,11 @@ class Reader:
         self._latest: tuple[Any, ...] = ()
         self._count = 0  # The number of elements that are waiting.
 
-    def read(self, listed: Iterable[Any], results: Sequence[Tensor] = ()) -> tuple[Any, ...]:
+    def read(self, listed: Sequence[Any], results: Sequence[Tensor] = ()) -> tuple[Any, ...]:
         """The same items, with a `Reading` or None for each tensor."""
-        with without_modes(), outside_transforms():
+        if all(item is NOTHING for item in listed):
+            return (None,) * len(listed)
+        with without_function_modes(), without_dispatch_modes(), untransformed():
             # A step may write to its state through `.data`, and a replay has a copy of the state.
             changing = {storage_address(layers(tensor)[-1]) for tensor in results}
             rounding = rounding_of(results)
@@ -123,10 +129,10 @@ class Reader:
     def flush(self) -> None:
         waiting, self._waiting, self._count = self._waiting, {}, 0
         for group in waiting.values():
-            with without_modes(), outside_transforms():
+            with without_modes(), untransformed():
                 rows = torch.stack([t for _, t in group]) if group[1:] else group[0][1][None]
                 rows = finite(rows.reshape(len(group), -1).to(sketch_dtype([rows])))
-                sketch = read_back(sketch_rows(rows))
+                sketch = read_back(sketch_rows(rows, min(WIDEST, -(-rows.shape[1] // _STRETCHES))))
             for row, (reading, _) in enumerate(group):
                 reading.rows.append((sketch, row))
 
@@ -184,6 +190,17 @@ class Reader:
                 self.flush()
 
 
+def untransformed() -> contextlib.AbstractContextManager[None]:
+    """`outside_transforms` takes as long as reading a small tensor, so it is mostly left out."""
+    return outside_transforms() if is_under_torch_func() else contextlib.nullcontext()
+
+
+def is_small(dtype: torch.dtype, count: int) -> bool:
+    """Whether such a CPU tensor is given no more than its rounding, even if it is a mask."""
+    holds_indices = dtype in (torch.int64, torch.int32) and count > 1
+    return count <= 64 and tolerance(dtype) <= SINGLE and not holds_indices
+
+
 def is_readable(tensor: Tensor) -> bool:
     if tensor.layout is not torch.strided or storage_behind(tensor) is None:
         return False
@@ -195,7 +212,8 @@ def in_memory_order(tensor: Tensor) -> tuple[tuple[int, ...], Tensor]:
     sizes, strides = tensor.shape, tensor.stride()
     dims = [dim for dim in range(len(sizes)) if sizes[dim] > 1 and strides[dim]]
     dims.sort(key=strides.__getitem__, reverse=True)
-    tensor = tensor.as_strided([sizes[dim] for dim in dims], [strides[dim] for dim in dims])
+    if len(dims) < len(sizes) or not tensor.is_contiguous():
+        tensor = tensor.as_strided([sizes[dim] for dim in dims], [strides[dim] for dim in dims])
     is_packed = tensor.element_size() == 1 and tensor.dtype not in (torch.bool, torch.int8)
     return tuple(dims), tensor.view(torch.uint8) if is_packed else tensor
 

@@ -4,6 +4,7 @@ Equal values do not mean an equal graph: `detach`, a hook, a straight-through es
 adapter that starts at zero change only the gradient.
 """
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -46,6 +47,7 @@ class Structure(NamedTuple):
     inner: int | None = 0  # A hash of the trees of the loops that have run inside the step.
 
     @classmethod
+    @functools.lru_cache(8)  # The trace of a step's compiled calls is taken anew in every step.
     def of(cls, trace: bytes) -> "Structure":
         views, count, *words = memoryview(trace).cast("q").tolist()
         given, tokens = words[:count], list(zip(*[iter(words[count:-1])] * 4))
@@ -144,13 +146,15 @@ class Signature(NamedTuple):
         reader.flush()
         return self._replace(constants=self.constants._replace(listed=listed))
 
-    def check(self, replayed: "Signature", step: int) -> None:
+    def check(
+        self, replayed: "Signature", step: int, rounding: torch.dtype | None = torch.bfloat16
+    ) -> None:
+        """`rounding` is as in `Comparison`."""
         self.structure.check(replayed.structure, step)
         if self.structure.lines_up_with(replayed.structure):
             self.structure.check_sources(replayed.structure, step)
         if self.structure.has_the_order_of(replayed.structure):
-            # These steps do not say how their kernels round, so the coarsest way is allowed for.
-            differences = Differences(torch.bfloat16)
+            differences = Differences(rounding)
             if differences.differ(self.constants, replayed.constants):
                 raise other_graph(step, OTHER_CONSTANTS)
             differences.leave_to_backward(lambda: other_graph(step, OTHER_CONSTANTS_FROM))

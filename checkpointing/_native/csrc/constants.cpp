@@ -14,7 +14,7 @@ namespace checkpointing {
 namespace constants {
 namespace {
 
-// `_verify/constants.py` explains these.
+// `_verify/constants.py` and `_verify/readings.py` explain these.
 constexpr int64_t kMostSmall = 64;
 constexpr int64_t kMostSummed = 1 << 14;
 constexpr double kFloor = 1e-2;

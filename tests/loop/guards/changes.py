@@ -270,6 +270,10 @@ OUTSIDE_TRANSFORMS = {
         lambda knob, h, a, b: SCRIPT.scale_by(h, knob)[-1],
         lambda: frozen_pair(40_000),
     ),
+    "a computed tensor on ctx that changes the rounding": (
+        lambda knob, h, a, b: Scale.apply(h, knob * 2) + 1e-15 * knob.sum().item(),
+        lambda: (ramp(4), ramp(4) * 2),
+    ),
     "a number for TorchScript": (lambda knob, h, a, b: SCRIPT.scale(h, knob), lambda: (0.5, 0.6)),
     "a tensor for TorchScript": (
         lambda knob, h, a, b: SCRIPT.scale_by(h, knob),
