@@ -4,6 +4,7 @@ import collections
 from collections.abc import Container, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from .._torch.graph import Ownership, edge_of
@@ -55,8 +56,8 @@ class BlockGraph(NamedTuple):
         order = tuple([named.get(edge, -1) for edge in exits])
         return cls(signature, frozenset(order), hash(order))
 
-    def check(self, replayed: "BlockGraph", steps: range) -> None:
-        self.signature.check(replayed.signature, steps.start)
+    def check(self, replayed: "BlockGraph", steps: range, rounding: torch.dtype | None) -> None:
+        self.signature.check(replayed.signature, steps.start, rounding)
         lines_up = self.signature.structure.lines_up_with(replayed.signature.structure)
         if lines_up and self.order != replayed.order:
             raise other_graph(steps.start, "uses its inputs in another order")

@@ -157,7 +157,10 @@ class TransformedSteps(PureSteps):
         graph = graph_of(results, list(zip(names, inputs)), ownership, events, known)
         assert graph is not None
         self.graph = self.graph or graph
-        self.graph.check(graph, self.steps)
+        rounding = self.replay.state.contexts.rounding(
+            has_convolution=graph.signature.structure.has_convolution
+        )
+        self.graph.check(graph, self.steps, rounding)
 
 
 def versions_of(tensors: Sequence[Tensor]) -> list[tuple[Tensor, int]]:
