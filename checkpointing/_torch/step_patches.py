@@ -65,9 +65,15 @@ class Packed(NamedTuple):
     note: Any
 
 
+def without_note(data: Any) -> Any:
+    """What the pack hook itself has returned."""
+    return data.data if type(data) is Packed else data
+
+
 class _Hook:
     def __init__(self, func: Callable[[Any], Any]) -> None:
         self.func = func  # It has the name of a partial's function, which says whose hook it is.
+        self.__self__ = getattr(func, "__self__", None)
 
 
 class _Packing(_Hook):
@@ -80,7 +86,7 @@ class _Packing(_Hook):
 
 class Unpacking(_Hook):
     def __call__(self, data: Any) -> Any:
-        return self.func(data.data if type(data) is Packed else data)
+        return self.func(without_note(data))
 
 
 def watched_pair(hooks: Any) -> Any:

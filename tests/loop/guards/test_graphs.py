@@ -519,6 +519,30 @@ def test_a_mask_of_a_function_that_other_rounding_flips_is_no_difference():
     matches(scenario, tolerance=1e-7)
 
 
+@pytest.mark.host
+def test_a_function_in_a_rematerialized_part_finds_the_tensor_that_it_saved():
+    class Tagged(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, h, factor):
+            h.tag = 0.5
+            ctx.save_for_backward(h, factor)
+            return h.clone()
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * ctx.saved_tensors[0].tag, None
+
+    def scenario(loop):
+        def body(h):
+            with rematerialize():
+                return Tagged.apply(torch.sin(h @ w), ramp(4))
+
+        w = rotation()
+        return grads(loop(leaf(4), body, 7).sum(), w)
+
+    matches(scenario)
+
+
 def test_an_equal_copy_of_a_frozen_parameter_is_no_difference():
     step, _ = CHANGES["the end of a frozen parameter"]
     copies = lambda: (frozen_pair(10_000)[0], frozen_pair(10_000)[0])
