@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from .dispatch import hidden_from_dynamo
 from .patching import Patch, override, replace
+from .step_patches import without_note
 
 
 def _install_hook_allowance(undo: contextlib.ExitStack) -> None:
@@ -105,7 +106,7 @@ def _original_of(saved: Any, function: type) -> Callable[[Tensor], Tensor]:
         return lambda tensor: tensor
     recorder: Any = found[0]()
     show: Any = found[1]()
-    packed = saved.data
+    packed = without_note(saved.data)
     identity = recorder.identity(packed)
 
     def original(tensor: Tensor) -> Tensor:
