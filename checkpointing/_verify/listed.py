@@ -14,7 +14,7 @@ from .._errors import CheckpointError
 from .compare import Comparison
 from .constants import KEPT, Constants
 from .readback import derived
-from .readings import FLOOR, Number, Reading
+from .readings import FLOOR, Number, Reading, untransformed
 
 
 class Differences:
@@ -41,12 +41,14 @@ class Differences:
             return
 
         def verdict(*_: Tensor) -> Tensor:
-            differs = any(then.differs_from(now, False, rounding) for then, now in pairs)
-            return torch.tensor(float(differs), device="cpu")
+            with untransformed():
+                differs = any(then.differs_from(now, False, rounding) for then, now in pairs)
+                return torch.tensor(float(differs), device="cpu")
 
         sketches = {id(s): s for pair in pairs for reading in pair for s, _ in reading.rows}
-        comparison, none = Comparison(), torch.zeros((), device="cpu")
-        actual = derived(verdict, *sketches.values())
+        with untransformed():  # The running transform may have ended by the time of the verdict.
+            none = torch.zeros((), device="cpu")
+        comparison, actual = Comparison(), derived(verdict, *sketches.values())
         comparison.compare(none, actual, torch.float32, lambda _: refusal())
         comparison.finish_with_backward()
 
