@@ -120,7 +120,7 @@ class TransformedSteps(PureSteps):
         ):
             captures, events = CaptureMode(self._refuse_other_tensors), Events()
             captures.allow([*inputs, *state, *proxies.values()])
-            with captures.active(), events.watching():
+            with captures.active(), events.watching(marks_blanks=self.graph is None):
                 outcome = self.run(state, xs, mode)
         if not all(map(captures.has_met, reached)):
             self._refuse_other_tensors()
@@ -165,7 +165,10 @@ class TransformedSteps(PureSteps):
         graph = graph_of(results, list(zip(names, inputs)), ownership, events, known)
         assert graph is not None
         self.graph = self.graph or graph
-        self.graph.check(graph, self.steps)
+        rounding = self.replay.state.contexts.rounding(
+            has_convolution=graph.signature.structure.has_convolution
+        )
+        self.graph.check(graph, self.steps, rounding)
 
 
 def versions_of(tensors: Sequence[Tensor]) -> list[tuple[Tensor, int]]:

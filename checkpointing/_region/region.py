@@ -24,7 +24,7 @@ from .._torch.patches import function_calls
 from .._torch.patching import listen, stop_listening
 from .._torch.rerunning import call_as_a_forward_pass, call_saving_alike, running_node
 from .._tree import tensors_in
-from .._verify.compare import _is_identical as is_identical
+from .._verify.compare import is_identical
 from . import attributes, verification
 from .accesses import Accesses
 from .arguments import Argument, Inputs

@@ -12,8 +12,7 @@ from .._torch.node_names import is_compiled, name_of
 from .._torch.rerunning import saved_workspaces
 from .._verify.compare import Comparison
 from .._verify.readback import Sketch
-from .._verify.sketch import _sketch_on_host as sketch_on_host
-from .._verify.sketch import sketch_each
+from .._verify.sketch import sketch_each, sketch_on_host
 from .saved import Saved
 
 _BATCH_BYTES = 1 << 22  # An accelerator copies about this much at a time to sketch it.

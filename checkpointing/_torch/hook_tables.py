@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from .graph import Node, after_backward
-from .patching import Patch, override
+from .patching import Patch, Undo, override
 from .step_patches import new_hooks, of_every_thread
 
 _BACKWARD_CALLS = ("apply", "apply_boxed")  # The engine looks these up on the node itself.
@@ -55,7 +55,7 @@ def skip_backward_unless(node: Node, allows: Callable[[Any], bool]) -> None:
         after_backward(functools.partial(node.__dict__.pop, name, None))
 
 
-def _install_retain_grad(undo: contextlib.ExitStack) -> None:
+def _install_retain_grad(undo: Undo) -> None:
     native = torch._C.TensorBase.retain_grad
 
     @functools.wraps(native)

@@ -1,5 +1,6 @@
 """Compares a replay with the forward pass, and refuses a difference beyond rounding."""
 
+import functools
 import itertools
 import math
 import weakref
@@ -32,6 +33,7 @@ _CAUSES = (
 )
 
 
+@functools.cache
 def tolerance(dtype: torch.dtype) -> float:
     """The relative error that reordered sums may cause: 7e-5 in float32, 4e-10 in float64."""
     if dtype.is_floating_point or dtype.is_complex:
@@ -102,7 +104,7 @@ class Comparison:
                 detail = f" (shape, type and requires_grad were {then} and are {now})"
                 raise mismatch(start, stop, name(), detail)
             sketch, other_sketch = expected.sketches[index], actual.sketches[other_index]
-            if not _is_identical(sketch, other_sketch):
+            if not is_identical(sketch, other_sketch):
                 self.sketches(sketch, other_sketch, now[1], start, stop, name)
 
     def sketches(
@@ -177,7 +179,7 @@ def _check(entry: _Pending) -> None:
         raise entry.refusal(error)
 
 
-def _is_identical(one: Sketch, other: Sketch) -> bool:
+def is_identical(one: Sketch, other: Sketch) -> bool:
     """This is how a replay on a CPU usually ends, and it is quick to see."""
     is_here = isinstance(one, Tensor) and isinstance(other, Tensor) and one.is_cpu
     return is_here and torch.equal(one, other)  # type: ignore[arg-type]

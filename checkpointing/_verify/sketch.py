@@ -54,7 +54,7 @@ def sketch_each(tensors: Sequence[Tensor]) -> list[Sketch]:
         if is_on_accelerator(tensor):
             on_devices.setdefault(tensor.device, []).append(index)
         else:
-            sketches[index] = _sketch_on_host(tensor)
+            sketches[index] = sketch_on_host(tensor)
     for indices in on_devices.values():
         sketches.update(zip(indices, _sketch_together([tensors[index] for index in indices])))
     return [sketches[index] for index in range(len(tensors))]
@@ -88,6 +88,8 @@ def projection_of(tensor: Tensor) -> tuple[float, float]:
     if flat.shape[1] <= _FEW:  # Operators would take longer than Python does.
         numbers = [number if math.isfinite(number) else 0.7 for number in flat.tolist()[0]]
         return sum(map(operator.mul, _first_weights(), numbers)), math.hypot(*numbers)
+    if flat.shape[1] <= WIDEST and math.isfinite(square := float((row := flat[0].double()) @ row)):
+        return float(row @ projection_weights(row.device, row.dtype)[: len(row)]), math.sqrt(square)
     parts = [sketch_rows(finite(part.double()))[0] for part in flat.split(_CHUNK, 1)]
     projections, norms = torch.cat(parts, 1).tolist()
     weights = itertools.cycle(_first_weights())
@@ -98,7 +100,7 @@ def _native_sketch(tensor: Tensor) -> Tensor | None:
     return _native.implementation().sketch(tensor.resolve_conj().resolve_neg())
 
 
-def _sketch_on_host(tensor: Tensor) -> Tensor:
+def sketch_on_host(tensor: Tensor) -> Tensor:
     if tensor.nbytes <= _TINY:
         return tensor.clone()
     if (sketch := _native_sketch(tensor)) is not None:
