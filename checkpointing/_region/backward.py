@@ -22,9 +22,8 @@ class Backward:
 
     def __init__(self) -> None:
         self.comparison = Comparison()
-        # For each region that has been replayed: its `retire`, and the tensors that it has refilled.
-        self.refilled: list[tuple[weakref.WeakMethod[Callable[[], bool]], list[weakref.ref[Saved]]]]
-        self.refilled = []
+        # Each replayed region's method that retires it, and the tensors that it has refilled.
+        self.refilled: list[tuple[weakref.ref[Callable[[], bool]], list[weakref.ref[Saved]]]] = []
         self._frees_the_graph = backward_id() >= 0 and not retains_graph()
         self._latest: list[weakref.ref[Saved]] = []  # Those that the running node has unpacked.
         self._number, self._kept_bytes = -1, 0

@@ -239,7 +239,7 @@ class Region:
         backward.refilled.append((weakref.WeakMethod(self._retire), list(self._dropped.values())))
 
     def _retire(self) -> bool:
-        """A backward is over, and has left a part of the graph. Returns whether that needs no replay.
+        """Lets go of the function, if the graph that a backward has left needs no more replays.
 
         The function may hold that part, say in a list of attention maps. If the graph went on
         holding the function, no collector could free the two.

@@ -10,7 +10,7 @@ from torch._inductor.codegen.cpp import CppKernel, OuterLoopFusedKernel
 from torch._inductor.dependencies import MemoryDep
 from torch._inductor.scheduler import SchedulerNode
 
-from .patching import replace
+from .patching import Undo, replace
 
 REVISION = 2  # This is in the key of Inductor's cache. Raise it when a correction changes.
 
@@ -19,7 +19,7 @@ _write_loops: Any = CppKernel.codegen_loops_impl
 
 @contextlib.contextmanager
 def applied() -> Iterator[None]:
-    with contextlib.ExitStack() as undo:
+    with contextlib.closing(Undo()) as undo:
         replace(undo, CppKernel, "codegen_loops_impl", _write_loops, _check_indices_on_one_thread)
         if torch.__version__ < "2.14.1":
             name = "recompute_size_and_body"
@@ -47,7 +47,7 @@ def _check_indices_on_one_thread(kernel: Any, nest: Any, code: Any, threads: Any
 
     Every supported version needs this.
     """
-    with contextlib.ExitStack() as stack:
+    with contextlib.closing(Undo()) as stack:
         if _checks_indices(nest):
             threads.close()
             stack.enter_context(config.patch({"cpp.threads": 1, "cpp.dynamic_threads": False}))

@@ -253,7 +253,7 @@ def mode_switches() -> tuple[Any, Any, Any]:
 
 
 def without_function_modes() -> contextlib.AbstractContextManager[None]:
-    return torch._C.DisableTorchFunction()  # type: ignore[attr-defined]
+    return torch._C.DisableTorchFunction()
 
 
 @functools.cache

@@ -13,10 +13,13 @@ class _Listeners(threading.local):
 class Undo(list[tuple[Callable[..., Any], tuple[Any, ...]]]):
     """The calls that remove a patch. Each region makes several, so an `ExitStack` is too slow."""
 
-    __hash__ = object.__hash__  # type: ignore[assignment]
-
     def callback(self, function: Callable[..., Any], *args: Any) -> None:
         self.append((function, args))
+
+    def close(self) -> None:
+        while self:
+            function, args = self.pop()
+            function(*args)
 
 
 class Patch:
@@ -43,9 +46,8 @@ class Patch:
     def release(self, user: object) -> None:
         with self._lock:
             self._users.discard(user)
-            while self._undo and not self._users:
-                function, args = self._undo.pop()
-                function(*args)
+            if not self._users:
+                self._undo.close()
 
     def listen(self, callback: Callable[..., Any]) -> None:
         listen([(self, callback)])

@@ -212,8 +212,8 @@ _steps, _dynamo = Patch(_install), Patch(_install_in_dynamo, _DYNAMO)
 
 def _share_the_installation(undo: Undo) -> None:
     """Two patches of one attribute could be undone in the wrong order by two threads."""
-    undo.callback(_steps.release, undo)
-    _steps.acquire(undo)
+    undo.callback(_steps.release, user := object())
+    _steps.acquire(user)
 
 
 # A listener is given the handle of each hook that its thread puts on a tensor, a node or a module.

@@ -187,7 +187,7 @@ def _key_of(start: Any) -> Any:
 
 
 def _is_fixed(item: Any) -> bool:
-    """Whether it is a package's module, or a class that a package defines once and without slots."""
+    """Whether it is a package's module, or a class that one defines once, without slots."""
     if not issubclass(type(item), type):
         return is_installed(item.__name__)
     if (is_fixed := _fixed.get(item)) is None:

@@ -146,7 +146,7 @@ class NamedObjects:
             is_new = id(owner) not in self._whole
             self._whole.add(id(owner))
             return (parts(owner) if is_new else []) + self._members(kind, owner)
-        found = []
+        found: list[Any] = []
         for table in filter(None, _tables(owner)):
             found += map(table.__getitem__, table.keys() & self.names)
         return found + self._members(kind, owner)
