@@ -15,6 +15,8 @@ import checkpointing
 
 from .measure import interleaved, print_table, ratio
 
+_COLUMNS = ["Layers", "Non-reentrant (µs a region)", "`checkpoint` (µs)", "Ratio"]
+
 
 class Stack(nn.Module):
     """Layers so small that the time is mostly overhead. Each region can reach the whole model."""
@@ -48,7 +50,25 @@ def regions(rounds: int) -> None:
         times = interleaved(jobs, rounds * 100 // depth, "cpu")
         each = [f"{min(times[name]) / depth * 1e6:.0f}" for name in wraps]
         rows.append([str(depth), *each, f"{ratio(times['ours'], times['torch']):.2f}"])
-    print_table(["Layers", "Non-reentrant (µs a region)", "`checkpoint` (µs)", "Ratio"], rows)
+    print_table(_COLUMNS, rows)
+
+
+def transformer_layers(rounds: int) -> None:
+    """A tiny Llama, whose layers can reach much of Transformers' own code."""
+    from transformers import LlamaConfig, LlamaModel
+
+    depth, sizes = 8, {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
+    config = LlamaConfig(num_hidden_layers=depth, vocab_size=50, use_cache=False, **sizes)
+    tokens, jobs = torch.randint(50, (2, 8)), {}
+    for name, wrap in {"torch": _non_reentrant, "ours": checkpointing.checkpoint}.items():
+        model = LlamaModel(config).train()
+        for layer in model.layers:
+            layer.forward = wrap(layer.forward)
+        jobs[name] = lambda model=model: model(tokens).last_hidden_state.sum().backward()
+    times = interleaved(jobs, 3 * rounds, "cpu")
+    each = [f"{min(times[name]) / depth * 1e6:.0f}" for name in jobs]
+    row = ["8 of a tiny Llama", *each, f"{ratio(times['ours'], times['torch']):.2f}"]
+    print_table(_COLUMNS, [row])
 
 
 def _module_for_each_step(steps: int) -> Callable[[], None]:
@@ -81,6 +101,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=9, help="timed runs of each case")
     rounds = parser.parse_args().rounds
     regions(rounds)
+    transformer_layers(rounds)
     scaling(max(1, rounds // 3))
 
 
