@@ -39,6 +39,8 @@ class Structure(NamedTuple):
     kinds: bytes  # A byte for each node. It is `_ANY_KIND` where a boundary would change the kind.
     aliasing: int  # A hash of which given tensors are the same, which depends on the boundaries.
     sources: int  # A hash of the output or the given tensor that each edge leads to.
+    sharing: int  # This is `aliasing` without regard to which of the given tensors are exits.
+    places: tuple[int, ...]  # For each edge to an input, its place among the given ones, or -1.
     is_exit: bytes  # A byte for each edge to an input of the step.
     has_convolution: bool
     has_calls: bool  # Whether compiled calls stand for their nodes in all the above.
@@ -70,6 +72,8 @@ class Structure(NamedTuple):
             kinds=bytes(kinds),
             aliasing=hash(tuple(given)),
             sources=hash((*outputs, *places)),
+            sharing=hash(tuple([word >> 1 for word in given])),
+            places=tuple([place for place, _ in inputs]),
             is_exit=bytes(is_exit for _, is_exit in inputs),
             has_convolution=any(word & CONVOLVES for word in nodes),
             has_calls=False,
@@ -110,12 +114,13 @@ class Structure(NamedTuple):
 
     def check_sources(self, replayed: "Structure", step: int) -> None:
         """The two line up. An update of a view leads to its base, which is no given tensor."""
-        is_comparable = _ANY_KIND not in self.kinds + replayed.kinds
-        if (
-            is_comparable
-            and self.aliasing == replayed.aliasing
-            and self.sources != replayed.sources
-        ):
+        if _ANY_KIND in self.kinds + replayed.kinds or self.sharing != replayed.sharing:
+            return
+        if self.aliasing == replayed.aliasing:
+            differs = self.sources != replayed.sources
+        else:  # The replay has a copy of a tensor that the forward pass was given itself.
+            differs = any(a != b and min(a, b) >= 0 for a, b in zip(self.places, replayed.places))
+        if differs:
             raise other_graph(step, "uses its inputs in another order")
 
 
