@@ -1,11 +1,8 @@
 """Puts a loop together from a step function and its settings, and hands it to the engine."""
 
-import functools
 import sys
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
-
-import torch
+from typing import Any
 
 from .._loop.axis import Axis
 from .._loop.block import Block
@@ -20,25 +17,10 @@ from .._loop.segment import Segment, Steps
 from .._loop.static import StaticBlock
 from .._memory.budget import Budget
 from .._schedules import Binomial, Doubling, Online, Schedule, Uniform, default_block_size
+from .._torch.compiler import outside_dynamo
 from .sequences import Xs
 
-P = ParamSpec("P")
-R = TypeVar("R")
-
 _ENDLESS = sys.maxsize
-
-
-def outside_dynamo(fn: Callable[P, R]) -> Callable[P, R]:
-    """Makes `fn` a graph break under `torch.compile`, without importing Dynamo for everyone."""
-    disabled = functools.cache(lambda: torch.compiler.disable(fn))
-
-    @functools.wraps(fn)
-    def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        if torch.compiler.is_compiling():
-            return torch.compiler.disable(fn)(*args, **kwargs)
-        return (disabled() if "torch._dynamo" in sys.modules else fn)(*args, **kwargs)
-
-    return call
 
 
 def make_loop(

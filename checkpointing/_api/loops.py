@@ -12,7 +12,8 @@ from .._errors import CheckpointError, add_remedy
 from .._loop.axis import Axis
 from .._loop.block import NO_Y
 from .._loop.loop import Settings
-from .launch import launch, make_loop, outside_dynamo, repeating
+from .._torch.compiler import outside_dynamo
+from .launch import launch, make_loop, repeating
 from .modules import checkpointed_module
 from .options import (
     CommonOptions,

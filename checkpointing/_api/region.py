@@ -14,11 +14,11 @@ from .._loop.loop import Settings
 from .._loop.node import LoopNode
 from .._region.loops import has_run_a_loop
 from .._tape.region import open_region
-from .._torch.compiler import only_inlined
+from .._torch.compiler import only_inlined, outside_dynamo
 from .._torch.modes import allows_saved_tensor_hooks, saved_tensor_hooks
 from .._torch.objects import is_capturing_a_graph, is_transformed
 from .._torch.traced_regions import checkpoint_in_graph
-from .launch import launch, make_loop, outside_dynamo
+from .launch import launch, make_loop
 from .sequences import Xs
 
 

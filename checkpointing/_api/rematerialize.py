@@ -19,9 +19,8 @@ from .._tape.budget import Wish, parse_budget
 from .._tape.keeping import Keep, parse_keep
 from .._tape.region import recording
 from .._tape.report import Report
-from .._torch.compiler import break_the_graph
+from .._torch.compiler import break_the_graph, outside_dynamo
 from .._torch.copies import after_shallow_copies
-from .launch import outside_dynamo
 from .options import settings_of
 
 P = ParamSpec("P")

@@ -10,11 +10,11 @@ from torch.autograd import Function
 
 from .._loop import scope
 from .._loop.add_loss import AddLoss, AddLossUnderTransforms, adds, join_scope
+from .._torch.compiler import outside_dynamo
 from .._torch.functorch import has_graph
 from .._torch.graph import backpropagate
 from .._torch.objects import is_under_torch_func
 from .._tree import flatten
-from .launch import outside_dynamo
 from .options import require_callable
 
 State = TypeVar("State")

@@ -10,6 +10,7 @@ from torch.autograd import Function
 
 from .._derivatives.higher_order import chained_backward
 from .._errors import CheckpointError
+from .._torch.compiler import outside_dynamo
 from .._torch.exchange import become
 from .._torch.graph import is_wanted, retains_graph
 from .._torch.subclass_dispatch import subclasses_as_now
@@ -61,6 +62,7 @@ class LoopNode(Function):
         return tuple(value.detach() for value in values)
 
     @staticmethod
+    @outside_dynamo
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         result: ForwardResult | None = ctx.result
         if result is None:

@@ -87,6 +87,7 @@ def _checkpointed(
         made.escaped.exempt(listed.unread_views())
         own = listed.hand_back(ys, tensors, result.inputs.tensors())
         made.result_hooks.add_listed(made, own, listed.read)
+        listed.retain_grads(own)
         refuse_partial_listed(made, listed.read.intersection(own), outputs)
     return carry, ys
 

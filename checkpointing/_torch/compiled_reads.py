@@ -8,47 +8,64 @@ import functools
 import re
 import sys
 import types
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
 _SOURCE = re.compile(r"[LG]\['(?!__import_(torch|checkpointing)(_dot_|'))")
 _LOCAL = re.compile(r"L\['[^']*'\]")
 _LOOK_UPS = ("aten::__getitem__", "aten::get", "aten::__contains__", "aten::_set_item")
-_CONSTANTS = (int, float, str, torch.Tensor)
+_CONSTANTS = (bool, float, str, torch.Tensor)
 _ACCESSES = ("prim::GetAttr", "prim::SetAttr")
 _attribute_names: dict[tuple[str, str], set[str]] = {}  # This is keyed by type and method.
 _MISSING = (LookupError, AttributeError, NameError, TypeError, SyntaxError)
 _CONTAINERS = (dict, list, tuple, set, frozenset, torch.nn.Module, types.ModuleType)
 
 
+class Integer(NamedTuple):
+    """It may be a count of the steps that only picks a branch. Once Dynamo has seen an integer
+    change, it passes that to the graph if the graph computes with it.
+    """
+
+    value: int
+    is_input: bool
+
+
 class Reads:
     """One run of a compiled frame. Each name is a Python expression for something that it reads."""
 
-    def __init__(self, frame: types.FrameType, original: types.CodeType) -> None:
-        self.code = original
+    def __init__(
+        self, frame: types.FrameType, original: types.CodeType, inputs: Sequence[Any]
+    ) -> None:
+        self.code, self._integers = original, {item for item in inputs if type(item) is int}
         self._names, scope = _sources(frame.f_code, original)
+        self._assigned = _assigned_by(original.co_filename, original.co_firstlineno)
         self._scope = {**scope, "L": dict(frame.f_locals), "G": frame.f_globals}
         self._before = self._evaluate()
 
     @classmethod
-    def of(cls, frame: types.FrameType) -> "Reads | None":
-        """None unless `frame` runs the code that Dynamo has written in place of a function's."""
+    def of(cls, frame: types.FrameType, inputs: Sequence[Any]) -> "Reads | None":
+        """None unless `frame` runs the code that Dynamo has written in place of a function's.
+
+        `inputs` are those that it passes to its graph.
+        """
         original = sys.modules["torch._dynamo.utils"].orig_code_map.get(frame.f_code)
-        return None if original is None else cls(frame, original)
+        return None if original is None else cls(frame, original, inputs)
 
     def values(self) -> Iterator[tuple[str, Any, bool]]:
         """Each name, its value, and whether it is a local variable. Call this after the run.
 
-        It leaves out what the call itself has assigned, such as a count of the calls, and a local
-        flag, which may be the result of `is_recomputing()`.
+        It leaves out what any call has assigned, such as a running maximum, and a local flag, which
+        may be the result of `is_recomputing()`.
         """
         for name, before, after in zip(self._names, self._before, self._evaluate()):
             is_local = _is_local(name)
-            is_same = before is after or (type(before) in (int, float) and before == after)
-            if is_same and not (is_local and type(before) is bool):
-                yield name, before, is_local
+            if before is not after and not (type(before) in (int, float) and before == after):
+                self._assigned.update([] if is_local else [name])
+            elif not (name in self._assigned or (is_local and type(before) is bool)):
+                value = Integer(before, before in self._integers) if type(before) is int else before
+                yield name, value, is_local
 
     def _evaluate(self) -> list[Any]:
         try:
@@ -61,6 +78,12 @@ class Reads:
             return eval(_together((name,)), self._scope)[0]
         except _MISSING:
             return object()  # The frame has deleted it, or the expression needs Dynamo's own scope.
+
+
+@functools.lru_cache(1 << 12)
+def _assigned_by(file: str, line: int) -> set[str]:
+    """The names that the function which begins there has been seen to assign. It is filled in."""
+    return set()
 
 
 @functools.lru_cache(1 << 12)

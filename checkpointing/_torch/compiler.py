@@ -5,12 +5,14 @@ import functools
 import sys
 import types
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 
 F = TypeVar("F", bound=Callable[..., Any])
+P = ParamSpec("P")
+R = TypeVar("R")
 
 _COMPILED_MODULES = ("torch._inductor", "torch._functorch._aot_autograd")
 
@@ -173,3 +175,16 @@ def only_inlined(function: F) -> F:
 def break_the_graph(why: str) -> None:
     """For code that Dynamo is tracing. With `fullgraph=True`, its error gives that reason."""
     torch._dynamo.graph_break(msg=why)
+
+
+def outside_dynamo(fn: Callable[P, R]) -> Callable[P, R]:
+    """Makes `fn` a graph break under `torch.compile`, without importing Dynamo for everyone."""
+    disabled = functools.cache(lambda: torch.compiler.disable(fn))
+
+    @functools.wraps(fn)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(fn)(*args, **kwargs)
+        return (disabled() if "torch._dynamo" in sys.modules else fn)(*args, **kwargs)
+
+    return call

@@ -60,8 +60,8 @@ def _install_retain_grad(undo: Undo) -> None:
 
     @functools.wraps(native)
     def retain_grad(tensor: Tensor) -> None:
-        if torch.compiler.is_compiling():
-            return native(tensor)
+        if torch.compiler.is_dynamo_compiling():
+            torch._dynamo.graph_break()  # Dynamo knows that only of the native method.
         for callback in _retain_grad_calls.thread.callbacks:
             callback(tensor)
         for watcher in tuple(of_every_thread):

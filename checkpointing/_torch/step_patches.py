@@ -82,7 +82,21 @@ class _Packing(_Hook):
         with without_function_modes():
             watcher = None if tensor.requires_grad else _watcher()
             note = watcher and watcher.before_pack(tensor)
-        return Packed(self.func(tensor), note) if watcher else self.func(tensor)
+        packed = self.func(tensor)
+        return Packed(packed, note) if watcher else _without_cycle(packed, tensor)
+
+
+def _without_cycle(packed: Any, tensor: Tensor) -> Any:
+    """A node that holds its own result is freed only by a backward, which most steps never get.
+
+    On a CPU, `save_on_cpu` returns the tensor itself.
+    """
+    with without_function_modes():
+        if packed is tensor and tensor.grad_fn is not None:
+            return tensor.detach()
+    if type(packed) is tuple:
+        return tuple([_without_cycle(part, tensor) for part in packed])
+    return packed
 
 
 class Unpacking(_Hook):
@@ -173,9 +187,11 @@ def _watched_switch(switch: Callable[[Any], Any]) -> Callable[[Any], Any]:
                 running[id(frame)] = watcher
         # The wrapper of a graph switches Dynamo off, and has set `fn_name` when it switches back.
         elif running and frame.f_code.co_name == "_fn" and (watcher := _watcher()):
-            reads = functools.partial(Reads.of, sys._getframe(2))
-            if "fn_name" not in frame.f_locals:
-                watcher.before_graph(reads)
+            variables = frame.f_locals
+            if "fn_name" not in variables:
+                watcher.before_graph(
+                    functools.partial(Reads.of, sys._getframe(2), variables["args"])
+                )
         return switch(callback)
 
     return watched

@@ -68,6 +68,7 @@ class ProgramObjects(NamedObjects):
         super().__init__(roots, called)
         self.of_packages: Bindings | None = None
         if (package := self._package) is not None:
+            package.finish()
             self.assigned |= package.assigned
             self.of_packages = package.bindings
             if package.is_light:
@@ -106,7 +107,7 @@ class ProgramObjects(NamedObjects):
             package = _remembered.pop(_key_of(self._start), None)
             if package is None or not package.is_current():
                 package = _PackageObjects()
-            self._package = package
+            self._package = package.begin()
         elif not self._entries and self._shared == (len(self.names), self.everything):
             return []
         package.extend(self._entries, self.names, everything=self.everything)
@@ -123,6 +124,7 @@ class _PackageObjects(NamedObjects):
     def __init__(self) -> None:
         self.bindings = Bindings(())
         self.is_light = True  # Whether it can be kept without keeping much memory alive.
+        self._limit, self._has_grown = 0, False  # These two are of the scan that is under way.
         self._entered: dict[int, Any] = {}
         self._foreign: list[Any] = []  # The program's objects, and those that need a saver.
         self._changing: list[Variable] = []  # The package's code assigns to these globals.
@@ -136,6 +138,10 @@ class _PackageObjects(NamedObjects):
     def handed_back(self) -> list[Any]:
         return self._foreign + [home.get(name) for name, home in self._changing]
 
+    def begin(self) -> "_PackageObjects":
+        self._limit, self._has_grown = len(self._met) + MOST_OBJECTS, False
+        return self
+
     def extend(self, entries: dict[int, Any], names: set[str], *, everything: bool) -> None:
         new = [entry for key, entry in entries.items() if key not in self._entered]
         if not new and names <= self.names and self.everything >= everything:
@@ -143,11 +149,18 @@ class _PackageObjects(NamedObjects):
         self._entered |= entries
         self.names |= names
         self.everything |= everything
-        self._walk(new, len(self._met) + MOST_OBJECTS)
-        variables = {(id(v.home), v.name): v for v in self.variables}.values()
-        assigned = [v for v in variables if v.name in self.assigned]
-        self._changing = [v for v in assigned if type(v.home) is not types.CellType]
-        self.bindings = Bindings([v for v in variables if v.name not in self.assigned])
+        self._has_grown = True
+        # At the limit it still reads the code that the program's objects lead to directly.
+        self._walk(new, max(self._limit, len(self._met) + len(new)) + 1)
+        self._changing = [
+            v for v in self.variables if v.name in self.assigned and type(v.home) is dict
+        ]
+
+    def finish(self) -> None:
+        if not self._has_grown:
+            return
+        self.variables = list({(id(v.home), v.name): v for v in self.variables}.values())
+        self.bindings = Bindings([v for v in self.variables if v.name not in self.assigned])
         self.is_light = all(map(_is_light, self._foreign + self._skipped))
         self._contents = self._contents_now()
 
@@ -211,10 +224,13 @@ def _home_of(item: Any) -> str | None:
     return (item if issubclass(kind, type) else kind).__module__
 
 
+def _is_the_programs(item: Any) -> bool:
+    """Code that is generated or native names a module that was never imported."""
+    return (home := _home_of(item)) in sys.modules and not (is_library(home) or is_installed(home))
+
+
 def _is_foreign(item: Any) -> bool:
-    if _has_numbers(item) or is_stateful(item):
-        return True
-    if not (is_library(home := _home_of(item)) or is_installed(home)):
+    if _has_numbers(item) or is_stateful(item) or _is_the_programs(item):
         return True
     code = item.__code__ if type(item) is types.FunctionType else None
     return code is not None and not mentions_of(code).assigned.isdisjoint(code.co_freevars)
@@ -228,7 +244,7 @@ def _is_light(item: Any) -> bool:
     if _has_numbers(item):
         is_constant = not isinstance(item, Tensor) or (is_plain(item) and not item.requires_grad)
         return is_constant and item.nbytes <= SMALL
-    if not (is_library(home := _home_of(item)) or is_installed(home)):
+    if _is_the_programs(item):
         return False
     if isinstance(item, nn.Module):
         return not any(module_tables(item))

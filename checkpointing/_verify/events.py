@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from .. import _native
-from .._torch.compiled_reads import Reads
+from .._torch.compiled_reads import Integer, Reads
 from .._torch.graph import Edge, Node, edge_of, next_node_number, node_number
 from .._torch.modes import without_function_modes
 from .._torch.objects import version
@@ -182,7 +182,7 @@ def _tables_of(runs: Sequence[Reads]) -> list[dict[Any, Any]]:
                 if value.requires_grad:
                     continue
                 table, value = tensors, Held(value, Role.ARGUMENT)
-            elif isinstance(value, (int, float, str)):
+            elif isinstance(value, (int, float, str, Integer)):
                 table = values
             else:
                 table, value = values, value.name if isinstance(value, Enum) else _name_of(value)

@@ -1,7 +1,8 @@
 """Compares what two passes have listed for one step.
 
-An item is a `Reading`, a `Number`, an exact value, a nested `Constants`, or a dict of items. Of a
-dict, only the keys that both passes have are compared. None stands for what is no constant.
+An item is a `Reading`, a `Number`, an `Integer`, an exact value, a nested `Constants`, or a dict of
+items. Of a dict, only the keys that both passes have are compared. None stands for what is no
+constant.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from .._errors import CheckpointError
+from .._torch.compiled_reads import Integer
 from .compare import Comparison
 from .constants import KEPT, Constants
 from .readback import derived
@@ -68,6 +70,8 @@ class Differences:
             return any(self._item(then[key], now[key], is_bitwise) for key in then.keys() & now)
         if isinstance(then, Constants):
             return self.differ(then, now)
+        if isinstance(then, Integer):
+            return then.value != now.value and (then.is_input or now.is_input)
         if isinstance(then, Number):
             allowed = 2 * then.rounding * max(min(abs(then.value), abs(now.value)), FLOOR)
             return str(then.value) != str(now.value) and not abs(then.value - now.value) <= allowed

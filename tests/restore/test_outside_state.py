@@ -1,7 +1,9 @@
 """Contexts, hooks and writes that a replay must find as the forward pass did, or not repeat."""
 
 import contextvars
+import gc
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -271,3 +273,17 @@ def test_a_layer_that_the_first_call_makes_keeps_its_place_and_its_gradient(way,
         return made.weight.grad
 
     assert_same(seeded(scenario, gradient_checkpointing), seeded(scenario, plain_loop))
+
+
+@pytest.mark.host
+def test_a_pack_hook_that_keeps_the_tensor_itself_leaks_no_graph():
+    def body(h):
+        h = torch.tanh(h @ w)
+        storages.append(weakref.ref(h.untyped_storage()))
+        return h
+
+    w, storages = rotation(), []
+    with torch.autograd.graph.save_on_cpu():
+        gradient_checkpointing(leaf(4), body, 40).sum().backward()
+    gc.collect()
+    assert len(storages) > 40 and not any(storage() is not None for storage in storages)

@@ -89,3 +89,15 @@ def test_a_compiled_body_is_not_compiled_again_for_each_loop(hooked):
         return gradients(cell)
 
     matches(scenario)
+
+
+def test_a_compiled_training_step_that_calls_backward():
+    def scenario(loop):
+        def train(h):
+            loop(h, lambda h: torch.sin(h @ w), 20).sum().backward()
+
+        w = rotation()
+        torch.compile(train, backend="eager")(leaf(4))
+        return w.grad
+
+    matches(scenario)

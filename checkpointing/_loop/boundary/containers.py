@@ -8,6 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
+from ..._errors import CheckpointError
+from ..._torch.graph import Ownership
 from ..._tree import Nest, flatten
 from ..._tree.named import NamedObjects
 
@@ -75,3 +77,15 @@ class CompiledContainers:
 
     def after_kernels(self, made: Mapping[int, Any]) -> dict[int, Any]:
         return {**made, **self._staying}
+
+
+def refuse_computed_keys(containers: Iterable[Any], steps: Ownership) -> None:
+    """A stored state copies no key, and one with a graph would keep that graph alive."""
+    for container in containers:
+        keys = container if isinstance(container, dict) else ()
+        if any(isinstance(key, Tensor) and steps.owns(key.grad_fn) for key in keys):
+            raise CheckpointError(
+                "a dict in the state has as a key a tensor that a step has computed, which a "
+                "replay cannot make again. Key it by a name or a position, or use "
+                "checkpointing.rematerialize."
+            )

@@ -1,14 +1,14 @@
 """With `stack=False` the caller gets the steps' own tensors, which stay tied to their bases."""
 
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from torch import Tensor, UntypedStorage
 
 from ..._tensors import is_plain, read_only, whole
 from ..._torch.graph import Node, Ownership, edge_of, edges_of, function_of, is_node_of, node_number
-from ..._torch.hook_tables import hooks_so_far
+from ..._torch.hook_tables import hooks_so_far, unwatched_retain_grad
 from ..._torch.objects import base_of, is_view, version_alias
 from ..._tree.traits import Traits, traits_of
 from .entry import Entry
@@ -26,6 +26,7 @@ class _Slice(NamedTuple):
 class _Computed(NamedTuple):
     tensor: weakref.ref[Tensor]
     traits: Traits | None
+    retains_grad: bool
     first: int  # The number under which these steps have first returned the same tensor.
 
 
@@ -52,7 +53,7 @@ class Listed:
                 self._outside[number] = y.view_as(y) if is_carried else y
             else:
                 self._computed[number] = _Computed(
-                    weakref.ref(y), traits_of(y), firsts.setdefault(id(y), number)
+                    weakref.ref(y), traits_of(y), y.retains_grad, firsts.setdefault(id(y), number)
                 )
         if owned := [node for node, _ in edges.values() if self._ownership.owns(node)]:
             later = self._ownership._replace(first=min(map(node_number, owned)))
@@ -94,7 +95,7 @@ class Listed:
         """
         results, own = {id(tensor): tensor for tensor in state}, {}
         memory = {tensor.untyped_storage() for tensor in inputs if is_plain(tensor)}
-        for number, (reference, traits, first) in self._computed.items():
+        for number, (reference, traits, _, first) in self._computed.items():
             if id(reference()) in results or first != number:
                 ys[number] = results.get(id(reference()), ys[first])
                 continue
@@ -106,6 +107,13 @@ class Listed:
         for number, y in self._outside.items():
             ys[number] = y
         return own
+
+    def retain_grads(self, own: Mapping[int, Tensor]) -> None:
+        """The body has asked that of the tensors for which those from `hand_back` stand."""
+        with unwatched_retain_grad():
+            for number, y in own.items():
+                if self._computed[number].retains_grad:
+                    y.retain_grad()
 
     def _is_outside(self, y: Tensor, has_hooks: bool) -> bool:
         node: Node = y.grad_fn

@@ -16,7 +16,7 @@ from ..graph_walk import Graph, Walks
 from ..loop import Loop
 from ..segment import Lineage, Segment, Steps
 from .captures import Captures
-from .containers import CompiledContainers, SharedContainers, replace_tensors
+from .containers import CompiledContainers, SharedContainers, refuse_computed_keys, replace_tensors
 from .crossing import Crossing
 from .entry import History
 from .escaped import Escaped
@@ -193,6 +193,7 @@ class Boundaries:
         before, after, self._entered = self._entered, segment.containers, {}
         if not (before or after):
             return after
+        refuse_computed_keys(after.values(), self.captures.ownership)
         if self._compiled is not None and self._has_kernels:
             after = self._compiled.after_kernels(after)
         elif self._compiled is not None:

@@ -125,3 +125,20 @@ def test_a_captured_container_under_torch_func():
 @pytest.mark.filterwarnings("ignore:compile=True")
 def test_a_captured_container_with_compile(compiled_graphs):
     matches(lambda loop: grads(_captured_dict(loop, x := leaf(4)), x), compile=True)
+
+
+def test_a_key_that_a_step_has_computed():
+    def scenario(loop):
+        return loop((leaf(4), {}), lambda state: (h := state[0].sin(), {h: 1}), 8)
+
+    refuses(scenario, "has as a key a tensor that a step has computed")
+
+
+def test_a_key_that_was_computed_before_the_loop():
+    def scenario(loop):
+        w = rotation()
+        key = w * 2
+        state = loop({key: leaf(4)}, lambda state: {key: torch.sin(state[key] @ key)}, 20)
+        return grads(state[key].sum(), w)
+
+    matches(scenario)

@@ -125,3 +125,18 @@ def test_under_torch_func(use, which):
         return
     with pytest.raises(checkpointing.CheckpointError, match=LEFT if which == "left" else "a part"):
         scenario(checkpointing.scan)
+
+
+@pytest.mark.host
+def test_compiled_code_retains_a_gradient_while_a_loop_awaits_its_backward():
+    def scenario(loop):
+        def loss_of(h):
+            (doubled := h * 2).retain_grad()
+            return doubled.square().sum(), doubled
+
+        torch.compiler.reset()
+        loss, doubled = torch.compile(loss_of, backend="aot_eager")(keeping(loop)[1])
+        loss.backward()
+        return doubled.grad.clone()
+
+    matches(scenario)

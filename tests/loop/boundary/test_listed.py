@@ -144,3 +144,18 @@ def test_an_update_of_one_of_two_overlapping_slices_is_refused():
     first.mul_(2)
     with pytest.raises(CheckpointError, match="overlap in memory"):
         second.sum().backward()
+
+
+def test_a_y_on_which_the_body_calls_retain_grad(options):
+    def scenario(scan):
+        def step(h, x):
+            h = torch.sin(h @ w + x)
+            h.retain_grad()
+            return h, h
+
+        w = rotation()
+        h, ys = scan(step, leaf(4), torch.randn(8, 4))
+        (h.sum() + ys[2].sum()).backward()
+        return [y.grad for y in ys]
+
+    list_matches(scenario, **options)

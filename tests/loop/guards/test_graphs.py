@@ -649,3 +649,21 @@ def test_a_constant_beside_an_update_of_one_of_two_views_on_a_base(options, at):
 
     matches(case(changes=False), **options)
     refuses(case(changes=True), f"step {at} gave a {ANOTHER_GRAPH}", **options)
+
+
+@pytest.mark.host
+def test_a_count_and_a_running_maximum_that_compiled_code_reads_are_no_difference():
+    def scenario(loop):
+        def cell(h):
+            h = torch.sin(h @ w) * (0.5 if log["updates"] < 1000 else 1.0)
+            if (size := h.abs().max().item()) > log["largest"]:
+                log["largest"] = size
+            return h + h.cos()
+
+        torch.compiler.reset()
+        w, log = rotation(), {"updates": 2, "largest": 0.0}
+        h = loop(leaf(4), torch.compile(cell, backend="aot_eager"), 20)
+        log["updates"] += 1
+        return grads(h.sum(), w)
+
+    matches(scenario)
