@@ -20,8 +20,8 @@ from .._torch.dispatch import methods_hidden_from_dynamo
 from .._torch.foreign_patches import returning_saved_originals
 from .._torch.graph import Ownership
 from .._torch.objects import base_of, storage_address
-from .._torch.patches import function_calls
-from .._torch.patching import listen, stop_listening
+from .._torch.patches import function_calls, module_calls
+from .._torch.patching import Listener, listen, stop_listening
 from .._torch.rerunning import call_as_a_forward_pass, call_saving_alike, running_node
 from .._tree import tensors_in
 from .._verify.compare import is_identical
@@ -79,7 +79,9 @@ class Region:
         if not self._may_call_functions:  # Compiled code saves its tensors through a Function too.
             return call_saving_alike(hooks, self._fn, args, kwargs, may_be_compiled=False)
         outer = next(reversed(function_calls.thread.callbacks), None)
-        listeners = [(function_calls, functools.partial(run.call_function, outer))]
+        listeners: list[Listener] = [(function_calls, functools.partial(run.call_function, outer))]
+        if isinstance(run, Refill):  # Dynamo guards on the global hook that the forward pass had.
+            listeners.append((module_calls, lambda _: None))
         try:
             listen(listeners)
             return call_saving_alike(hooks, self._fn, args, kwargs, may_be_compiled=True)

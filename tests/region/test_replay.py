@@ -306,3 +306,23 @@ def test_a_layer_that_is_replaced_and_a_number_that_is_changed_before_backward()
         return grads(loss, x, first.weight), net[0] is newer, net[1].gain
 
     agrees(scenario)
+
+
+@pytest.mark.host
+def test_a_replay_compiles_nothing_and_finds_each_calls_own_graph():
+    def scenario(wrap):
+        def backend(graph, inputs):
+            graphs.append(graph)
+            return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+        torch.compiler.reset()
+        layer, graphs, state = nn.Linear(4, 4), [], (1.0, leaf(4))
+        step = torch.compile(lambda t, h: (t * 0.9, layer(h).sin() * t), backend=backend)
+        for _ in range(3):
+            state = wrap(step)(*state)
+        count = len(graphs)
+        gradient = grads(state[1].sum(), layer.weight)
+        assert len(graphs) == count
+        return gradient
+
+    agrees(scenario)
