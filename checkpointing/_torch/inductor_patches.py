@@ -47,7 +47,7 @@ def _check_indices_on_one_thread(kernel: Any, nest: Any, code: Any, threads: Any
 
     Every supported version needs this.
     """
-    with contextlib.closing(Undo()) as stack:
+    with contextlib.ExitStack() as stack:
         if _checks_indices(nest):
             threads.close()
             stack.enter_context(config.patch({"cpp.threads": 1, "cpp.dynamic_threads": False}))
