@@ -28,6 +28,14 @@ def mismatch(what: str) -> CheckpointError:
     )
 
 
+def other_graph() -> CheckpointError:
+    return CheckpointError(
+        f"{mismatch('autograd graph')} Code under torch.compile also saves other tensors if Dynamo "
+        "runs another graph for it, as when it appends to a list or calls is_recomputing(). Move "
+        "that out of the compiled code."
+    )
+
+
 def sketches_of(tensors: Sequence[Tensor]) -> list[list[Sketch]]:
     """For each tensor, a sketch of each of its parts."""
     if all(tensor.is_cpu and is_plain(tensor) for tensor in tensors):

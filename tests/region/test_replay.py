@@ -326,3 +326,18 @@ def test_a_replay_compiles_nothing_and_finds_each_calls_own_graph():
         return gradient
 
     agrees(scenario)
+
+
+@pytest.mark.host
+def test_compiled_code_that_runs_another_graph_in_the_replay_is_refused_with_the_remedy():
+    def cell(h):
+        log.append(h.detach())
+        return torch.sin(h @ w).cos()
+
+    torch.compiler.reset()
+    log, w = [], leaf(4, 4)
+    with torch._dynamo.config.patch(recompile_limit=1):
+        loss = checkpoint(torch.compile(cell, backend="aot_eager"))(torch.ones(4)).sum()
+        with pytest.raises(CheckpointError, match="Move that out of the compiled code"):
+            loss.backward()
+    assert w.grad is None
