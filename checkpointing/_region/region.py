@@ -216,18 +216,18 @@ class Region:
 
     def _take(self, refill: Refill, result: Any, backward: Backward) -> None:
         if refill.count != self._count:
-            raise verification.other_graph()
+            raise verification.graph_mismatch()
         pairs: list[tuple[Saved, Tensor]] = []
         for position, reference in self._dropped.items():
             if (saved := reference()) is not None:
                 tensor = refill.held[position]
                 if (tensor.shape, tensor.dtype, tensor.device) != saved.metadata:
-                    raise verification.other_graph()
+                    raise verification.graph_mismatch()
                 pairs.append((saved, tensor))
         if self._settings.verify:
             results = _differentiable(result) if self._results else []
             if [t.shape for t in results] != [shape for shape, _ in self._results]:
-                raise verification.other_graph()
+                raise verification.graph_mismatch()
             compared = [pair for pair in pairs if pair[0].sketch is not None]
             sketches = verification.sketches_of([*(tensor for _, tensor in compared), *results])
             self._rounding = self._state.contexts.rounding(has_convolution=True)

@@ -28,11 +28,11 @@ def mismatch(what: str) -> CheckpointError:
     )
 
 
-def other_graph() -> CheckpointError:
+def graph_mismatch() -> CheckpointError:
     return CheckpointError(
-        f"{mismatch('autograd graph')} Code under torch.compile also saves other tensors if Dynamo "
-        "runs another graph for it, as when it appends to a list or calls is_recomputing(). Move "
-        "that out of the compiled code."
+        f"{mismatch('autograd graph')} If the function calls code under torch.compile, Dynamo may "
+        "have run another graph in the replay, as it does when that code appends to a list or "
+        "calls is_recomputing(). Move that out of the compiled code."
     )
 
 
