@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from checkpointing._compile import kernels
+from checkpointing._compile import graphs, kernels, opaque, stepper
 from checkpointing._native import build
+from checkpointing._torch.launches import Launch, Launches, View
 from tests import simulator
 
 
@@ -74,19 +75,40 @@ def distributions_validate():
     torch.distributions.Distribution.set_default_validate_args(True)
 
 
+def as_one_launch(graph):
+    """Lets the native loop run a graph unfused, unless it could not run Inductor's kernel."""
+    inputs = [node.meta["val"] for node in graphs.inputs_of(graph)]
+    outputs = [node.meta["val"] for node in graphs.outputs_of(graph)]
+    is_opaque = any(node.target is opaque.OPERATOR for node in graph.graph.nodes)
+    if is_opaque or not all(tensor.is_cpu for tensor in inputs + outputs):
+        return None
+
+    def launch(*tensors):
+        for home, result in zip(tensors[len(inputs) :], graph.forward(*tensors[: len(inputs)])):
+            home.copy_(result)
+
+    views = [View(at, tuple(t.shape), t.stride()) for at, t in enumerate(inputs + outputs)]
+    buffers = [
+        torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device="meta") for t in outputs
+    ]
+    return Launches([Launch(launch, tuple(views), {})], buffers, views[len(inputs) :])
+
+
 @pytest.fixture
 def compiled_graphs(monkeypatch):
     """Lists the graphs meant for Inductor. They run unfused unless CHECKPOINTING_INDUCTOR=1."""
-    graphs, compile_graph = [], kernels.inductor_kernel
+    noted, compile_graph = [], stepper.inductor_kernel
 
     def note_graph(graph, options):
-        graphs.append(graph)
-        real = os.environ.get("CHECKPOINTING_INDUCTOR")
-        return compile_graph(graph, options) if real else graph.forward
+        noted.append(graph)
+        if os.environ.get("CHECKPOINTING_INDUCTOR"):
+            return compile_graph(graph, options)
+        return graph.forward, as_one_launch(graph)
 
     monkeypatch.setattr(kernels, "_cache", collections.OrderedDict())
-    monkeypatch.setattr(kernels, "inductor_kernel", note_graph)
-    return graphs
+    monkeypatch.setattr(stepper, "inductor_kernel", note_graph)
+    monkeypatch.setattr(stepper, "_FEWEST_NATIVE", 2)  # Most tests have short blocks.
+    return noted
 
 
 SCHEDULES = {

@@ -19,7 +19,7 @@ from .._verify.signature import Signature
 from .runner import FailedCheck, Runner
 from .static_check import StaticCheck
 
-_STEPS_PER_CALL = 512  # This is a multiple of every chunk's length.
+_STEPS_PER_CALL = 512
 
 
 class CompiledBlock(Block):
@@ -54,7 +54,7 @@ class CompiledBlock(Block):
 
     def steps_per_call(self, start: int, state_bytes: int, room: int) -> int:
         if start in self._compiled:
-            return min(_STEPS_PER_CALL - start % _STEPS_PER_CALL, self._compiled.stop - start)
+            return min(_STEPS_PER_CALL, self._compiled.stop - start)
         if self.static or self._is_checking:
             return 1
         return super().steps_per_call(start, state_bytes, room)

@@ -40,6 +40,12 @@ class CheckedKernel:
         self._kernel, self._graph = kernel, graph
         self._chosen: Kernel | None = None
 
+    def is_right(self, inputs: Callable[[], Sequence[Tensor]]) -> bool:
+        """Whether the kernel has passed. If it has not been called yet, it is, on those inputs."""
+        if self._chosen is None:
+            self(*inputs())
+        return self._chosen is self._kernel
+
     def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
         if self._chosen is not None:
             return self._chosen(*inputs)

@@ -12,6 +12,8 @@ from .._tree import Part, Structure
 from .graph_break import GraphBreak, Remedy, describe
 from .symbols import Formulas, Symbol, is_number
 
+_STEPS_AT_ONCE = 4096  # This limits the memory that checking the guards takes.
+
 
 def changed_numbers(before: Structure, after: Structure) -> list[int]:
     """The places that hold a number before a step, and another one or a symbol after it."""
@@ -66,7 +68,9 @@ class Counters:
         if stop is None or not self.formulas.guards:
             return self.formulas.guards
         try:
-            self._evaluate(state, start, stop)
+            for first in range(start, stop, _STEPS_AT_ONCE):
+                counters, _ = self._evaluate(state, first, min(stop, first + _STEPS_AT_ONCE))
+                state = with_numbers(state, self.places, counters)
         except (ArithmeticError, IndexError, ValueError, TypeError) as error:
             failure = GraphBreak(f"fails for a later value of a counter ({describe(error)})")
             return list(self.formulas.broken) or [failure]

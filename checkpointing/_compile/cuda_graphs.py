@@ -35,9 +35,9 @@ def replayed(kernel: Kernel) -> Kernel:
             if stream not in captures:
                 results = kernel(*inputs)  # This tunes the kernel, which a capture forbids.
                 on_device = all(result.device in devices for result in results)
-                captures[stream] = _Capture(kernel, inputs) if on_device else None
-                # The caller checks its first results, so those must come from the graph too.
-                return results if captures[stream] is None else captures[stream](*inputs)  # type: ignore[misc]
+                capture = _Capture(kernel, inputs) if on_device else None
+                captures[stream] = capture if capture and capture.gives(results, inputs) else None
+                return results
             return (captures[stream] or kernel)(*inputs)
 
     return call
@@ -56,6 +56,11 @@ class _Capture:
             self._outputs = list(kernel(*self._inputs))
         self._spans = [_span(tensor) for tensor in self._inputs]
         self._output_spans = [_span(tensor) for tensor in self._outputs]
+
+    def gives(self, results: Sequence[Tensor], inputs: Sequence[Tensor]) -> bool:
+        """Whether a replay gives those results, apart from the order of atomic additions."""
+        pairs = zip(self(*inputs), results)
+        return all(torch.allclose(a, b, rtol=1e-3, atol=1e-6, equal_nan=True) for a, b in pairs)
 
     def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
         copy_all(self._spans, [_span(tensor) for tensor in inputs])

@@ -1,83 +1,63 @@
-"""Cuts a forward-and-backward graph in two."""
+"""Cuts the graph of a step and its backward in two."""
 
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from torch import fx
 
 from .._torch.compiler import worth_saving
+from .graphs import extract, inputs_of, joint_graph, loop_invariant, needed, outputs_of, primals_of
+from .program import Program
 from .specs import aten
 
 
 class Halves:
-    """The forward and the backward part of a joint graph.
+    """The forward and the backward part of a step.
 
-    `joint` takes the primals and then the cotangents, and returns results and then gradients.
-
-    `forward` returns the results and then what else backward needs. `sources` says where each of
-    backward's saved tensors is among forward's inputs followed by its outputs.
+    `forward` takes the primals. It returns the carried tensors, the ys, and then what else backward
+    needs. `saved` says where backward's tensors of each step are among forward's inputs followed by
+    its outputs, and `saved_shared` which of the shared tensors it needs.
     """
 
-    def __init__(self, joint: fx.GraphModule, primals: int, results: int) -> None:
-        self._joint = joint
-        self._saved = list(dict.fromkeys(map(_owner, worth_saving(joint, primals, results))))
-        inputs = joint.graph.find_nodes(op="placeholder")
-        outputs: Any = joint.graph.output_node().args[0]
-        self._cotangent_inputs, self._grads = inputs[primals:], list(outputs[results:])
-        needed = self._needed(set(self._saved), self._grads)
-        self._saved += [n for n in inputs[:primals] if n in needed and n not in self._saved]
-        known = inputs[:primals] + list(outputs[:results])
-        known += [node for node in self._saved if node not in known]
-        self.sources = [known.index(node) for node in self._saved]
-        values = [node.meta["val"] for node in known[primals:]]
-        self.nbytes = sum(value.numel() * value.element_size() for value in values)
-        self.forward = self._extract(inputs[:primals], known[primals:], {})
+    def __init__(self, program: Program) -> None:
+        self._joint = joint = joint_graph(program)
+        count, results = len(primals_of(program)), len(program.following) + len(program.ys)
+        primals, self._cotangents = inputs_of(joint)[:count], inputs_of(joint)[count:]
+        shared = primals[count - len(program.shared) :]
+        invariant = loop_invariant(joint, shared)
+        chosen = [node for node in worth_saving(joint, count, results) if node not in invariant]
+        saved = list(dict.fromkeys(map(_owner, chosen)))
+        outputs, self._grads = outputs_of(joint)[:results], outputs_of(joint)[results:]
+        used = needed(self._grads, saved.__contains__)
+        saved += [n for n in primals if n in used and n not in saved and n not in shared]
+        outputs += [node for node in saved if node not in primals and node not in outputs]
+        self.forward = extract(joint, primals, outputs)
+        self.saved = [(primals + outputs).index(node) for node in saved]
+        self.saved_shared = [index for index, node in enumerate(shared) if node in used]
+        self._saved, self._shared = saved, [shared[index] for index in self.saved_shared]
 
     def backward(
-        self, given: Sequence[int], ones: Sequence[int], grads: Sequence[int]
+        self, carried: Sequence[int], ys: Sequence[int], ones: Sequence[int], grads: Sequence[int]
     ) -> fx.GraphModule:
-        """From the saved tensors and the `given` cotangents to those gradients.
+        """The graph of those gradients. The other arguments are indices of cotangents.
 
-        Cotangents that are neither given nor `ones` are zero. What depends on zeros alone is left
-        out and not multiplied: an infinite slope on a branch that the loss ignores would give NaN.
+        It takes the `carried` cotangents, a step's saved tensors, the cotangents of `ys` and the
+        saved shared tensors. The cotangents in none of the three lists are zero. What depends on
+        zeros alone is left out and not multiplied: an infinite slope on a branch that the loss
+        ignores would give NaN.
         """
-        live = {self._cotangent_inputs[index] for index in (*given, *ones)}
-        constants = {node: 0 for node in self._cotangent_inputs if node not in live}
+        first, second, filled = (
+            [self._cotangents[i] for i in part] for part in (carried, ys, ones)
+        )
+        live = {*first, *second, *filled}
+        constants = {node: 0 for node in self._cotangents if node not in live}
         for node in self._joint.graph.nodes:
             if live.intersection(node.all_input_nodes):
                 live.add(node)
             elif any(operand in constants for operand in node.all_input_nodes):
                 constants[node] = 0
-        constants.update({self._cotangent_inputs[index]: 1 for index in ones})
-        inputs = self._saved + [self._cotangent_inputs[index] for index in given]
-        return self._extract(inputs, [self._grads[index] for index in grads], constants)
-
-    def _needed(self, known: Collection[fx.Node], outputs: list[fx.Node]) -> set[fx.Node]:
-        needed = set(outputs)
-        for node in reversed(self._joint.graph.nodes):
-            if node in needed and node not in known:
-                needed.update(node.all_input_nodes)
-        return needed
-
-    def _extract(
-        self, inputs: list[fx.Node], outputs: list[fx.Node], constants: dict[fx.Node, int]
-    ) -> fx.GraphModule:
-        graph = fx.Graph()
-        copies = {node: graph.placeholder(node.name) for node in inputs}
-        for node, copy in copies.items():
-            copy.meta = dict(node.meta)
-        needed = self._needed({*inputs, *constants}, outputs)
-        for node in self._joint.graph.nodes:
-            if node in needed and node in constants:
-                like = node.meta["val"]
-                arguments = (list(like.shape), constants[node])
-                options = {"dtype": like.dtype, "device": like.device}
-                copies[node] = graph.call_function(aten.full.default, arguments, options)
-                copies[node].meta = {"val": like}
-            elif node in needed and node not in copies:
-                copies[node] = graph.node_copy(node, copies.__getitem__)
-        graph.output([copies[node] for node in outputs])
-        return fx.GraphModule(self._joint, graph)
+        constants.update(dict.fromkeys(filled, 1))
+        inputs = first + self._saved + second + self._shared
+        return extract(self._joint, inputs, [self._grads[index] for index in grads], constants)
 
 
 def _owner(node: fx.Node) -> fx.Node:

@@ -11,62 +11,74 @@ from .._loop.gradients import Sum
 from .._tensors import resolved
 from .._torch.graph import is_wanted, take_saved
 from .._torch.objects import is_batched, without_autocast
+from .._tree import flatten
 from . import opaque
-from .kernels import Chunk
-from .program import Binding, Program
+from .kernels import Kernels
+from .program import Binding
 from .specs import conform
+from .stepper import as_stack
 
 
 class KernelCalls(NamedTuple):
-    """The chunks that make up one call of a compiled block.
+    """The steps of one call of a compiled block. They run in windows of those `sizes`.
 
     Its inputs are the carried tensors, the xs with the steps first, and the shared tensors.
     """
 
-    program: Program
-    chunks: list[Chunk]
+    kernels: Kernels
+    sizes: list[int]
     binding: Binding
 
-    def forward(self, inputs: Sequence[Tensor], saved: list[Tensor] | None = None) -> list[Tensor]:
-        """Returns the carried tensors and the ys. Appends to `saved` what backward needs."""
-        program, sizes = self.program, [chunk.count for chunk in self.chunks]
+    def forward(self, inputs: Sequence[Tensor], saved: list[Any] | None = None) -> list[Tensor]:
+        """Returns the carried tensors and the ys.
+
+        Appends to `saved` what backward needs: the shared tensors, and each window's columns.
+        """
+        kernels, program, draws = self.kernels, self.kernels.program, self.binding.draws
         first, last = len(program.carried), len(program.carried) + len(program.xs)
-        carried, shared, ys = inputs[:first], inputs[last:], []
-        windows = [x.split_with_sizes(sizes) for x in inputs[first:last]]
-        draws = [draw.make for draw in self.binding.draws]
+        carried, shared, kept, ys = inputs[:first], inputs[last:], kernels.ys, []
+        windows = [x.split_with_sizes(self.sizes) for x in inputs[first:last]]
+        if saved is not None:
+            saved.append([shared[index] for index in kernels.halves.saved_shared])
+            kept = kept + kernels.halves.saved
         with opaque.calling(self.binding.opaques):
-            for chunk, *xs in zip(self.chunks, *windows):
-                given = (*carried, *xs, *shared, *[draw() for draw in draws * chunk.count])
-                results = chunk.forward(*given)
+            for size, *xs in zip(self.sizes, *windows):
+                noise = [draw.make() for draw in draws * size]
+                xs += [noise[index :: len(draws)] for index in range(len(draws))]
+                carried, columns = kernels.forward.run(carried, xs, shared, size, kept)
+                ys.append(list(map(as_stack, columns[: len(program.ys)])))
                 if saved is not None:
-                    saved += map((*given, *results).__getitem__, chunk.sources)
-                carried = results[:first]
-                ys.append(results[first : first + len(program.ys)])
-                del given, results
-        # The compiler returns one tensor for results that are equal.
-        owners = set({t.untyped_storage(): index for index, t in enumerate(carried)}.values())
-        carried = [t if index in owners else t.clone() for index, t in enumerate(carried)]
-        return [*carried, *map(torch.cat, zip(*ys))]
+                    saved.append(columns[len(program.ys) :])
+                del noise, xs, columns
+        # A kernel may return a view, or one tensor for results that are equal.
+        taken, owned = {tensor.untyped_storage() for tensor in inputs}, []
+        for tensor in carried:
+            storage = tensor.untyped_storage()
+            is_own = storage not in taken and storage.nbytes() == tensor.nbytes
+            owned.append(tensor if is_own else tensor.clone())
+            taken.add(storage)
+        return [*owned, *map(torch.cat, zip(*ys))]
 
 
 class KernelNode(Function):
-    """Runs the forward kernels of `KernelCalls`, and in backward their backward kernels."""
+    """Runs the forward kernel for `KernelCalls`, and in backward the backward kernels."""
 
     @staticmethod
     def forward(ctx: Any, calls: KernelCalls, *inputs: Tensor) -> tuple[Tensor, ...]:
-        ctx.calls, program = calls, calls.program
+        ctx.calls, program = calls, calls.kernels.program
         ctx.set_materialize_grads(False)
-        saved: list[Tensor] = []
+        saved: list[Any] = []
         outputs = [result.detach() for result in calls.forward(inputs, saved)]
-        ctx.save_for_backward(*saved)
+        ctx.structure = (nest := flatten(saved)).structure
+        ctx.save_for_backward(*nest.tensors)
         kinds = (*program.following, *program.ys)
         ctx.mark_non_differentiable(*[t for t, kind in zip(outputs, kinds) if not kind.cotangent])
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        (program, chunks, binding), saved = ctx.calls, take_saved(ctx)
-        sizes = [chunk.count for chunk in chunks]
+        (kernels, sizes, binding), program = ctx.calls, ctx.calls.kernels.program
+        shared, *windows = ctx.structure.build(take_saved(ctx))
         binding.backward_values.check()
         batched = any(grad is not None and is_batched(grad) for grad in grads)
         if not batched:
@@ -74,29 +86,29 @@ class KernelNode(Function):
         first, last = len(program.carried), len(program.carried) + len(program.xs)
         wanted = (True,) * first + tuple(is_wanted(node) for node, _ in ctx.next_functions[first:])
         carried, stop = list(grads[:first]), sum(sizes)
-        ys = [None if y is None else y.split_with_sizes(sizes) for y in grads[first:]]
         x_grads: dict[int, Tensor] = {}  # This is keyed by the index of the input.
         sums = [Sum() for _ in wanted[last:]]
         with without_autocast(), opaque.calling(binding.opaques):
-            for number, (chunk, size) in reversed(list(enumerate(zip(chunks, sizes)))):
-                cotangents = carried + [None if y is None else y[number] for y in ys]
-                present = tuple([cotangent is not None for cotangent in cotangents])
-                fused, unfused, cotangent_inputs, indices = chunk.backward(present, wanted)
-                kernel = unfused if batched else fused
-                given = [conform(cotangents[index], spec) for index, spec in cotangent_inputs]
-                kept = len(saved) - len(chunk.sources)
-                results = kernel(*saved[kept:], *given) if indices else ()
-                del saved[kept:]
-                carried = [None] * first
-                for index, grad in zip(indices, results):
-                    if index < first:
-                        carried[index] = grad
-                    elif index < last:
-                        if index not in x_grads:
-                            x_grads[index] = grad.new_zeros((sum(sizes), *grad.shape[1:]))
-                        x_grads[index][stop - size : stop] = grad
-                    else:
-                        sums[index - last].add(grad)
-                stop -= size
+            for size in reversed(sizes):
+                columns = windows.pop()
+                while size:
+                    cotangents = (*carried, *grads[first:])
+                    backward = kernels.backward(tuple(c is not None for c in cotangents), wanted)
+                    count = size if backward.repeats else 1
+                    steps = slice(stop - count, stop)
+                    given = [conform(cotangents[i], spec) for i, spec in backward.carried]
+                    xs = [column[size - count : size] for column in columns]
+                    xs += [conform(grads[i][steps], s.stacked(count)) for i, s in backward.ys]
+                    results = backward.run(given, xs, shared, count, batched)
+                    carried = list(map(results.get, range(first)))
+                    for index, grad in results.items():
+                        if index >= last:
+                            sums[index - last].add(grad)
+                        elif index >= first:
+                            if index not in x_grads:
+                                x_grads[index] = grad.new_zeros((sum(sizes), *grad.shape[1:]))
+                            x_grads[index][steps] = grad
+                    size, stop = size - count, stop - count
+                    del xs, results
         totals = [total.result() for total in sums]
         return None, *carried, *map(x_grads.get, range(first, last)), *totals

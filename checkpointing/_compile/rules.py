@@ -11,41 +11,39 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from .._torch.compiler import is_lowered
 from .specs import aten
 
 _TINY = 1 << 14  # Below this many multiplications, a call into BLAS costs more than it saves.
 _HALO = 16  # With this many elements of padding, short rolls share one aligned copy.
 _TANH_SERIES = (21844 / 6081075, -1382 / 155925, 62 / 2835, -17 / 315, 2 / 15, -1 / 3)
 
-_OPTIONS = {
+OPTIONS = {
     "size_asserts": False,  # The runner has checked the inputs.
-    "comprehensive_padding": False,  # One chunk's results are the next one's inputs.
+    "comprehensive_padding": False,  # One step's results are the next one's inputs.
     "cpp.min_chunk_size": 8192,  # Fewer elements per thread do not pay for the barrier.
+    "cpp_wrapper": False,  # The native loop is made from the Python wrapper.
 }
 
 
-def options_for(module: fx.GraphModule, *, unrolled: bool) -> dict[str, Any]:
-    """Steps small enough to unroll call BLAS from C++: Python would cost as much as a product.
-
-    Not on an accelerator, where that needs the vendor's toolkit. Nor with complex numbers or other
-    operators that Inductor leaves to PyTorch, as it logs a warning for each.
-    """
-    return {**_OPTIONS, "cpp_wrapper": unrolled and all(map(_is_native, module.graph.nodes))}
+def _is_tiny(left: Tensor, right: Tensor) -> bool:
+    return left.is_cpu and left.is_floating_point() and left.numel() * right.shape[-1] <= _TINY
 
 
-def _is_native(node: fx.Node) -> bool:
-    value = node.meta.get("val")
-    if isinstance(value, Tensor) and (value.is_complex() or not value.is_cpu):
-        return False
-    return not hasattr(node.target, "overloadpacket") or is_lowered(node.target)
-
-
-def _tiny_product(left: Tensor, right: Tensor) -> Any:
-    if not (left.is_cpu and left.is_floating_point()) or left.numel() * right.shape[1] > _TINY:
+def _by_rows(left: Tensor, right: Tensor) -> Any:
+    """A tiny product is vectorised along the rows of `right`. The copy of a weight is hoisted."""
+    if right.is_contiguous() or not _is_tiny(left, right):
         return NotImplemented
+    return left @ right.contiguous()
+
+
+def _tiny_addmm(bias: Tensor, left: Tensor, right: Tensor, **scales: Any) -> Any:
+    is_exact = left.element_size() >= 4 and all(scale == 1 for scale in scales.values())
+    return left @ right + bias if is_exact and _is_tiny(left, right) else NotImplemented
+
+
+def _tiny_product(left: Tensor, right: Tensor) -> Tensor:
     wide = torch.promote_types(left.dtype, torch.float32)
-    return (left.to(wide)[:, :, None] * right.contiguous().to(wide)).sum(1).to(left.dtype)
+    return (left.to(wide)[..., None] * right.to(wide)[..., None, :, :]).sum(-2).to(left.dtype)
 
 
 def _roll(tensor: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Tensor:
@@ -67,7 +65,12 @@ def _roll(tensor: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Te
     return tensor
 
 
-RULES: dict[Any, Callable[..., Any]] = {aten.mm.default: _tiny_product, aten.roll.default: _roll}
+RULES: dict[Any, Callable[..., Any]] = {
+    aten.mm.default: _by_rows,
+    aten.bmm.default: _by_rows,
+    aten.addmm.default: _tiny_addmm,
+    aten.roll.default: _roll,
+}
 
 
 def tanh(x: Tensor) -> Tensor:
@@ -82,11 +85,14 @@ def tanh(x: Tensor) -> Tensor:
 
 
 def refine(module: fx.GraphModule) -> fx.GraphModule:
-    """Puts in our `tanh`. Before the cut into forward and backward, that would mislead the cut."""
+    """Puts in our `tanh` and products. Earlier, they would mislead the cut into two halves."""
     module = fx.GraphModule(module, copy.deepcopy(module.graph))
     for node in module.graph.nodes:
         value = node.meta.get("val")
         if node.target is aten.tanh.default and value.is_cpu and value.dtype == torch.float32:
             node.target = tanh
+        is_product = node.target in (aten.mm.default, aten.bmm.default)
+        if is_product and _is_tiny(*(operand.meta["val"] for operand in node.args)):
+            node.target = _tiny_product
     module.recompile()
     return module

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._errors import CheckpointError
 from .._loop.axis import Axis
 from .._loop.loop import Settings
 from .._restore.generators import default_generators
@@ -14,15 +13,15 @@ from .._storage import duplicate
 from .._tensors import SMALL, resolved
 from .._torch.objects import without_autocast
 from .._tree import Nest
+from .graphs import primals_of
 from .kernels import kernels_for
 from .node import KernelCalls, KernelNode
 from .program import Binding, Program
-from .specs import TensorSpec, conform
+from .specs import fitted
 
-# A chunk with more bytes of activations than this gains nothing from further unrolling.
-_MOST_BYTES = 8 << 20
+_WINDOW_BYTES = 8 << 20  # This limits the activations of the steps that are set up together.
 _BLOCK_BYTES = 5 << 19  # By default a block grows until its activations take this much.
-_FEW_STEPS = 32
+_CAPTURED_STEPS = 8  # This limits the steps in one CUDA graph.
 
 
 class FailedCheck(Exception):
@@ -30,34 +29,25 @@ class FailedCheck(Exception):
 
 
 class Runner:
-    """Feeds one loop's tensors to the kernels of its program, and puts the results in place.
+    """Feeds one loop's tensors to the kernels of its program, and puts the results in place."""
 
-    Chunks start at multiples of their length, so a step runs through the same kernel in both
-    passes. The steps that are left over run one by one. If the schedule leaves only those at the
-    two ends of the loop, they are not worth a second pair of kernels, and run unfused.
-    """
-
-    def __init__(
-        self, program: Program, binding: Binding, axis: Axis, settings: Settings, length: int | None
-    ) -> None:
+    def __init__(self, program: Program, binding: Binding, axis: Axis, settings: Settings) -> None:
         self._program, self._binding, self._axis = program, binding, axis
-        room = _MOST_BYTES
+        room = _WINDOW_BYTES
         if settings.memory_budget is not None:
             room = min(room, settings.memory_budget // 16)
         elif settings.checkpoints is not None:  # That option promises about one step's activations.
             room //= 32
-        is_uniform = (length or 0) > _FEW_STEPS and not (
-            settings.memory_budget or settings.checkpoints
-        )
+        is_on_cuda = any(entry.spec.device.type == "cuda" for entry in primals_of(program))
         # A CUDA graph would not repeat the Python of an opaque call.
-        cuda_graphs = settings.compile == "cuda-graphs" and not binding.opaques
-        multiple = (settings.block_size or 0) if is_uniform else 1
-        self._single, self._unrolled = kernels_for(program, room, multiple, cuda_graphs)
+        cuda_graphs = settings.compile == "cuda-graphs" and is_on_cuda and not binding.opaques
+        self._kernels = kernels_for(program, cuda_graphs)
+        self._nbytes = self._kernels.forward.nbytes + sum(n.spec.nbytes for n in program.noise)
+        self._window = max(1, min(room // self._nbytes, _CAPTURED_STEPS if cuda_graphs else room))
 
     def block_size(self, default: int) -> int:
         """Where steps are small, a block's bookkeeping costs more than its memory."""
-        chunk = self._unrolled
-        return chunk.count * max(-(-default // chunk.count), _BLOCK_BYTES // chunk.nbytes)
+        return max(default, _BLOCK_BYTES // self._nbytes)
 
     def run(
         self,
@@ -70,11 +60,9 @@ class Runner:
         checks: bool,
     ) -> tuple[Any, list[Tensor]]:
         """Runs those steps. Returns the carry and the windows of `ys`."""
-        binding, tensors, size = self._binding, list(state.tensors), self._unrolled.count
-        head = min(-start % size, stop - start)
-        whole, tail = divmod(stop - start - head, size)
-        chunks = [self._single] * head + [self._unrolled] * whole + [self._single] * tail
-        calls = KernelCalls(self._program, chunks, binding)
+        binding, tensors = self._binding, list(state.tensors)
+        sizes = [min(self._window, stop - first) for first in range(start, stop, self._window)]
+        calls = KernelCalls(self._kernels, sizes, binding)
         checks = checks and binding.passed is not None
         savers = [*default_generators(), *binding.generators] if checks else []
         generators = [(saver, saver.save()) for saver in savers]
@@ -110,27 +98,16 @@ class Runner:
         # What is updated in place at the end goes in as a copy, which backward may still need.
         tensors = [state[i].clone() if i in binding.in_place else state[i] for i in binding.carried]
         tensors += [buffer.clone() for buffer, _ in binding.buffers]
-        inputs = [_fit(resolved(t), entry.spec) for t, entry in zip(tensors, program.carried)]
-        inputs += [_fit(x, entry.spec.stacked(count)) for x, entry in zip(xs, program.xs)]
+        inputs = [fitted(resolved(t), entry.spec) for t, entry in zip(tensors, program.carried)]
+        inputs += [fitted(x, entry.spec.stacked(count)) for x, entry in zip(xs, program.xs)]
         invariant = [state[index] for index in binding.invariant]
         for tensor, entry in zip((*invariant, *binding.captured), program.shared):
             given = resolved(tensor if entry.grad else tensor.detach())
             # A kernel's backward may read a tensor that eager steps would not save, and that the
             # user is therefore free to update.
             copied = record and not given.requires_grad and given.nbytes <= SMALL
-            inputs.append(_fit(duplicate(given) if copied else given, entry.spec))
+            inputs.append(fitted(duplicate(given) if copied else given, entry.spec))
         return inputs
 
     def _in_order(self, steps_first: Tensor) -> Tensor:
         return steps_first.flip(0) if self._axis.reverse else steps_first
-
-
-def _fit(tensor: Tensor, spec: TensorSpec) -> Tensor:
-    """`tensor` in the layout that the kernels were built for. They would read any other wrongly."""
-    fitted = conform(tensor, spec) if tensor.shape == spec.shape else tensor
-    if not spec.describes(fitted):
-        raise CheckpointError(
-            f"a tensor of shape {spec.shape} that the compiled body uses has been given another "
-            "shape, layout or type since the loop ran. Call backward before that."
-        )
-    return fitted

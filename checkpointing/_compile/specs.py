@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._errors import CheckpointError
+
 aten = torch.ops.aten
 
 
@@ -37,6 +39,15 @@ class TensorSpec(NamedTuple):
         for dim in reversed(order):
             stride[dim], size = size, size * max(1, shape[dim])
         return cls(shape, tuple(stride), tensor.dtype, tensor.device)
+
+    @property
+    def nbytes(self) -> int:
+        return torch.Size(self.shape).numel() * self.dtype.itemsize
+
+    @property
+    def is_dense(self) -> bool:
+        like = torch.empty_strided(self.shape, self.stride, device="meta")
+        return TensorSpec.dense(like).describes(like)
 
     def empty(self) -> Tensor:
         return torch.empty_strided(self.shape, self.stride, dtype=self.dtype, device=self.device)
@@ -73,6 +84,17 @@ def conform(tensor: Tensor, spec: TensorSpec) -> Tensor:
     order = sorted(range(len(spec.shape)), key=lambda dim: -spec.stride[dim])
     back = sorted(range(len(order)), key=order.__getitem__)
     return tensor.permute(order).contiguous().permute(back)
+
+
+def fitted(tensor: Tensor, spec: TensorSpec) -> Tensor:
+    """`tensor` in the layout that the kernels were built for. They would read any other wrongly."""
+    result = conform(tensor, spec) if tensor.shape == spec.shape else tensor
+    if not spec.describes(result):
+        raise CheckpointError(
+            f"a tensor of shape {spec.shape} that the compiled body uses has been given another "
+            "shape, layout or type since the loop ran. Call backward before that."
+        )
+    return result
 
 
 def map_nested(fn: Callable[[Any], Any], item: Any) -> Any:

@@ -186,7 +186,7 @@ class StaticCheck:
             raise GraphBreak("returns a new leaf, or a view of an outside tensor", Remedy.CLONE)
         is_last_eager = is_tied or bool(binding.left_results)
         stop = sys.maxsize if self._length is None else self._length - is_last_eager
-        self.runner = Runner(program, binding, block.axis, self._settings, self._length)
+        self.runner = Runner(program, binding, block.axis, self._settings)
         self.compiled = range(step + 1, stop)
 
 

@@ -96,16 +96,32 @@ class Formulas:
         The inputs are the counters and then, if there is one more, the item. `following` are the
         slots of the next step's counters.
         """
-        values, inputs, operations = self._values.copy(), self._inputs, self._operations
-        get, columns = values.__getitem__, [(feed.slot, list[Any]()) for feed in self.feeds]
+        values, inputs, sought = self._values.copy(), self._inputs, set(following)
+        for slot, _, operands in reversed(self._operations):
+            sought.update(operands if slot in sought else ())
+        # Only what the next counters need is evaluated step by step, and the rest by columns.
+        recurrence = [operation for operation in self._operations if operation[0] in sought]
+        get, rows = values.__getitem__, []
         for item in items:
-            for slot, value in zip(inputs, (*counters, item)):
+            rows.append(row := (*counters, item))
+            for slot, value in zip(inputs, row):
                 values[slot] = value
-            for slot, function, operands in operations:
+            for slot, function, operands in recurrence:
                 values[slot] = function(*map(get, operands))
-            for slot, column in columns:
-                column.append(values[slot])
-            counters = list(map(get, following))
+            counters = [*map(get, following)]
+        table = [[value] * len(rows) for value in self._values]
+        for slot, column in zip(inputs, zip(*rows)):
+            table[slot] = list(column)
+        errors = []
+        for slot, function, operands in self._operations:
+            table[slot] = []
+            try:
+                table[slot].extend(map(function, *(table[operand] for operand in operands)))
+            except Exception as error:  # Later guards still see the steps before this one.
+                errors.append(error)
+        if errors:
+            raise errors[0]
+        columns = [(feed.slot, table[feed.slot]) for feed in self.feeds]
         for slot, column in columns:
             if set(map(type, column)) - {type(self._values[slot])}:
                 raise CheckpointError(

@@ -1,7 +1,8 @@
 """The work that is done for each operator.
 
 For `rematerialize` that is observing, pack, unpack and replay. For the loops it is to observe which
-storages the steps read and write, to walk each step's graph, and to sketch CPU tensors.
+storages the steps read and write, to walk each step's graph, to sketch CPU tensors, and to launch
+the kernels of compiled steps.
 
 `csrc/` does it in C++, and `twin/` does the same in Python, for a machine that cannot build that.
 `extension.pyi` declares what both provide. Neither decides anything: they call the `Policy` of

@@ -256,6 +256,18 @@ def node_inside(node: Any, /) -> Any:
 def is_blank(tensor: Tensor, /) -> bool:
     """Whether an `AccessObserver` saw its storage made without values, and not filled since."""
 
+def repeat(
+    launches: Sequence[tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]],
+    moves: Sequence[tuple[Tensor, int, int, int]],
+    count: int,
+    /,
+) -> None:
+    """Makes those calls `count` times.
+
+    A move is `(view, first, distance, period)`. That view is an argument of the calls and has no
+    other use. In each step its storage offset is `first + step % period * distance`.
+    """
+
 def has_callbacks() -> bool:
     """Whether anything observes this thread's operators."""
 

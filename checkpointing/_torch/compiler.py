@@ -10,6 +10,8 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
+from .launches import Launches, launches_of
+
 F = TypeVar("F", bound=Callable[..., Any])
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -78,9 +80,7 @@ def batch_norm_that_declares_its_updates(*args: Any) -> tuple[Tensor, ...]:
     return torch.ops.aten._native_batch_norm_legit.default(*args)
 
 
-def functional_graph(
-    fn: Callable[..., Any], specs: Sequence[Any], mutates: bool, rules: dict[Any, Any]
-) -> Any:
+def functional_graph(fn: Callable[..., Any], specs: Sequence[Any], rules: dict[Any, Any]) -> Any:
     """The FX graph of `fn` on tensors of those specs, in Inductor's operators, none in place."""
     from torch._functorch.compile_utils import fx_graph_cse
     from torch._inductor.decomposition import select_decomp_table
@@ -88,8 +88,7 @@ def functional_graph(
     from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    if mutates:
-        fn = dispatch_functionalize(fn, FunctionalTensorMode())
+    fn = dispatch_functionalize(fn, FunctionalTensorMode())
     with FakeTensorMode(allow_non_fake_inputs=True):
         inputs = [spec.empty() for spec in specs]
         module = make_fx(lambda *tensors: fn(*tensors), {**select_decomp_table(), **rules})(*inputs)
@@ -117,13 +116,6 @@ def worth_saving(joint: Any, primals: int, results: int) -> list[Any]:
     return [originals[node.name] for node in outputs[results:]]
 
 
-def is_lowered(op: Any) -> bool:
-    """Whether Inductor has code of its own for an operator, and need not call eager PyTorch."""
-    from torch._inductor.lowering import fallbacks, lowerings
-
-    return op in lowerings and op not in fallbacks
-
-
 @functools.cache
 def _probe_vector_instructions() -> None:
     """Inductor builds a test program for each instruction set in turn. This builds them at once."""
@@ -135,11 +127,14 @@ def _probe_vector_instructions() -> None:
         list(pool.map(bool, sets))
 
 
-def inductor_kernel(module: Any, options: dict[str, Any]) -> Callable[..., Sequence[Tensor]]:
+def inductor_kernel(
+    module: Any, options: dict[str, Any]
+) -> tuple[Callable[..., Sequence[Tensor]], Launches | None]:
     """Compiles an FX graph for inputs with the shapes and strides that it was traced with."""
     import copy
 
-    import torch._inductor
+    from torch._functorch import config as aot_config
+    from torch._inductor.compile_fx import compile_fx, compile_fx_inner
     from torch._subclasses.fake_tensor import FakeTensorMode
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
@@ -160,8 +155,21 @@ def inductor_kernel(module: Any, options: dict[str, Any]) -> Callable[..., Seque
     config: Any = torch.compiler.config
     tag = f"{config.cache_key_tag} {inductor_patches.REVISION} {torch.get_default_dtype()}"
     context = torch._guards.tracing(torch._guards.TracingContext(mode))
-    with config.patch(cache_key_tag=tag), context, inductor_patches.applied():
-        return torch._inductor.compile(fresh, inputs, options)
+    compiled: list[Any] = []
+
+    def compile_inner(*args: Any, **kwargs: Any) -> Any:
+        compiled.append(compile_fx_inner(*args, **kwargs))
+        return compiled[-1]
+
+    with (
+        config.patch(cache_key_tag=tag),
+        aot_config.patch(enable_autograd_cache=False),  # A hit there would skip `compile_inner`.
+        context,
+        inductor_patches.applied(),
+    ):
+        kernel: Any = compile_fx(fresh, inputs, compile_inner, options)
+    wrapper = getattr(compiled[0], "current_callable", None) if len(compiled) == 1 else None
+    return kernel, launches_of(wrapper, inputs)
 
 
 def only_inlined(function: F) -> F:

@@ -3,36 +3,34 @@
 import pytest
 import torch
 
-from checkpointing._compile import kernels
+from checkpointing._compile import stepper
 from checkpointing._compile.checked import CheckedKernel
 from checkpointing._compile.specs import TensorSpec
 from checkpointing._torch.compiler import functional_graph
+from tests.conftest import as_one_launch
 from tests.oracle import scan_matches
 
 pytestmark = pytest.mark.usefixtures("no_fallback")
 
 
 def checked(fn, kernel, *inputs):
-    return CheckedKernel(
-        kernel, functional_graph(fn, [TensorSpec.of(t) for t in inputs], False, {})
-    )
+    return CheckedKernel(kernel, functional_graph(fn, [TensorSpec.of(t) for t in inputs], {}))
 
 
-@pytest.mark.parametrize("faulty", range(4))
+@pytest.mark.parametrize("faulty", range(2))
 def test_a_wrong_kernel_is_replaced(faulty, compiled_graphs, monkeypatch):
     def compile_graph(graph, options):
         compiled_graphs.append(graph)
         scale = 1.001 if len(compiled_graphs) == faulty + 1 else 1
-        return lambda *inputs: [
-            t * scale if t.is_floating_point() else t for t in graph.forward(*inputs)
-        ]
+        wrong = lambda *inputs: [t * scale for t in graph.forward(*inputs)]
+        return wrong, as_one_launch(graph)
 
     def scenario(scan):
         w, h = (torch.randn(4, requires_grad=True) for _ in range(2))
         out, _ = scan(lambda h, x: (h := h + 0.1 * (h * w + x).sin(), h), h, torch.randn(45, 4))
         return out, torch.autograd.grad(out.square().sum(), (w, h)), torch.rand(2)
 
-    monkeypatch.setattr(kernels, "inductor_kernel", compile_graph)
+    monkeypatch.setattr(stepper, "inductor_kernel", compile_graph)
     with pytest.warns(UserWarning, match="gave other results") as caught:
         scan_matches(scenario, compile=True, block_size=20)
     assert len(caught) == 1

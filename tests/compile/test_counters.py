@@ -189,7 +189,7 @@ def test_every_guard_that_fails_is_named():
         h = h + (t > 15)
         return h + [0.0, 1.0][t % 2]
 
-    with pytest.warns(UserWarning, match="(?s)index of a list.*comparison"):
+    with pytest.warns(UserWarning, match="(?s)comparison.*index of a list"):
         matches(functools.partial(counted, use), compile=True)
 
 

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 import checkpointing
-from checkpointing._compile import kernels
+from checkpointing._compile import kernels, stepper
 from tests.oracle import grads, leaf, matches, rotation
 
 pytestmark = pytest.mark.usefixtures("compiled_graphs")
@@ -172,7 +172,7 @@ def test_failing_compiler(monkeypatch):
     def fail(graph, options):
         raise RuntimeError("No working C++ compiler found")
 
-    monkeypatch.setattr(kernels, "inductor_kernel", fail)
+    monkeypatch.setattr(stepper, "inductor_kernel", fail)
     (message,) = warnings_of(functools.partial(through, nn.Identity, 12), compile=True)
     assert "No working C++ compiler" in message
 

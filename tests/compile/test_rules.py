@@ -4,22 +4,7 @@ import pytest
 import torch
 
 from checkpointing._compile import rules
-from checkpointing._compile.specs import TensorSpec, aten
-from checkpointing._torch.compiler import functional_graph
-
-
-@pytest.mark.parametrize(
-    ("fn", "dtype", "native"),
-    [
-        (lambda x: (x @ x).softmax(0).max(0)[0], torch.float32, True),
-        (lambda x: x * x, torch.complex64, False),
-        (lambda x: torch.linalg.solve_ex(x, x)[0], torch.float32, False),
-    ],
-)
-def test_only_unrolled_graphs_that_inductor_lowers_whole_are_called_from_cpp(fn, dtype, native):
-    graph = functional_graph(fn, [TensorSpec.of(torch.empty(3, 3, dtype=dtype))], False, {})
-    assert rules.options_for(graph, unrolled=True)["cpp_wrapper"] is native
-    assert not rules.options_for(graph, unrolled=False)["cpp_wrapper"]
+from checkpointing._compile.specs import aten
 
 
 @pytest.mark.parametrize("shape", [(1, 5), (3, 1), (4, 40), (0, 3)], ids=str)

@@ -232,9 +232,8 @@ _mostly_pure = st.builds(
 )
 
 
-def test_any_compiled_program_matches_the_plain_loop(compiled_graphs, monkeypatch):
+def test_any_compiled_program_matches_the_plain_loop(compiled_graphs):
     """`CHECKPOINTING_INDUCTOR=1` runs real kernels, and `FUZZ_COMPILED` sets the cases."""
-    monkeypatch.setattr(kernels, "_UNROLLS", (2,))  # Longer chunks take longer to trace.
     cases = int(os.environ.get("FUZZ_COMPILED", "20"))
 
     @seed(_SEED)

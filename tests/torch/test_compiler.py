@@ -81,7 +81,7 @@ def test_functional_graph_returns_the_statistics_that_batch_norm_updates():
         return [mean]
 
     inputs = torch.randn(5, 3), torch.zeros(3), torch.ones(3)
-    graph = functional_graph(update, [TensorSpec.of(t) for t in inputs], True, {})
+    graph = functional_graph(update, [TensorSpec.of(t) for t in inputs], {})
     assert_same(graph(*inputs)[0], inputs[0].mean(0))
 
 
@@ -91,7 +91,7 @@ def test_a_product_is_worth_saving_and_what_follows_it_is_not():
         return [product.sin().sum(), cotangent * product.cos()]
 
     layouts = [TensorSpec.of(torch.empty(shape)) for shape in ((4, 9), (9, 4), ())]
-    saved = worth_saving(functional_graph(joint, layouts, False, {}), 2, 1)
+    saved = worth_saving(functional_graph(joint, layouts, {}), 2, 1)
     assert [tuple(node.meta["val"].shape) for node in saved] == [(4, 4)]
 
 
@@ -102,5 +102,5 @@ def test_a_scatter_comes_before_its_readers():
         return [(other := (a * b).sin()), other + scattered]
 
     inputs = torch.randn(3, 4, 4), torch.randn(4), torch.tensor([1, 2, 0])
-    graph = functional_graph(fn, [TensorSpec.of(t) for t in inputs], False, {})
-    assert_same(list(inductor_kernel(graph, {})(*inputs)), fn(*inputs))
+    graph = functional_graph(fn, [TensorSpec.of(t) for t in inputs], {})
+    assert_same(list(inductor_kernel(graph, {})[0](*inputs)), fn(*inputs))

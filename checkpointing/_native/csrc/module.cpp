@@ -6,6 +6,7 @@
 #include "accesses.h"
 #include "blanks.h"
 #include "observer.h"
+#include "repeat.h"
 #include "sketch.h"
 #include "walk.h"
 
@@ -219,6 +220,7 @@ PYBIND11_MODULE(extension, module) {
   bind_recorder(module);
   bind_loop_helpers(module);
   module.attr("NAME") = "native";
+  module.def("repeat", &repeat);
   module.def("has_callbacks", &has_callbacks);
   module.def("is_pool_installed", &is_pool_installed);
 }

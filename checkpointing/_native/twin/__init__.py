@@ -13,6 +13,7 @@ from .accesses import AccessObserver
 from .blanks import is_blank
 from .hooks import Recorder
 from .record import Counts
+from .repeat import repeat
 
 __all__ = [
     "NAME",
@@ -24,6 +25,7 @@ __all__ = [
     "is_blank",
     "is_pool_installed",
     "node_inside",
+    "repeat",
     "sketch",
 ]
 

@@ -1,0 +1,113 @@
+"""Runs many steps of one CPU kernel in buffers that are allocated once, with no Python between."""
+
+import functools
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from .._native import implementation
+from .._torch.launches import Launch, Launches, View, uninitialised
+from .specs import TensorSpec, aten
+
+_ALIGNMENT = 64  # BLAS may round differently at another alignment, and a replay must not.
+
+
+class _Slots(NamedTuple):
+    """Where a buffer is in each step: at `first + step % period * distance` in `base`'s storage."""
+
+    base: Tensor
+    first: int
+    distance: int
+    period: int
+
+    @classmethod
+    def along(cls, stack: Tensor, backwards: bool) -> "_Slots":
+        first, distance, count = int(stack.storage_offset()), stack.stride(0), len(stack)
+        if backwards:
+            return cls(stack, first + (count - 1) * distance, -distance, count)
+        return cls(stack, first, distance, count)
+
+
+class NativeLoop:
+    """The launches of a kernel with those dense `outputs`, of which the first are `carried`."""
+
+    def __init__(
+        self, launches: Launches, inputs: int, outputs: Sequence[TensorSpec], carried: int
+    ) -> None:
+        self._calls, self._outputs, self._carried = list(launches.calls), outputs, carried
+        self._scratch = dict(enumerate(launches.allocated, inputs))
+        self._homes: list[int] = []  # This is the buffer of each output, which it fills alone.
+        for view, spec in zip(launches.outputs, outputs, strict=True):
+            like = self._scratch.get(view.buffer)
+            fills = like is not None and like.untyped_storage().nbytes() == spec.nbytes
+            if fills and (view.shape, view.stride, view.offset) == (spec.shape, spec.stride, 0):
+                del self._scratch[view.buffer]
+                self._homes.append(view.buffer)
+            else:
+                self._homes.append(-1 - len(self._homes))
+                home = View(self._homes[-1], spec.shape, spec.stride)
+                self._calls.append(Launch(Tensor.copy_, (home, view), {}))
+        self.nbytes = sum(like.nbytes for like in self._scratch.values())
+
+    def run(
+        self,
+        carried: Sequence[Tensor],
+        xs: Sequence[Tensor],
+        shared: Sequence[Tensor],
+        count: int,
+        kept: Collection[int],
+        backwards: bool,
+    ) -> tuple[list[Tensor], dict[int, Tensor]]:
+        """Returns the last carried tensors, and a stack for each kept input and output."""
+        inputs = len(carried) + len(xs) + len(shared)
+        stacks, lasts = dict(enumerate(xs, len(carried))), []
+        fixed = dict(enumerate(shared, inputs - len(shared)))
+        for buffer, like in self._scratch.items():
+            fixed[buffer] = uninitialised(like.shape, like.stride(), like.dtype)
+        slots = {buffer: _Slots.along(tensor[None], False) for buffer, tensor in fixed.items()}
+        slots.update({buffer: _Slots.along(stack, backwards) for buffer, stack in stacks.items()})
+        for index, (home, spec) in enumerate(zip(self._homes, self._outputs)):
+            if index >= self._carried:
+                stacks[inputs + index] = _stack(spec, count if inputs + index in kept else 1)
+                slots[home] = _Slots.along(stacks[inputs + index], backwards)
+                continue
+            if index in kept or inputs + index in kept:  # Each step reads where the last one wrote.
+                history = _stack(spec, count + 1)
+                read, written = (history[1:], history[:-1])[:: 1 if backwards else -1]
+                stacks[index], stacks[inputs + index] = read, written
+                slots[index], slots[home] = (_Slots.along(s, backwards) for s in (read, written))
+                first, last = (history[-1], history[0])[:: 1 if backwards else -1]
+            else:  # Two buffers take turns.
+                pair = _stack(spec, 2)
+                slots[index], slots[home] = _Slots.along(pair, False), _Slots.along(pair, True)
+                first, last = pair[0], pair[count % 2]
+            first.copy_(carried[index])
+            lasts.append(last)
+        self._repeat(slots, count)
+        return [last.clone() for last in lasts], stacks
+
+    def _repeat(self, slots: dict[int, _Slots], count: int) -> None:
+        moves = []
+
+        @functools.cache
+        def made(view: View) -> Tensor:
+            base, first, distance, period = slots[view.buffer]
+            tensor = aten.as_strided.default(base, view.shape, view.stride, first + view.offset)
+            if period > 1:
+                moves.append((tensor, first + view.offset, distance, period))
+            return tensor
+
+        def bound(item: Any) -> Any:
+            return made(item) if type(item) is View else item
+
+        calls = [
+            (function, tuple(map(bound, args)), {key: bound(item) for key, item in kwargs.items()})
+            for function, args, kwargs in self._calls
+        ]
+        implementation().repeat(calls, moves, count)
+
+
+def _stack(spec: TensorSpec, count: int) -> Tensor:
+    distance = -(-spec.nbytes // _ALIGNMENT) * _ALIGNMENT // spec.dtype.itemsize
+    return uninitialised((count, *spec.shape), (distance, *spec.stride), spec.dtype)
