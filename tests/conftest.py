@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from checkpointing._compile import graphs, kernels, opaque, stepper
+from checkpointing._compile import graphs, kernels, opaque, runner, stepper
 from checkpointing._native import build
 from checkpointing._torch.launches import Launch, Launches, View
 from tests import simulator
@@ -73,6 +73,12 @@ def frozen_heap():
 def distributions_validate():
     """The first `torch.compile` in a process turns validation off, for later tests too."""
     torch.distributions.Distribution.set_default_validate_args(True)
+
+
+@pytest.fixture(autouse=True)
+def untimed(monkeypatch):
+    """No test may depend on whether compiled steps happen to be slower than eager ones."""
+    monkeypatch.setattr(runner, "warn_if_slower", lambda *_: None)
 
 
 def as_one_launch(graph):

@@ -1,5 +1,6 @@
 """Turns a program into one FX graph of a step and its backward, and takes parts out of graphs."""
 
+import collections
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
@@ -36,12 +37,20 @@ def execute(program: Program, *tensors: Tensor) -> list[Tensor]:
     for entry in (*program.carried, *cotangents):
         env[entry.ref] = env[entry.ref].clone()  # The step may update it in place.
 
+    uses = collections.Counter[Any]([entry.grad for entry in primals])
+    uses.update(output.ref for output in (*program.following, *program.ys))
+    for call in program.calls:
+        map_nested(lambda a: type(a) is Ref and uses.update([a]), (call.args, call.kwargs))
+
     def look_up(item: Any) -> Any:
-        return env[item] if isinstance(item, Ref) else item
+        """A tensor is let go at its last use, as in an eager step."""
+        if type(item) is not Ref:
+            return item
+        uses[item] -= 1
+        return env[item] if uses[item] else env.pop(item)
 
     for op, args, kwargs, refs in program.calls:
-        result = _call(op, map_nested(look_up, args), map_nested(look_up, kwargs))
-        env.update(zip(refs, flat_results(result)))
+        env.update(zip(refs, flat_results(_call(op, *map_nested(look_up, (args, kwargs))))))
     # What one step hands to the next must have the layout that the next step was traced with.
     pairs = list(zip(program.carried, program.following))
     layouts = {entry.ref: output.cotangent.spec for entry, output in pairs if output.cotangent}

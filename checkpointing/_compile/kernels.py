@@ -120,6 +120,15 @@ class Kernels:
         self.forward = Stepper(self.halves.forward, carried, len(program.shared), backwards=False)
         self.forward.compile(cuda_graphs)
         self._backward: dict[tuple[Flags, Flags], Backward] = {}
+        self._is_timed = False
+
+    def take_untimed(self) -> tuple[Flags, Flags] | None:
+        """The pattern of a backward that has run for many steps. It is given only once."""
+        patterns = [key for key, known in list(self._backward.items()) if known.repeats]
+        if self._is_timed or not patterns:
+            return None
+        self._is_timed = True
+        return patterns[0]
 
     def backward(self, present: Flags, wanted: Flags) -> Backward:
         if (known := self._backward.get((present, wanted))) is None:

@@ -13,7 +13,7 @@ from .._torch.graph import is_wanted, take_saved
 from .._torch.objects import is_batched, without_autocast
 from .._tree import flatten
 from . import opaque
-from .kernels import Kernels
+from .kernels import Flags, Kernels
 from .program import Binding
 from .specs import conform
 from .stepper import as_stack
@@ -59,6 +59,43 @@ class KernelCalls(NamedTuple):
             taken.add(storage)
         return [*owned, *map(torch.cat, zip(*ys))]
 
+    def backward(
+        self, saved: list[Any], grads: Sequence[Any], wanted: Flags
+    ) -> list[Tensor | None]:
+        """The gradients of the `wanted` inputs. It takes each window out of `saved` as it goes."""
+        (kernels, sizes, binding), program = self, self.kernels.program
+        batched = any(grad is not None and is_batched(grad) for grad in grads)
+        if not batched:
+            grads = [None if grad is None else resolved(grad.to_dense()) for grad in grads]
+        first, last = len(program.carried), len(program.carried) + len(program.xs)
+        carried, stop = list(grads[:first]), sum(sizes)
+        x_grads: dict[int, Tensor] = {}  # This is keyed by the index of the input.
+        sums = [Sum() for _ in wanted[last:]]
+        with without_autocast(), opaque.calling(binding.opaques):
+            for size in reversed(sizes):
+                columns = saved.pop()
+                while size:
+                    cotangents = (*carried, *grads[first:])
+                    backward = kernels.backward(tuple(c is not None for c in cotangents), wanted)
+                    count = size if backward.repeats else 1
+                    steps = slice(stop - count, stop)
+                    given = [conform(cotangents[i], spec) for i, spec in backward.carried]
+                    xs = [column[size - count : size] for column in columns]
+                    xs += [conform(grads[i][steps], s.stacked(count)) for i, s in backward.ys]
+                    results = backward.run(given, xs, saved[0], count, batched)
+                    carried = list(map(results.get, range(first)))
+                    for index, grad in results.items():
+                        if index >= last:
+                            sums[index - last].add(grad)
+                        elif index >= first:
+                            if index not in x_grads:
+                                x_grads[index] = grad.new_zeros((sum(sizes), *grad.shape[1:]))
+                            x_grads[index][steps] = grad
+                    size, stop = size - count, stop - count
+                    del xs, results
+        totals = [total.result() for total in sums]
+        return [*carried, *map(x_grads.get, range(first, last)), *totals]
+
 
 class KernelNode(Function):
     """Runs the forward kernel for `KernelCalls`, and in backward the backward kernels."""
@@ -77,38 +114,8 @@ class KernelNode(Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        (kernels, sizes, binding), program = ctx.calls, ctx.calls.kernels.program
-        shared, *windows = ctx.structure.build(take_saved(ctx))
-        binding.backward_values.check()
-        batched = any(grad is not None and is_batched(grad) for grad in grads)
-        if not batched:
-            grads = tuple([None if grad is None else resolved(grad.to_dense()) for grad in grads])
-        first, last = len(program.carried), len(program.carried) + len(program.xs)
+        saved = ctx.structure.build(take_saved(ctx))
+        ctx.calls.binding.backward_values.check()
+        first = len(ctx.calls.kernels.program.carried)
         wanted = (True,) * first + tuple(is_wanted(node) for node, _ in ctx.next_functions[first:])
-        carried, stop = list(grads[:first]), sum(sizes)
-        x_grads: dict[int, Tensor] = {}  # This is keyed by the index of the input.
-        sums = [Sum() for _ in wanted[last:]]
-        with without_autocast(), opaque.calling(binding.opaques):
-            for size in reversed(sizes):
-                columns = windows.pop()
-                while size:
-                    cotangents = (*carried, *grads[first:])
-                    backward = kernels.backward(tuple(c is not None for c in cotangents), wanted)
-                    count = size if backward.repeats else 1
-                    steps = slice(stop - count, stop)
-                    given = [conform(cotangents[i], spec) for i, spec in backward.carried]
-                    xs = [column[size - count : size] for column in columns]
-                    xs += [conform(grads[i][steps], s.stacked(count)) for i, s in backward.ys]
-                    results = backward.run(given, xs, shared, count, batched)
-                    carried = list(map(results.get, range(first)))
-                    for index, grad in results.items():
-                        if index >= last:
-                            sums[index - last].add(grad)
-                        elif index >= first:
-                            if index not in x_grads:
-                                x_grads[index] = grad.new_zeros((sum(sizes), *grad.shape[1:]))
-                            x_grads[index][steps] = grad
-                    size, stop = size - count, stop - count
-                    del xs, results
-        totals = [total.result() for total in sums]
-        return None, *carried, *map(x_grads.get, range(first, last)), *totals
+        return None, *ctx.calls.backward(saved, grads, wanted)

@@ -21,6 +21,7 @@ OPTIONS = {
     "size_asserts": False,  # The runner has checked the inputs.
     "comprehensive_padding": False,  # One step's results are the next one's inputs.
     "cpp.min_chunk_size": 8192,  # Fewer elements per thread do not pay for the barrier.
+    "layout_optimization": False,  # It would transpose tensors around each convolution.
     "cpp_wrapper": False,  # The native loop is made from the Python wrapper.
 }
 

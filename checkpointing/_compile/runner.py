@@ -18,6 +18,7 @@ from .kernels import kernels_for
 from .node import KernelCalls, KernelNode
 from .program import Binding, Program
 from .specs import fitted
+from .timing import warn_if_slower
 
 _WINDOW_BYTES = 8 << 20  # This limits the activations of the steps that are set up together.
 _BLOCK_BYTES = 5 << 19  # By default a block grows until its activations take this much.
@@ -71,6 +72,7 @@ class Runner:
             xs = [self._in_order(resolved(x).movedim(self._axis.dim, 0)) for x in xs]
             inputs = self._inputs(tensors, [*xs, *feeds], stop - start, record)
             results = KernelNode.apply(calls, *inputs) if record else calls.forward(inputs)
+            warn_if_slower(calls, inputs)
             ys = results[len(self._program.carried) :]
             stacks = [self._in_order(y).movedim(0, self._axis.dim) for y in ys]
         buffers = list(zip(binding.buffers, results[len(binding.carried) :]))

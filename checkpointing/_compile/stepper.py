@@ -139,11 +139,12 @@ def _by_steps(column: Column, spec: TensorSpec) -> Tensor:
 
 
 def _hoist(graph: fx.GraphModule, count: int) -> tuple[fx.GraphModule, fx.GraphModule]:
-    """Splits off what depends only on the last `count` inputs. The rest takes it after them."""
+    """Splits off constants and what depends only on the last `count` inputs, as further inputs."""
     inputs, outputs = inputs_of(graph), outputs_of(graph)
     shared = inputs[len(inputs) - count :]
     invariant = loop_invariant(graph, shared).difference(shared)
     chosen = {node for node in invariant if not _is_free_when_fused(node)}
+    chosen.update(graph.graph.find_nodes(op="get_attr", sort=False))
     used = needed(outputs, chosen.__contains__)
     hoisted = [node for node in graph.graph.nodes if node in chosen and node in used]
     return extract(graph, shared, hoisted), extract(graph, inputs + hoisted, outputs)

@@ -110,8 +110,8 @@ class Formulas:
                 values[slot] = function(*map(get, operands))
             counters = [*map(get, following)]
         table = [[value] * len(rows) for value in self._values]
-        for slot, column in zip(inputs, zip(*rows)):
-            table[slot] = list(column)
+        for slot, given in zip(inputs, zip(*rows)):
+            table[slot] = list(given)
         errors = []
         for slot, function, operands in self._operations:
             table[slot] = []

@@ -35,7 +35,7 @@ class Totals:
             if node in self._roots or (_is_linear(node) and deferred & {*node.all_input_nodes}):
                 deferred.add(node)
         terms = needed(self._grads, lambda node: node in self._roots or node not in deferred)
-        self._terms = [node for node in module.graph.nodes if node in terms]
+        self._terms: list[Any] = [node for node in module.graph.nodes if node in terms]
         self._summed = [node for node in self._terms if node not in deferred]
         self._stacked = list(dict.fromkeys(o for n in self._terms for o in self._roots.get(n, ())))
         sums = [_running_sum(module.graph, node) for node in self._summed]
@@ -53,17 +53,17 @@ class Totals:
         def stack(node: Any) -> Tensor:
             return stacks[node] if node is _untransposed(node) else stack(node.args[0]).mT
 
-        for node in (node for node in self._terms if node not in totals):
+        for node in (term for term in self._terms if term not in totals):
             if node not in self._roots:
                 args = fx.map_arg(node.args, totals.__getitem__)
-                totals[node] = node.target(*args, **node.kwargs)  # type: ignore[operator]
+                totals[node] = node.target(*args, **node.kwargs)
                 continue
             first, second = map(stack, _deferred_operands(node))
             if node.target is aten.mm.default:
                 left = first.mT.reshape(-1, first.shape[1])
                 totals[node] = left.T @ second.reshape(-1, second.shape[2])
             else:
-                dim = len(node.args[1]) - 1  # type: ignore[arg-type]
+                dim = len(node.args[1]) - 1
                 values = second.movedim(0, dim).reshape(
                     *second.shape[1 : dim + 1], -1, *second.shape[dim + 2 :]
                 )
@@ -80,8 +80,8 @@ def _is_linear(node: fx.Node) -> bool:
     return node.target in _LINEAR
 
 
-def _untransposed(node: fx.Node) -> fx.Node:
-    while node.target is aten.permute.default and list(node.args[1]) == [1, 0]:  # type: ignore[arg-type]
+def _untransposed(node: Any) -> fx.Node:
+    while node.target is aten.permute.default and list(node.args[1]) == [1, 0]:
         node = node.all_input_nodes[0]
     return node
 

@@ -130,7 +130,7 @@ def _probe_vector_instructions() -> None:
 def inductor_kernel(
     module: Any, options: dict[str, Any]
 ) -> tuple[Callable[..., Sequence[Tensor]], Launches | None]:
-    """Compiles an FX graph for inputs with the shapes and strides that it was traced with."""
+    """Compiles a functional FX graph without attributes, for the layouts of its trace."""
     import copy
 
     from torch._functorch import config as aot_config
@@ -167,9 +167,12 @@ def inductor_kernel(
         context,
         inductor_patches.applied(),
     ):
-        kernel: Any = compile_fx(fresh, inputs, compile_inner, options)
-    wrapper = getattr(compiled[0], "current_callable", None) if len(compiled) == 1 else None
-    return kernel, launches_of(wrapper, inputs)
+        compile_fx(fresh, inputs, compile_inner, options)
+    # AOTAutograd's own wrapper has nothing to do for a functional graph. It would run the first
+    # call under a dispatch mode, in which operators such as `pinv` ignore their lazy conjugates.
+    (boxed,) = compiled
+    launches = launches_of(getattr(boxed, "current_callable", None), inputs)
+    return lambda *tensors: boxed(list(tensors)), launches
 
 
 def only_inlined(function: F) -> F:

@@ -6,14 +6,17 @@ from typing import Any
 
 import torch
 from torch._inductor import config
-from torch._inductor.codegen.cpp import CppKernel, OuterLoopFusedKernel
+from torch._inductor.codegen.cpp import CppKernel, CppVecKernel, OuterLoopFusedKernel
+from torch._inductor.codegen.cpp_utils import cexpr_index
 from torch._inductor.dependencies import MemoryDep
 from torch._inductor.scheduler import SchedulerNode
+from torch._inductor.utils import IndentedBuffer
 
 from .patching import Undo, replace
 
-REVISION = 2  # This is in the key of Inductor's cache. Raise it when a correction changes.
+REVISION = 3  # This is in the key of Inductor's cache. Raise it when a correction changes.
 
+_write_store: Any = CppVecKernel._get_store_line
 _write_loops: Any = CppKernel.codegen_loops_impl
 
 
@@ -21,6 +24,7 @@ _write_loops: Any = CppKernel.codegen_loops_impl
 def applied() -> Iterator[None]:
     with contextlib.closing(Undo()) as undo:
         replace(undo, CppKernel, "codegen_loops_impl", _write_loops, _check_indices_on_one_thread)
+        replace(undo, CppVecKernel, "_get_store_line", _write_store, _store_masks_without_branches)
         if torch.__version__ < "2.14.1":
             name = "recompute_size_and_body"
             replace(
@@ -40,6 +44,26 @@ def _reshape_and_still_wait(node: Any, *args: Any, **kwargs: Any) -> None:
     node.set_read_writes(node.read_writes.rename(node.mutation_renames))
     for dep in waits:
         node.add_fake_dep(dep)
+
+
+def _store_masks_without_branches(
+    kernel: Any, value: Any, buffer: str, index: Any, dtype: torch.dtype, accu_store: bool = False
+) -> Any:
+    """ATen stores a vector mask with a branch for each lane, which makes a ReLU ten times slower.
+
+    This converts it to floats, and leaves a loop that the C++ compiler vectorises.
+    """
+    is_mask = dtype == torch.bool and getattr(value, "dtype", None) == torch.bool and not accu_store
+    if not is_mask or kernel._try_get_const_stride(index, kernel.itervars[kernel.tiling_idx]) != 1:
+        return _write_store(kernel, value, buffer, index, dtype, accu_store)
+    floats = kernel.get_to_dtype_expr(value, torch.float, torch.bool)
+    code = IndentedBuffer()
+    code.writeline(
+        f"{{ float lanes[{kernel._get_vec_type(torch.float)}::size()]; {floats}.store(lanes); "
+        f"for (int64_t lane = 0; lane < {cexpr_index(kernel.num_elems)}; ++lane) "
+        f"{buffer}[{cexpr_index(index)} + lane] = lanes[lane] != 0; }}"
+    )
+    return code
 
 
 def _check_indices_on_one_thread(kernel: Any, nest: Any, code: Any, threads: Any) -> None:
