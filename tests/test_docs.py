@@ -1,5 +1,6 @@
-"""The code in the README and the manual runs, and their links lead somewhere."""
+"""The manual's code runs, its links lead somewhere, and its messages are the package's own."""
 
+import ast
 import contextlib
 import functools
 import re
@@ -14,6 +15,7 @@ from tests.oracle import seeded
 ROOT = Path(__file__).parent.parent
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 RECIPES = ROOT / "docs" / "recipes.md"
+ERRORS = ROOT / "docs" / "errors.md"
 
 
 def code_of(page):
@@ -24,7 +26,7 @@ def compiles(page):
     return any("compile=True" in block for block in code_of(page))
 
 
-@pytest.mark.filterwarnings("error:compile=True")
+@pytest.mark.filterwarnings("error:compile=True", "error:.*(saves .* memory|memory_budget)")
 @pytest.mark.parametrize(
     "page",
     [
@@ -60,11 +62,82 @@ def test_a_recipe_gives_the_plain_gradients(block, monkeypatch):
     assert (ours - plain).norm() < 1e-5 * plain.norm()
 
 
-def test_links_lead_to_files():
+def anchors_of(page):
+    text = re.sub(r"```.*?```", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
+    headings = re.findall(r"^#+ (.*)", text, re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def test_links_lead_to_files_and_headings():
     links = [
-        page.parent / target
+        (page.name, page.parent / (path or page.name), anchor)
         for page in PAGES
-        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8"))
+        for path, anchor in re.findall(
+            r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")
+        )
     ]
     assert links
-    assert [link for link in links if not link.exists()] == []
+    assert [
+        (page, target.name, anchor)
+        for page, target, anchor in links
+        if not target.exists() or (anchor and anchor not in anchors_of(target))
+    ] == []
+
+
+def quotations():
+    """For each row of the page of errors, the pieces of the message that it quotes."""
+    cells = re.findall(r"^\| (.*?) \|", ERRORS.read_text(encoding="utf-8"), re.MULTILINE)
+    return [cell.split(" … ") for cell in cells if cell != "The message says"]
+
+
+@functools.cache
+def modules():
+    paths = sorted(Path(checkpointing.__file__).parent.rglob("*.py"))
+    return {path: ast.parse(path.read_text(encoding="utf-8")) for path in paths}
+
+
+def strings_in(node):
+    """The string literals under `node`, without docstrings."""
+    if isinstance(node, ast.Constant):
+        return [node.value] if isinstance(node.value, str) else []
+    if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
+        return []
+    return [text for child in ast.iter_child_nodes(node) for text in strings_in(child)]
+
+
+def messages_of(module, callees):
+    """The text that is given to those functions, as literals or as the module's constants."""
+    constants = {
+        ast.unparse(node.targets[0]): strings_in(node.value)
+        for node in module.body
+        if isinstance(node, ast.Assign)
+    }
+    for call in ast.walk(module):
+        if isinstance(call, ast.Call) and ast.unparse(call.func) in callees:
+            names = [node.id for node in ast.walk(call) if isinstance(node, ast.Name)]
+            named = [text for name in names for text in constants.get(name, [])]
+            yield "…".join([*strings_in(call), *named])
+
+
+def test_each_quoted_message_is_in_the_source():
+    source = "\n".join(text for module in modules().values() for text in strings_in(module))
+    assert quotations()
+    assert [piece for pieces in quotations() for piece in pieces if piece not in source] == []
+
+
+def test_each_message_is_quoted():
+    """Text that reaches its call through a variable is not checked."""
+    errors = {"CheckpointError", "NotGathered", "refusal"}
+    warnings = {"warn", "warnings.warn", "warn_of_little_saving"}
+    telling = [piece for pieces in quotations() for piece in pieces if len(piece.split()) > 3]
+    messages = [
+        message
+        for path, module in modules().items()
+        # The page on compiling has the warnings of `_compile/`.
+        for message in messages_of(
+            module, errors if "_compile" in path.parts else errors | warnings
+        )
+        if len(message.split()) > 7
+    ]
+    assert messages
+    assert [text for text in messages if not any(piece in text for piece in telling)] == []
