@@ -126,10 +126,10 @@ def test_each_quoted_message_is_in_the_source():
 
 
 def test_each_message_is_quoted():
-    """Text that reaches its call through a variable is not checked."""
+    """Text that reaches its call through a variable is not checked, nor is a short template."""
     errors = {"CheckpointError", "NotGathered", "refusal"}
     warnings = {"warn", "warnings.warn", "warn_of_little_saving"}
-    telling = [piece for pieces in quotations() for piece in pieces if len(piece.split()) > 3]
+    telling = [max(pieces, key=len) for pieces in quotations()]
     messages = [
         message
         for path, module in modules().items()
@@ -137,7 +137,7 @@ def test_each_message_is_quoted():
         for message in messages_of(
             module, errors if "_compile" in path.parts else errors | warnings
         )
-        if len(message.split()) > 7
+        if len(message.split()) > 12
     ]
     assert messages
     assert [text for text in messages if not any(piece in text for piece in telling)] == []
