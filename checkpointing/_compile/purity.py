@@ -157,7 +157,8 @@ class PurityCheck:
             return GraphBreak(reason, Remedy.INLINE if hides_code else Remedy.OUTSIDE)
         if is_library(module):
             return GraphBreak(_TORCH_CALLS[code], Remedy.OUTSIDE) if code in _TORCH_CALLS else None
-        if code in self.latest:
+        # The tracer makes named tuples, whose generated constructors are no new code of the user's.
+        if code in self.latest or (code.co_names == ("_tuple_new",) and "namedtuple_" in module):
             return None
         self._codes[code] = self.latest[code] = frame.f_globals
         if (name := assigned_outside(code)) is None:
