@@ -42,6 +42,7 @@ lint: $(VENV)/.has-test $(VENV)/.has-lint
 benchmark: $(VENV)/.has-equinox $(VENV)/.has-examples $(VENV)/.has-ecosystem
 	$(BIN)/python -m benchmarks
 	$(BIN)/python -m benchmarks.first_call
+	$(BIN)/python -m benchmarks.kinds
 	$(BIN)/python -m benchmarks.rewrites
 	$(BIN)/python -m benchmarks.budgets
 	$(BIN)/python -m benchmarks.transforms

@@ -9,6 +9,13 @@ from matplotlib.ticker import FuncFormatter, NullFormatter
 from .methods import LABELS
 
 DOCS = Path(__file__).parents[1] / "docs"
+TITLES = {
+    "small_rnn": "A tiny recurrent net",
+    "lstm": "An LSTM",
+    "wave": "A 2-D wave equation",
+    "meta": "Unrolled SGD",
+    "forced": "A rainfall and runoff model",
+}
 OURS = {
     "rematerialize": ("D", "tab:green"),
     "scan": ("o", "tab:blue"),
@@ -40,9 +47,8 @@ def main() -> None:
             if (time := times[name][LABELS[method]]) != "fails":
                 point = float(peaks[name][LABELS[method]]), float(time)
                 axes.plot(*point, linestyle="", label=LABELS[method].replace("`", ""), **style)
-        axes.set(
-            title=name.strip("`"), xscale="log", yscale="log", xlim=(0.05, 3000), ylim=(0.02, 20)
-        )
+        axes.set_title(TITLES[name.strip("`")])
+        axes.set(xscale="log", yscale="log", xlim=(0.05, 8000), ylim=(0.02, 20))
         axes.set_yticks([0.1, 0.3, 1, 3, 10])
         for axis in (axes.xaxis, axes.yaxis):
             axis.set(major_formatter=plain_number, minor_formatter=NullFormatter())

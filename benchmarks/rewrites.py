@@ -5,6 +5,7 @@ python -m benchmarks.rewrites
 
 import collections
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 from unittest import mock
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from checkpointing import scan
-from checkpointing._compile import graphs, kernels, rules
+from checkpointing._compile import kernels, rules, stepper, totals
 
 from .measure import interleaved, print_table, ratio
 
@@ -83,13 +84,24 @@ def main() -> None:
     for rewrite, code, make, removed in [
         ("`roll` by slices", "Lorenz 96", lorenz, _without_rule(aten.roll.default)),
         ("`roll` by slices", "Gray-Scott", gray_scott, _without_rule(aten.roll.default)),
-        ("`tanh`", "A neural ODE", neural_ode, mock.patch.object(kernels, "refine", lambda g: g)),
-        ("Tiny products without BLAS", "A covariance", covariance, _without_rule(aten.mm.default)),
+        ("`tanh`", "A neural ODE", neural_ode, mock.patch.object(rules, "tanh", torch.tanh)),
+        (
+            "Tiny products without BLAS",
+            "A covariance",
+            covariance,
+            mock.patch.object(rules, "_TINY", 0),
+        ),
         (
             "One scatter for a table's gradient",
             "Open-loop control",
             control,
-            mock.patch.object(graphs, "_one_scatter", lambda *_: None),
+            mock.patch.object(totals, "_deferred_operands", lambda _: []),
+        ),
+        (
+            "The native loop",
+            "Open-loop control",
+            control,
+            mock.patch.object(stepper, "NativeLoop", lambda *_: mock.Mock(nbytes=math.inf)),
         ),
     ]:
         torch.manual_seed(0)
