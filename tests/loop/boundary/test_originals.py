@@ -291,7 +291,9 @@ class Boxed(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl
 
     def __new__(cls, inner):
-        return cls._make_wrapper_subclass(cls, inner.shape, inner.stride(), dtype=inner.dtype)
+        # Autograd copies a gradient that is still held elsewhere to the device that a leaf reports.
+        like = {"dtype": inner.dtype, "device": inner.device}
+        return cls._make_wrapper_subclass(cls, inner.shape, inner.stride(), **like)
 
     def __init__(self, inner):
         self.inner = inner
