@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from .._torch.compiler import distribution_checks
+from .._torch.compiler import argument_checks
 from .._tree.objects import is_library
 from .graph_break import GraphBreak, Remedy
 from .indexing import Gathered, as_key, gather, has_counter, is_tensor_counter, scatter
@@ -31,7 +31,7 @@ class Trace(Protocol):
     gathered: Gathered
 
     def note(self, graph_break: GraphBreak) -> None: ...
-    def require(self, condition: Tensor) -> None: ...
+    def require(self, tensor: Tensor, value: int) -> None: ...
     def refuse_handlers(self, what: str) -> None: ...
     def paused(self) -> contextlib.AbstractContextManager[Any]: ...
 
@@ -45,8 +45,8 @@ class BlindSpots(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name, note = kwargs or {}, getattr(func, "__name__", ""), self._tracer.note
-        if name == "__bool__" and _is_validating():
-            return self._check(args[0])
+        if name == "__bool__" and is_validating(args[0]):
+            return func(*args)  # The tracer sees that read, and makes a check of it.
         if (read := _how_it_reads_values(name, args, kwargs)) is not None:
             note(GraphBreak(f"reads a tensor's value {read[0]}", read[1]))
         elif name in _INDEXING and has_counter(as_key(args[1])):
@@ -64,12 +64,6 @@ class BlindSpots(TorchFunctionMode):
         if any(type(argument) is Symbol for argument in (*args, *kwargs.values())):
             return call_with_symbols(func, args, kwargs)
         return func(*args, **kwargs)
-
-    def _check(self, condition: Tensor) -> bool:
-        with self._tracer.paused():
-            value = bool(condition)
-        self._tracer.require(condition.bool() if value else condition.logical_not())
-        return value
 
     def _index(self, func: Any, tensor: Tensor, key: Any, *value: Any) -> Any:
         key, gathered = as_key(key), self._tracer.gathered
@@ -91,17 +85,17 @@ class BlindSpots(TorchFunctionMode):
         is_valid = (input >= 0) & (input < classes)
         with self._tracer.paused():
             func(input, classes)  # This raises what the plain loop raises in this step.
-        self._tracer.require(is_valid)
+        self._tracer.require(is_valid, True)
         return (
             (input.unsqueeze(-1) == torch.arange(classes, device=input.device)).long().contiguous()
         )
 
 
-def _is_validating() -> bool:
-    """Whether a distribution is checking its parameters or a sample, with no user code between."""
+def is_validating(read: Tensor) -> bool:
+    """Whether PyTorch reads that tensor to check its own arguments, with no user code between."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
-        if frame.f_code in distribution_checks():
-            return True
+        if frame.f_code in argument_checks():
+            return read.dtype == torch.bool
         if not is_library(frame.f_globals.get("__name__")):
             break
     return False

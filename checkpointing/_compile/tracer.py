@@ -20,11 +20,11 @@ from .._restore.tensors import TensorSaver
 from .._storage import duplicate
 from .._storage.layout import Layout
 from .._tensors import is_plain, may_repeat_elements, strides_of
-from .._torch.dispatch import DispatchMode
+from .._torch.dispatch import DispatchMode, call_as_without_a_mode
 from .._torch.modes import without_modes, without_saved_tensor_hooks
 from .._torch.objects import version
 from .._tree.code import has_an_except_clause
-from .blind_spots import BlindSpots
+from .blind_spots import BlindSpots, is_validating
 from .draws import Draw, can_draw_ahead, drawn_ahead
 from .graph_break import GraphBreak, Remedy, users_frames
 from .indexing import Gathered
@@ -122,14 +122,15 @@ class Tracer(DispatchMode):
         if any(has_an_except_clause(frame.f_code) for frame in inside):
             self.note(GraphBreak(f"may catch the error of {what}", Remedy.WHERE))
 
-    def require(self, condition: Tensor) -> None:
-        """Eager code raises unless all of `condition` is true. A kernel notes that in `passed`."""
+    def require(self, tensor: Tensor, value: int) -> None:
+        """Eager code raises unless all of `tensor` is `value`. A kernel notes that in `passed`."""
         self.refuse_handlers("a check on values")
-        condition = torch.func.debug_unwrap(condition)
+        tensor = torch.func.debug_unwrap(tensor)
         if self.passed is None:
             with without_modes():
-                self.passed = torch.ones((), dtype=torch.bool, device=condition.device)
-        self.calls.append(Call(_require, (self._written(self.passed), self.ref(condition)), {}, []))
+                self.passed = torch.ones((), dtype=torch.bool, device=tensor.device)
+        arguments = self._written(self.passed), self.ref(tensor), value
+        self.calls.append(Call(_require, arguments, {}, []))
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, operator = kwargs or {}, describe(op)
@@ -137,6 +138,9 @@ class Tracer(DispatchMode):
             return self._literal(args[0])
         if op.namespace == "profiler":
             return op(*args, **kwargs)
+        if op is aten._local_scalar_dense.default and is_validating(args[0]):
+            self.require(args[0], value := op(*args))
+            return value
         if (graph_break := _why_not_static(operator, args)) is not None:
             self.note(graph_break)
         tensors: list[Tensor] = []
@@ -154,7 +158,7 @@ class Tracer(DispatchMode):
                 indices = [i for i, t in enumerate(tensors) if any(t is w for w in written)]
                 result, layouts = self._run_once(operator, args, kwargs, tensors, indices)
             else:
-                result = op(*args, **kwargs)
+                result = call_as_without_a_mode(op, args, kwargs)
         except Exception:
             self.note(GraphBreak(f"catches an error from {operator.name}", Remedy.WHERE))
             raise
@@ -169,7 +173,9 @@ class Tracer(DispatchMode):
         by_ref = map_nested(lambda a: refs[a.number] if type(a) is Ref else a, arguments)
         call = Call(op, by_ref[0], by_ref[1], made)
         if operator.name == "_linalg_check_errors":
-            self._check_solver(refs[0], args[0])
+            # A derivative's solver checks only under a dispatch mode, so eager checks nothing.
+            if not self.in_backward:
+                self.require(args[0], 0)
         elif is_opaque or (draws and (self._is_ordered or not can_draw_ahead(op, tensors, kwargs))):
             new = [place for place, ref in enumerate(made) if ref is not None and ref not in refs]
             specs = [TensorSpec.dense(t) for t in (*(results[i] for i in new), *written)]
@@ -191,10 +197,10 @@ class Tracer(DispatchMode):
         op, saver = operator.op, generator_saver(operator.argument("generator", args, kwargs))
         self.generators += filter(None, [saver])
         if self.breaks and not self.is_forked:
-            return op(*args, **kwargs), []
+            return call_as_without_a_mode(op, args, kwargs), []
         layouts = list(map(Layout.of, tensors))
         if not self.is_forked:
-            result = op(*args, **kwargs)
+            result = call_as_without_a_mode(op, args, kwargs)
             places = {id(tensor): Ref(index) for index, tensor in enumerate(tensors)}
             kept = map_nested(lambda item: places.get(id(item)) or _copy(item), result)
             values = {index: duplicate(tensors[index]) for index in written}
@@ -212,7 +218,7 @@ class Tracer(DispatchMode):
         elif operator.draws(args, kwargs):
             self.note(GraphBreak("draws random numbers in backward"))
         with fork([*default_generators(), *self.generators] if self.breaks else []):
-            return op(*args, **kwargs), layouts
+            return call_as_without_a_mode(op, args, kwargs), layouts
 
     def _add_opaque(self, opaque: Opaque, inputs: list[Ref], results: list[Ref | None]) -> None:
         self._is_ordered, token = True, None
@@ -223,13 +229,6 @@ class Tracer(DispatchMode):
         args = (len(self.opaques), as_text(opaque.specs), opaque.written, token, inputs)
         self.calls.append(Call(traced_call, args, {}, results))
         self.opaques.append(opaque)
-
-    def _check_solver(self, ref: Ref, info: Tensor) -> None:
-        # Derivatives call a solver that checks only under a dispatch mode, so eager checks nothing.
-        if not self.in_backward:
-            succeeded = info == 0
-            self.calls.append(Call(aten.eq.Scalar, (ref, 0), {}, [self._result(succeeded, ())]))
-            self.require(succeeded)
 
     def _written(self, tensor: Tensor) -> Ref:
         """For a tensor of our own, which the kernels carry from step to step like a buffer."""
@@ -304,8 +303,8 @@ def require_strides(tensor: Tensor, strides: list[int]) -> None:
         raise GraphBreak("calls as_strided on a tensor that has other strides in a kernel")
 
 
-def _require(passed: Tensor, condition: Tensor) -> None:
-    passed.logical_and_(condition.all().to(passed.device))
+def _require(passed: Tensor, tensor: Tensor, value: int) -> None:
+    passed.logical_and_((tensor == value).all().to(passed.device))
 
 
 def _numbered(tensors: list[Tensor], item: Any) -> Any:

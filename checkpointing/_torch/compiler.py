@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import functools
+import math
 import sys
 import types
 from collections.abc import Callable, Collection, Sequence
@@ -68,20 +69,30 @@ def updated_inputs_of_a_forward_graph(graph: Any) -> Collection[int] | None:
     )
 
 
-def distribution_checks() -> tuple[types.CodeType, ...]:
-    """The code in which a distribution validates its parameters and its samples."""
-    base = torch.distributions.Distribution
-    return base.__init__.__code__, base._validate_sample.__code__
+def argument_checks() -> tuple[types.CodeType, ...]:
+    """PyTorch's code that branches on a tensor's value only to raise an error."""
+    base, loss = torch.distributions.Distribution, torch.nn.functional.gaussian_nll_loss
+    return base.__init__.__code__, base._validate_sample.__code__, loss.__code__
 
 
 def batch_norm_that_declares_its_updates(*args: Any) -> tuple[Tensor, ...]:
     return torch.ops.aten._native_batch_norm_legit.default(*args)
 
 
+def _take(tensor: Tensor, index: Tensor) -> Tensor:
+    """PyTorch's own decomposition reads the value of an index that has no dimensions."""
+    return tensor.reshape(-1)[index.reshape(-1)].reshape(index.shape)
+
+
+_DECOMPOSITIONS = {torch.ops.aten.take.default: _take}
+
+
 def functional_graph(
     fn: Callable[..., Any], specs: Sequence[Any], mutates: bool, rules: dict[Any, Any]
 ) -> Any:
     """The FX graph of `fn` on tensors of those specs, in Inductor's operators, none in place."""
+    # The decompositions read other modules of Inductor, and count on its entry to import them.
+    import torch._inductor.compile_fx
     from torch._functorch.compile_utils import fx_graph_cse
     from torch._inductor.decomposition import select_decomp_table
     from torch._subclasses.fake_tensor import FakeTensorMode
@@ -92,8 +103,13 @@ def functional_graph(
         fn = dispatch_functionalize(fn, FunctionalTensorMode())
     with FakeTensorMode(allow_non_fake_inputs=True):
         inputs = [spec.empty() for spec in specs]
-        module = make_fx(lambda *tensors: fn(*tensors), {**select_decomp_table(), **rules})(*inputs)
+        table = {**select_decomp_table(), **_DECOMPOSITIONS, **rules}
+        module = make_fx(lambda *tensors: fn(*tensors), table)(*inputs)
     module.graph.eliminate_dead_code()
+    for node in module.graph.nodes:
+        # FX would write such a number into its code as `nanj` or `infj`, which Python lacks.
+        if any(type(item) is complex and not math.isfinite(item.imag) for item in node.args):
+            raise NotImplementedError("FX cannot write a complex number that is not finite")
     return torch.fx.GraphModule(module, fx_graph_cse(module.graph))
 
 

@@ -57,6 +57,11 @@ def as_without_a_mode(op: Any) -> contextlib.AbstractContextManager[None]:
     return native._ForceDispatchKeyGuard(native._dispatch_tls_local_include_set(), excluded)
 
 
+def call_as_without_a_mode(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    with as_without_a_mode(op):
+        return op(*args, **kwargs)
+
+
 @functools.cache
 def _leaves_versions_to_others(op: Any) -> bool:
     schema = getattr(op, "_schema", None)
