@@ -1,6 +1,7 @@
 """The contract's cases again, with `compile=True` on every loop.
 
-By default the graphs run unfused. CHECKPOINTING_INDUCTOR=1 compiles them all, in many minutes.
+The graphs run unfused, and the slow tests run some cases once more through Inductor.
+CHECKPOINTING_INDUCTOR=1 compiles them all, in many minutes.
 """
 
 import dataclasses
@@ -32,9 +33,39 @@ RUN_EAGERLY = {
     "test_tensor_that_escapes_the_body_is_never_silently_cut",
 }
 
+# Each of these gives Inductor another kind of graph.
+ALSO_FUSED = {
+    "test_autocast_is_replayed_and_weights_train_after_the_loop_too",
+    "test_batch_norm_statistics_advance_once_a_step",
+    "test_body_takes_its_own_gradient",
+    "test_body_updates_its_state_in_place",
+    "test_body_uses_torch_func",
+    "test_dropout_and_the_random_stream_afterwards",
+    "test_own_generator",
+    "test_scan_of_a_two_layer_rnn",
+    "test_scan_with_nested_inputs_and_outputs_along_another_dim",
+    "test_schedule_changes_no_result",
+    "test_surrogate_loss_equals_adding_the_loss_and_trains_its_head",
+    "test_weight_that_the_loss_ignores_keeps_no_gradient",
+    "test_while_loop_stops_on_its_data",
+}
+
+
+def pytest_generate_tests(metafunc):
+    if metafunc.function.__name__ in ALSO_FUSED:
+        fused = pytest.param("fused", marks=pytest.mark.slow)
+        metafunc.parametrize("compiling", ["unfused", fused], indirect=True)
+
+
+def test_the_listed_cases_exist():
+    assert (RUN_EAGERLY | ALSO_FUSED) - globals().keys() == set()
+
 
 @pytest.fixture(autouse=True)
 def compiling(monkeypatch, request, compiled_graphs):
+    if getattr(request, "param", None) == "fused":
+        monkeypatch.setenv("CHECKPOINTING_INDUCTOR", "1")
+        request.getfixturevalue("no_fallback")  # A wrong kernel is replaced, with only a warning.
     if request.node.originalname in RUN_EAGERLY:
         request.node.add_marker("eager")
     settings_of = loops.settings_of
