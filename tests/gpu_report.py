@@ -3,7 +3,6 @@
 python -m tests.gpu_report [--simulator]
 """
 
-import argparse
 import os
 import platform
 import subprocess
@@ -12,14 +11,16 @@ import time
 
 import torch
 
-from tests import simulator
+from checkpointing._native import implementation
+from tests.gpu_table import chosen_accelerator
 
 
 def sections(device):
-    """Each has a title, its share of the eight minutes in seconds, and Python's arguments."""
+    """Each has a title, its share of the ten minutes in seconds, and Python's arguments."""
     where = "--simulator" if device == "sim" else "--accelerator"
     tests = ["pytest", "-q", "--tb=line", "--disable-warnings", "--show-capture=no", where, "-m"]
     quick = ["--device", device, "--rounds", "2", "--no-memory"]
+    yield "Memory", 130, ["tests.gpu_table", *["--simulator"] * (device == "sim")]
     yield "Device tests", 150, [*tests, "gpu"]
     yield "The contract", 170, [*tests, "anywhere"]
     if device != "sim":  # The simulator's times mean nothing.
@@ -48,16 +49,10 @@ def run(title, seconds, arguments):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--simulator", action="store_true", help="try the report without a card")
-    if parser.parse_args().simulator:
-        simulator.install()
-    if (accelerator := torch.accelerator.current_accelerator(check_available=True)) is None:
-        sys.exit("This report needs an accelerator, and found none.")
-    backend = torch.get_device_module(accelerator)
-    name = getattr(backend, "get_device_name", lambda: accelerator.type)()
+    device, name = chosen_accelerator(__doc__)
     print(f"# {name}, torch {torch.__version__}, Python {platform.python_version()}")
-    outcomes = [run(*section) for section in sections(accelerator.type)]
+    implementation()  # The first build of the native recorder would use up a section's time.
+    outcomes = [run(*section) for section in sections(device)]
     sys.exit(0 if all(outcomes) else 1)
 
 
