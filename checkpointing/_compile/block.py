@@ -12,6 +12,7 @@ from .._errors import CheckpointError
 from .._loop import scope
 from .._loop.block import Block, BlockResult
 from .._loop.loop import Settings
+from .._torch.dispatch import IdleMode
 from .._torch.graph import Ownership, edges_of, function_of
 from .._torch.objects import is_view
 from .._tree import Nest, flatten, tensors_in
@@ -35,6 +36,7 @@ class CompiledBlock(Block):
         super().__init__(plain.step_fn, structure, plain.axis, plain.items, stack=stack)
         self._length = None if has_condition else plain.axis.length
         self._static_check: StaticCheck | None = StaticCheck(self, body, settings, self._length)
+        self._traced = self._static_check.traced
         self._runner: Runner | None = None
         # For each eager step around the compiled ones, the graph that it first built. The engine
         # does not walk those: its walk would run under the tracer, or beside compiled steps.
@@ -96,7 +98,9 @@ class CompiledBlock(Block):
                 carry, ys = self._run_kernels(flatten(carry), part, first, last, record)
             elif self.static or first in self._signatures:
                 step = functools.partial(eagerly, carry, part, first, last)
-                carry, ys = self._verified(first, carry, step)
+                # A step that ran under the tracer builds the same graph only under a mode again.
+                with IdleMode() if first in self._traced else contextlib.nullcontext():
+                    carry, ys = self._verified(first, carry, step)
             else:
                 carry, ys = eagerly(carry, part, first, last)
             pieces.append(ys)

@@ -51,6 +51,7 @@ class StaticCheck:
     ) -> None:
         self.runner: Runner | None = None
         self.compiled = range(0)
+        self.traced: set[int] = set()  # The real steps that have run under the tracer.
         self._block: Block = weakref.proxy(block)  # The block holds this object.
         self._body, self._settings, self._length = body, settings, length
         self._purity: PurityCheck | None = None
@@ -146,6 +147,7 @@ class StaticCheck:
         if changed := changes(self._python):  # `cond_fn` has changed them.
             self._breaks += map(purity.as_break, changed)
         metadata, real = _metadata(state), RealStep(block, state, xs, step)
+        self.traced.add(step)
         if purity.has_excused_an_operator or self._has_counters:
             # A counter may send this step down a new branch, which the trace would run once more.
             known, before = purity.code_count, purity.snapshot()

@@ -62,6 +62,16 @@ def call_as_without_a_mode(op: Any, args: Sequence[Any], kwargs: Mapping[str, An
         return op(*args, **kwargs)
 
 
+class IdleMode(DispatchMode):
+    """Changes no operator. PyTorch composes some, such as the derivative of `max`, of other
+    operators while any mode is active.
+    """
+
+    @hidden_from_dynamo
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return call_as_without_a_mode(op, args, kwargs or {})
+
+
 @functools.cache
 def _leaves_versions_to_others(op: Any) -> bool:
     schema = getattr(op, "_schema", None)

@@ -34,6 +34,20 @@ def test_take_with_an_index_that_has_no_dimensions(compiled_graphs):
     compiled_matches(lambda scan: through(lambda h, x: h * h.take(x.argmax() - 5), scan))
 
 
+@pytest.mark.parametrize("order", [1, 2])
+def test_a_derivative_that_builds_another_graph_under_the_tracer(compiled_graphs, order):
+    def body(h):
+        return h - 0.1 * torch.autograd.grad(h.sin().max().square(), h, create_graph=True)[0]
+
+    def scenario(loop):
+        loss = loop(h := leaf(4), body, 8).sin().sum()
+        if order == 2:
+            loss = torch.autograd.grad(loss, h, create_graph=True)[0].square().sum()
+        return grads(loss, h)
+
+    matches(scenario, compile=True)
+
+
 def test_a_loss_that_checks_its_variance(compiled_graphs):
     loss = lambda h, x: F.gaussian_nll_loss(h, x, h.exp(), reduction="none")
     compiled_matches(lambda scan: through(loss, scan))

@@ -22,7 +22,7 @@ SAMPLES = int(os.environ.get("OPINFO_SAMPLES", "1"))  # This many are taken of e
 STEPS = 6
 
 # These are private, or another spelling of an operator that is swept.
-LEFT_OUT = r"_(?!_getitem).*|torch\.ops.*|masked\..*|.*(?<!index)_copy|.*ctc_loss"
+LEFT_OUT = r"_(?!_getitem).*|torch\.ops.*|masked\..*|.*(?<!index)_copy"
 # The kernels of these make lazy conjugates of their own.
 COMPLEX = r"linalg\..*|fft\..fft|.*conj.*|.*mm|matmul|mH|pinverse|abs|angle|imag|logaddexp"
 
@@ -37,6 +37,7 @@ EAGER = {
         "linalg.lstsq": SHAPE,
         "linalg.lstsq.grad_oriented": SHAPE,
         "masked_select": SHAPE,
+        "nn.functional.ctc_loss": SHAPE,
         "sparse.mm.reduce": "sparse",
         "sparse.sampled_addmm": "sparse",
         "to_sparse": "sparse",
