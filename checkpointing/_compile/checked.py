@@ -1,5 +1,6 @@
 """Compilers have faults, so a kernel's first results are compared with its unfused graph's."""
 
+import copy
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -21,7 +22,11 @@ def warn_unfused(reason: str) -> None:
 
 def unfused(graph: fx.GraphModule) -> Kernel:
     """Runs `graph` by PyTorch's own operators, and gives its results a kernel's layouts."""
-    specs = _output_specs(graph)
+    specs, graph = _output_specs(graph), fx.GraphModule(graph, copy.deepcopy(graph.graph))
+    for node in graph.graph.nodes:
+        if node.target is torch.ops.prims.convert_element_type.default:  # That runs in Python.
+            node.op, node.target = "call_method", "to"
+    graph.recompile()
     return lambda *inputs: list(map(conform, graph.forward(*inputs), specs))
 
 

@@ -1,6 +1,6 @@
 """Turns a program into one FX graph of a step and its backward, and takes parts out of graphs."""
 
-import collections
+import functools
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, fx
 
 from .._operators import describe, flat_results
-from .._torch.compiler import batch_norm_that_declares_its_updates, functional_graph
+from .._torch.compiler import batch_norm_that_declares_its_updates, functional_graph, operator_graph
 from .._torch.objects import schema_of
 from . import opaque
 from .program import Input, Program
@@ -27,7 +27,7 @@ def cotangents_of(program: Program) -> list[Input]:
     return [*(o.cotangent for o in outputs if o.cotangent is not None), *program.masks]
 
 
-def execute(program: Program, *tensors: Tensor) -> list[Tensor]:
+def _execute(program: Program, *tensors: Tensor) -> list[Tensor]:
     """Runs the operators of an eager step and of its backward, on primals and then cotangents.
 
     Returns the next carried tensors, the ys, and the gradient of each primal that gets one.
@@ -37,17 +37,8 @@ def execute(program: Program, *tensors: Tensor) -> list[Tensor]:
     for entry in (*program.carried, *cotangents):
         env[entry.ref] = env[entry.ref].clone()  # The step may update it in place.
 
-    uses = collections.Counter[Any]([entry.grad for entry in primals])
-    uses.update(output.ref for output in (*program.following, *program.ys))
-    for call in program.calls:
-        map_nested(lambda a: type(a) is Ref and uses.update([a]), (call.args, call.kwargs))
-
     def look_up(item: Any) -> Any:
-        """A tensor is let go at its last use, as in an eager step."""
-        if type(item) is not Ref:
-            return item
-        uses[item] -= 1
-        return env[item] if uses[item] else env.pop(item)
+        return env[item] if isinstance(item, Ref) else item
 
     for op, args, kwargs, refs in program.calls:
         env.update(zip(refs, flat_results(_call(op, *map_nested(look_up, (args, kwargs))))))
@@ -67,9 +58,10 @@ def execute(program: Program, *tensors: Tensor) -> list[Tensor]:
     ]
 
 
-def joint_graph(program: Program) -> fx.GraphModule:
+def joint_graph(program: Program, *, as_eager: bool = False) -> fx.GraphModule:
     specs = [entry.spec for entry in primals_of(program) + cotangents_of(program)]
-    return functional_graph(lambda *tensors: execute(program, *tensors), specs, RULES)
+    step = functools.partial(_execute, program)
+    return operator_graph(step, specs, {}) if as_eager else functional_graph(step, specs, RULES)
 
 
 def _call(op: Any, args: Any, kwargs: Any) -> Any:

@@ -35,7 +35,7 @@ def _compiler(process: int) -> concurrent.futures.ThreadPoolExecutor:
     return concurrent.futures.ThreadPoolExecutor(1, thread_name_prefix="checkpointing-compiler")
 
 
-def _on_compiler_thread(work: Callable[[], T]) -> T:
+def on_compiler_thread(work: Callable[[], T]) -> T:
     """Keeps the compiler apart from the caller's modes, autocast and profile hook."""
     threads = torch.get_num_threads()
 
@@ -134,7 +134,7 @@ class Kernels:
         if (known := self._backward.get((present, wanted))) is None:
             if len(self._backward) >= _MOST_PATTERNS:
                 self._backward.clear()
-            known = _on_compiler_thread(lambda: Backward(self, present, wanted))
+            known = on_compiler_thread(lambda: Backward(self, present, wanted))
         return self._backward.setdefault((present, wanted), known)
 
 
@@ -147,7 +147,7 @@ def kernels_for(program: Program, cuda_graphs: bool) -> Kernels:
             reason = f"has been compiled for {_MOST_VARIANTS} values of a Python number already"
             raise GraphBreak(reason, Remedy.TENSOR)
         try:
-            kernels = _cache.get(key) or _on_compiler_thread(lambda: Kernels(program, cuda_graphs))
+            kernels = _cache.get(key) or on_compiler_thread(lambda: Kernels(program, cuda_graphs))
         except Exception as error:
             raise GraphBreak(f"could not be compiled ({describe(error)})") from error
         _cache[key] = kernels

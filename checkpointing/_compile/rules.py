@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from .._torch import onednn
 from .specs import aten
 
 _TINY = 1 << 14  # Below this many multiplications, a call into BLAS costs more than it saves.
@@ -66,11 +67,19 @@ def _roll(tensor: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Te
     return tensor
 
 
+def _power(base: Tensor, exponent: Any) -> Any:
+    """Inverse-square forces take such powers, and a scalar `pow` is slow."""
+    if exponent not in (-2.5, -1.5) or base.dtype not in (torch.float32, torch.float64):
+        return NotImplemented
+    return base.rsqrt() ** int(-2 * exponent)
+
+
 RULES: dict[Any, Callable[..., Any]] = {
     aten.mm.default: _by_rows,
     aten.bmm.default: _by_rows,
     aten.addmm.default: _tiny_addmm,
     aten.roll.default: _roll,
+    aten.pow.Tensor_Scalar: _power,
 }
 
 
@@ -85,6 +94,15 @@ def tanh(x: Tensor) -> Tensor:
     return torch.where(size < 0.5, x + x * series, torch.where(x < 0, -far, far))
 
 
+def _choose_product(node: Any) -> None:
+    *bias, left, right = (operand.meta["val"] for operand in node.args)
+    is_linear = not node.kwargs and all(row.shape == right.shape[1:] for row in bias)
+    if not bias and _is_tiny(left, right):
+        node.target = _tiny_product
+    elif onednn.is_faster(left, right) and is_linear:
+        node.target, node.args = onednn.product, (*node.args[-2:], *node.args[:-2])
+
+
 def refine(module: fx.GraphModule) -> fx.GraphModule:
     """Puts in our `tanh` and products. Earlier, they would mislead the cut into two halves."""
     module = fx.GraphModule(module, copy.deepcopy(module.graph))
@@ -92,8 +110,7 @@ def refine(module: fx.GraphModule) -> fx.GraphModule:
         value = node.meta.get("val")
         if node.target is aten.tanh.default and value.is_cpu and value.dtype == torch.float32:
             node.target = tanh
-        is_product = node.target in (aten.mm.default, aten.bmm.default)
-        if is_product and _is_tiny(*(operand.meta["val"] for operand in node.args)):
-            node.target = _tiny_product
+        elif node.target in (aten.mm.default, aten.bmm.default, aten.addmm.default):
+            _choose_product(node)
     module.recompile()
     return module

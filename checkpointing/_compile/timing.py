@@ -12,10 +12,12 @@ from .._restore.generators import default_generators
 from .._restore.savers import fork
 from .._torch.modes import without_modes
 from . import opaque
-from .graphs import cotangents_of, execute
+from .graphs import cotangents_of, joint_graph
+from .kernels import on_compiler_thread
 from .node import KernelCalls
 
-_MOST_STEPS, _MOST_ROUNDS, _MARGIN = 8, 5, 1.2
+_MOST_STEPS, _ROUNDS, _MARGIN = 16, 5, 1.1
+_AUTOGRAD_SECONDS = 5e-5  # The eager operators are timed without autograd, which costs about this.
 
 
 def warn_if_slower(calls: KernelCalls, inputs: Sequence[Tensor]) -> None:
@@ -25,6 +27,7 @@ def warn_if_slower(calls: KernelCalls, inputs: Sequence[Tensor]) -> None:
         return
     count, first = min(sizes[0], _MOST_STEPS), len(program.carried)
     last, calls = first + len(program.xs), calls._replace(sizes=[count])
+    operators = on_compiler_thread(lambda: joint_graph(program, as_eager=True)).forward
     savers = [*default_generators(), *binding.generators]
     with without_modes(), torch.no_grad(), fork(savers), opaque.calling(binding.opaques):
         carried, xs, shared = inputs[:first], inputs[first:last], inputs[last:]
@@ -38,11 +41,11 @@ def warn_if_slower(calls: KernelCalls, inputs: Sequence[Tensor]) -> None:
             grads = [torch.ones_like(t) if flag else None for t, flag in zip(results, pattern[0])]
             calls.backward(saved, grads, pattern[1])
 
-        fused = eager = float("inf")
-        for number in range(_MOST_ROUNDS):
-            fused = min(fused, _seconds(compiled, inputs) / count)
-            eager = min(eager, _seconds(lambda: execute(program, *primals, *ones), inputs))
-            if number and fused <= _MARGIN * eager:
+        # The first round warms up. Other load on the machine can spoil one round, but hardly all.
+        for number in range(_ROUNDS):
+            fused = _seconds(compiled, inputs) / count
+            eager = _seconds(lambda: operators(*primals, *ones), inputs)
+            if number and fused <= _MARGIN * eager + _AUTOGRAD_SECONDS:
                 return
     warn(
         f"compile=True makes this loop slower: a step and its backward take {1000 * fused:.3g} ms "

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from .._torch import onednn
 from .graphs import extract, inputs_of, needed, outputs_of
 from .specs import TensorSpec, aten
 
@@ -60,8 +61,8 @@ class Totals:
                 continue
             first, second = map(stack, _deferred_operands(node))
             if node.target is aten.mm.default:
-                left = first.mT.reshape(-1, first.shape[1])
-                totals[node] = left.T @ second.reshape(-1, second.shape[2])
+                left = first.mT.reshape(-1, first.shape[1]).T
+                totals[node] = onednn.multiply(left, second.reshape(-1, second.shape[2]))
             else:
                 dim = len(node.args[1]) - 1
                 values = second.movedim(0, dim).reshape(

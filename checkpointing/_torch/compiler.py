@@ -86,25 +86,42 @@ def _take(tensor: Tensor, index: Tensor) -> Tensor:
     return tensor.reshape(-1)[index.reshape(-1)].reshape(index.shape)
 
 
-_DECOMPOSITIONS = {torch.ops.aten.take.default: _take}
+def _decompositions() -> dict[Any, Any]:
+    """Inductor's own, without `grid_sample`, which is several times faster in PyTorch's kernel."""
+    # They read other modules of Inductor, and count on its entry to import them.
+    import torch._inductor.compile_fx
+    from torch._inductor.decomposition import select_decomp_table
+    from torch._inductor.lowering import lowerings, make_fallback
+
+    table: dict[Any, Any] = {**select_decomp_table(), torch.ops.aten.take.default: _take}
+    table.pop(sample := torch.ops.aten.grid_sampler_2d.default)
+    if sample not in lowerings:
+        make_fallback(sample, warn=False, override_decomp=True)
+    return table
+
+
+def operator_graph(fn: Callable[..., Any], specs: Sequence[Any], rules: dict[Any, Any]) -> Any:
+    """The FX graph of `fn` on tensors of those specs. `rules` decompose some of its operators."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        return make_fx(lambda *tensors: fn(*tensors), rules)(*(spec.empty() for spec in specs))
 
 
 def functional_graph(fn: Callable[..., Any], specs: Sequence[Any], rules: dict[Any, Any]) -> Any:
-    """The FX graph of `fn` on tensors of those specs, in Inductor's operators, none in place."""
-    # The decompositions read other modules of Inductor, and count on its entry to import them.
-    import torch._inductor.compile_fx
+    """Like `operator_graph`, in Inductor's operators, none of them in place."""
     from torch._functorch.compile_utils import fx_graph_cse
-    from torch._inductor.decomposition import select_decomp_table
-    from torch._subclasses.fake_tensor import FakeTensorMode
     from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
-    from torch.fx.experimental.proxy_tensor import make_fx
 
-    fn = dispatch_functionalize(fn, FunctionalTensorMode())
-    with FakeTensorMode(allow_non_fake_inputs=True):
-        inputs = [spec.empty() for spec in specs]
-        table = {**select_decomp_table(), **_DECOMPOSITIONS, **rules}
-        module = make_fx(lambda *tensors: fn(*tensors), table)(*inputs)
+    table = {**_decompositions(), **rules}
+    module = operator_graph(dispatch_functionalize(fn, FunctionalTensorMode()), specs, table)
     module.graph.eliminate_dead_code()
+    for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten.clone.default):
+        (source,) = node.all_input_nodes  # Nothing writes to a copy now, so an input can serve.
+        if source.op == "placeholder" and source.meta["val"].stride() == node.meta["val"].stride():
+            node.replace_all_uses_with(source)
+            module.graph.erase_node(node)
     for node in module.graph.nodes:
         # FX would write such a number into its code as `nanj` or `infj`, which Python lacks.
         if any(type(item) is complex and not math.isfinite(item.imag) for item in node.args):
@@ -183,7 +200,7 @@ def inductor_kernel(
         context,
         inductor_patches.applied(),
     ):
-        compile_fx(fresh, inputs, compile_inner, options)
+        compile_fx(fresh, inputs, compile_inner, options, _decompositions())
     # AOTAutograd's own wrapper has nothing to do for a functional graph. It would run the first
     # call under a dispatch mode, in which operators such as `pinv` ignore their lazy conjugates.
     (boxed,) = compiled

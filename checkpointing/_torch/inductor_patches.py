@@ -1,6 +1,7 @@
 """Corrections to Inductor's CPU code, in force only while our own kernels compile."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,7 +15,8 @@ from torch._inductor.utils import IndentedBuffer
 
 from .patching import Undo, replace
 
-REVISION = 3  # This is in the key of Inductor's cache. Raise it when a correction changes.
+REVISION = 5  # This is in the key of Inductor's cache. Raise it when a correction changes.
+_FEWEST_PER_FORK = 1 << 14
 
 _write_store: Any = CppVecKernel._get_store_line
 _write_loops: Any = CppKernel.codegen_loops_impl
@@ -25,6 +27,8 @@ def applied() -> Iterator[None]:
     with contextlib.closing(Undo()) as undo:
         replace(undo, CppKernel, "codegen_loops_impl", _write_loops, _check_indices_on_one_thread)
         replace(undo, CppVecKernel, "_get_store_line", _write_store, _store_masks_without_branches)
+        for kind in (CppKernel, CppVecKernel):
+            replace(undo, kind, "store", kind.store, _scattering_without_atomics(kind.store))
         if torch.__version__ < "2.14.1":
             name = "recompute_size_and_body"
             replace(
@@ -66,23 +70,42 @@ def _store_masks_without_branches(
     return code
 
 
+def _scattering_without_atomics(store: Any) -> Any:
+    """A scatter checks its indices and so runs on one thread, where atomics only cost time."""
+
+    def store_serially(kernel: Any, name: str, index: Any, value: Any, mode: Any = None) -> None:
+        threads = kernel.num_threads
+        if mode == "atomic_add":
+            kernel.num_threads, kernel.needs_one_thread = 1, True
+        store(kernel, name, index, value, mode)
+        kernel.num_threads = threads
+
+    return store_serially
+
+
 def _check_indices_on_one_thread(kernel: Any, nest: Any, code: Any, threads: Any) -> None:
     """An index out of bounds throws, which inside an OpenMP region ends the process.
 
     Every supported version needs this.
     """
     with contextlib.ExitStack() as stack:
-        if _checks_indices(nest):
+        if _needs_one_thread(nest) or _would_fork_in_a_loop(nest):
             threads.close()
             stack.enter_context(config.patch({"cpp.threads": 1, "cpp.dynamic_threads": False}))
         _write_loops(kernel, nest, code, threads)
 
 
-def _checks_indices(nest: Any) -> bool:
+def _would_fork_in_a_loop(nest: Any) -> Any:
+    """Inductor may start threads for a short inner loop, in each turn of the loops around it."""
+    first = nest.max_parallel_depth().start_depth
+    return first > 0 and math.prod(loop.size for loop in nest.loops[first:]) < _FEWEST_PER_FORK
+
+
+def _needs_one_thread(nest: Any) -> bool:
     if isinstance(nest.kernel, OuterLoopFusedKernel):
-        return any(map(_checks_indices, nest.kernel.inner))
+        return any(map(_needs_one_thread, nest.kernel.inner))
     return any(
-        kernel.assert_function in lines.getvalue()
+        kernel.assert_function in lines.getvalue() or hasattr(kernel, "needs_one_thread")
         for kernel in nest.kernel.kernels
         for lines in (kernel.loads, kernel.compute)
     )

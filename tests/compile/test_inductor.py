@@ -149,3 +149,33 @@ def test_kernels_depend_on_the_default_dtype():
         return out
 
     compiled_matches(scenario)
+
+
+@pytest.mark.parametrize("width", [1, 3, 40])
+def test_a_scatter_with_repeated_indices_on_two_threads(width):
+    def scenario(loop):
+        (sources, targets), w = torch.randint(5, (2, 40_000)), leaf(40_000, 1)
+        body = lambda h: h.index_add(0, targets, (h[sources] * w).sin() / 1000)
+        return grads(loop(h := leaf(5, width), body, 8).square().sum(), h, w)
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        matches(scenario, compile=True)
+    finally:
+        torch.set_num_threads(threads)
+
+
+def test_grid_sample_and_an_inverse_square_force():
+    def scenario(loop):
+        field = leaf(1, 2, 6, 6)
+
+        def body(x):
+            gaps = x - x[:, None]
+            pull = (gaps * (gaps.square().sum(2, keepdim=True) + 1) ** -1.5).sum(1)
+            wind = nn.functional.grid_sample(field, x[None, None].sin(), align_corners=True)
+            return x + 0.01 * (pull + wind[0, :, 0].T)
+
+        return grads(loop(x := leaf(50, 2), body, 12).square().sum(), x, field)
+
+    matches(scenario, compile=True)

@@ -126,7 +126,7 @@ def test_a_gradient_holds_no_more_memory_than_its_own(compiled_graphs):
         assert tensor.untyped_storage().nbytes() == tensor.nbytes
 
 
-@pytest.mark.parametrize("seconds", [0.016, 0.08])
+@pytest.mark.parametrize("seconds", [0.016, 0.16])
 def test_slower_kernels_are_reported_once(seconds, compiled_graphs, monkeypatch, recwarn):
     def scenario(scan):
         norm, w, xs = nn.BatchNorm1d(4), rotation(), leaf(40, 3, 4)
@@ -146,7 +146,7 @@ def test_slower_kernels_are_reported_once(seconds, compiled_graphs, monkeypatch,
         "compile=True makes this loop slower: a step and its backward take 10 ms compiled, and "
         "2 ms eagerly. Use compile=False."
     )
-    assert [str(warning.message) for warning in recwarn] == [expected] * (seconds == 0.08)
+    assert [str(warning.message) for warning in recwarn] == [expected] * (seconds == 0.16)
 
 
 @pytest.mark.slow
