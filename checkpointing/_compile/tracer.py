@@ -304,7 +304,8 @@ def require_strides(tensor: Tensor, strides: list[int]) -> None:
 
 
 def _require(passed: Tensor, tensor: Tensor, value: int) -> None:
-    passed.logical_and_((tensor == value).all().to(passed.device))
+    # Inductor fails on a comparison of booleans.
+    passed.logical_and_((tensor.int() == int(value)).all().to(passed.device))
 
 
 def _numbered(tensors: list[Tensor], item: Any) -> Any:
