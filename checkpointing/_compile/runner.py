@@ -62,7 +62,8 @@ class Runner:
     ) -> tuple[Any, list[Tensor]]:
         """Runs those steps. Returns the carry and the windows of `ys`."""
         binding, tensors = self._binding, list(state.tensors)
-        sizes = [min(self._window, stop - first) for first in range(start, stop, self._window)]
+        windows = -((start - stop) // self._window)
+        sizes = [(stop - start + number) // windows for number in reversed(range(windows))]
         calls = KernelCalls(self._kernels, sizes, binding)
         checks = checks and binding.passed is not None
         savers = [*default_generators(), *binding.generators] if checks else []
