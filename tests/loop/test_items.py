@@ -191,3 +191,13 @@ def test_early_ys_are_replayed_though_the_state_is_detached():
         return grads(scan(step, leaf(4), range(30))[1][20:].sum(), w, early)
 
     matches(scenario)
+
+
+@pytest.mark.host
+def test_sparse_ys_are_listed_and_not_stacked():
+    w = leaf(3)
+    step = lambda h, _: (h * w, (h * w).to_sparse())
+    with pytest.raises(ValueError, match="Pass stack=False"):
+        scan(step, torch.ones(3), length=9)
+    ys = scan(step, torch.ones(3), length=9, stack=False)[1]
+    assert_same(ys[-1].to_dense(), w**9)

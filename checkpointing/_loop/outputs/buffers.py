@@ -32,6 +32,10 @@ class Outputs:
             return
         axis = self._stacker.axis
         for index, window in enumerate(windows):
+            if window.is_sparse:
+                raise ValueError(
+                    "sparse ys cannot be stacked. Pass stack=False to get them as a list."
+                )
             if index == len(self.ys):
                 self.ys.append(blank_like(window, axis.dim, self._length))
             elif window.dtype != self.ys[index].dtype:  # `torch.stack` promotes in the same way.
