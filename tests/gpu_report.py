@@ -22,7 +22,7 @@ def sections(device):
     quick = ["--device", device, "--rounds", "2", "--no-memory"]
     yield "Memory", 130, ["tests.gpu_table", *["--simulator"] * (device == "sim")]
     yield "Device tests", 150, [*tests, "gpu"]
-    yield "The contract", 170, [*tests, "anywhere"]
+    yield "The contract", 170, [*tests, "anywhere", "-n", "4", "--dist", "loadfile"]
     if device != "sim":  # The simulator's times mean nothing.
         yield "Offloading", 30, ["benchmarks.offload"]
         yield "Loops", 60, ["benchmarks", *quick, "--methods", "reentrant", "scan", "static"]

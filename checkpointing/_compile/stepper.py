@@ -41,7 +41,7 @@ class Stepper:
             for nodes in (inputs_of, outputs_of)
         )
         self._own = len(self._inputs) - shared - self._hoisted  # The shared inputs begin here.
-        self._native: NativeLoop | None = None
+        self._native: tuple[NativeLoop, CheckedKernel] | None = None
         self._captured: Callable[..., Kernel] | None = None
 
     @property
@@ -52,12 +52,13 @@ class Stepper:
 
     def compile(self, cuda_graphs: bool) -> None:
         kernel, launches = inductor_kernel(refine(self._graph), OPTIONS)
-        self._kernel = CheckedKernel(kernel, self._graph)
+        self._kernel = checked = CheckedKernel(kernel, self._graph)
         if cuda_graphs:
             self._captured = functools.cache(lambda *a: replayed(functools.partial(self._flat, *a)))
         elif launches and all(spec.is_dense for spec in self._inputs[: self._own] + self._outputs):
             native = NativeLoop(launches, len(self._inputs), self._outputs, self._carried)
-            self._native = native if native.nbytes <= _MOST_SCRATCH * self.nbytes + SMALL else None
+            if native.nbytes <= _MOST_SCRATCH * self.nbytes + SMALL:
+                self._native = native, checked
 
     def run(
         self,
@@ -80,12 +81,11 @@ class Stepper:
             return list(results[: self._carried]), list(results[self._carried :])
         shared = self._with_hoisted(shared)
         if self._native and count >= _FEWEST_NATIVE and not batched:
-            xs = list(map(_by_steps, xs, self._inputs[len(carried) :]))
-            assert isinstance(self._kernel, CheckedKernel)
-            first = -1 if self._backwards else 0
-            if self._kernel.is_right(lambda: (*carried, *(x[first] for x in xs), *shared)):
-                last, all_ = self._native.run(carried, xs, shared, count, places, self._backwards)  # type: ignore[arg-type]
-                return last, [all_[place] for place in places]
+            (native, checked), first = self._native, -1 if self._backwards else 0
+            steps = list(map(_by_steps, xs, self._inputs[len(carried) :]))
+            if checked.is_right(lambda: (*carried, *(x[first] for x in steps), *shared)):
+                last, found = native.run(carried, steps, shared, count, places, self._backwards)
+                return last, [found[place] for place in places]
         kernel = batchable(self._graph) if batched else self._kernel
         return self._in_python(kernel, carried, xs, shared, count, places)
 
