@@ -4,6 +4,7 @@ python -m benchmarks.rewrites
 """
 
 import collections
+import contextlib
 import functools
 import math
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 
 from checkpointing import scan
 from checkpointing._compile import kernels, rules, stepper, totals
+from checkpointing._torch import onednn
 
 from .measure import interleaved, print_table, ratio
 
@@ -69,13 +71,28 @@ def control() -> Job:
     return _job(lambda s: (s[0] + 1, 0.99 * s[1].sin() + inputs[s[0]]), (0, torch.ones(64)), 2000)
 
 
+def charges() -> Job:
+    strength = torch.rand(256, requires_grad=True)
+
+    def body(x: Tensor) -> Tensor:
+        gaps = x[:, None] - x
+        return x + 0.001 * (strength * gaps * (gaps.square() + 0.1) ** -1.5).sum(1)
+
+    return _job(body, torch.randn(256), 300)
+
+
+def residual_net() -> Job:
+    layer = nn.Linear(512, 512)
+    return _job(lambda h: h + 0.01 * layer(h).relu(), torch.randn(128, 512), 200)
+
+
 def _without_rule(op: Any) -> Any:
     others = {key: rule for key, rule in rules.RULES.items() if key is not op}
     return mock.patch.dict(rules.RULES, others, clear=True)
 
 
-def _with_kernels(cache: Any, job: Job) -> None:
-    with mock.patch.object(kernels, "_cache", cache):
+def _with_kernels(cache: Any, change: Any, job: Job) -> None:
+    with mock.patch.object(kernels, "_cache", cache), change:
         job()
 
 
@@ -91,6 +108,13 @@ def main() -> None:
             covariance,
             mock.patch.object(rules, "_TINY", 0),
         ),
+        ("Powers by `rsqrt`", "Charges on a line", charges, _without_rule(aten.pow.Tensor_Scalar)),
+        (
+            "Large products by oneDNN",
+            "A residual net",
+            residual_net,
+            mock.patch.object(onednn, "_is_blas_slow", lambda: False),
+        ),
         (
             "One scatter for a table's gradient",
             "Open-loop control",
@@ -105,11 +129,13 @@ def main() -> None:
         ),
     ]:
         torch.manual_seed(0)
-        job, names = make(), ("with", "without")
-        jobs = {n: functools.partial(_with_kernels, collections.OrderedDict(), job) for n in names}
-        jobs["with"]()
-        with removed:
-            jobs["without"]()
+        job, changes = make(), {"with": contextlib.nullcontext(), "without": removed}
+        jobs = {
+            name: functools.partial(_with_kernels, collections.OrderedDict(), change, job)
+            for name, change in changes.items()
+        }
+        for compiling in jobs.values():
+            compiling()
         times = interleaved(jobs, 12, "cpu")
         rows.append([rewrite, code, f"{ratio(times['without'], times['with']):.2f}"])
     print_table(["Rewrite", "Code", "Time without it / time with it"], rows)

@@ -9,10 +9,14 @@ void repeat(const std::vector<Launch>& launches, const std::vector<Move>& moves,
     }
     for (const auto& [function, args, kwargs] : launches) {
       PyObject* result = PyObject_Call(function.ptr(), args.ptr(), kwargs.ptr());
-      if (result == nullptr) throw py::error_already_set();
+      if (result == nullptr) {
+        throw py::error_already_set();
+      }
       Py_DECREF(result);
     }
-    if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+    if (PyErr_CheckSignals() != 0) {
+      throw py::error_already_set();
+    }
   }
 }
 
