@@ -90,12 +90,14 @@ def _command() -> list[str]:
     compilers = [words for words in map(shlex.split, names) if shutil.which(words[0])]
     if not compilers:
         raise BuildError(f"no C++ compiler was found ({', '.join(names)})")
-    headers = (_TORCH / "include", _TORCH / "include/torch/csrc/api/include")
+    python, api = Path(sysconfig.get_path("include")), "torch/csrc/api/include"
     return [
         *compilers[0],
         *_options(),
         f"-I{SOURCES}",
-        *(f"-isystem{folder}" for folder in (*headers, sysconfig.get_path("include"))),
+        *(f"-isystem{folder}" for folder in (_TORCH / "include", _TORCH / "include" / api, python)),
+        # conda-forge puts PyTorch's headers beside Python's.
+        *(f"-idirafter{folder}" for folder in (python.parent, python.parent / api)),
     ]
 
 
