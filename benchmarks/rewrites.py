@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from checkpointing import scan
 from checkpointing._compile import kernels, rules, stepper, totals
-from checkpointing._torch import onednn
+from checkpointing._native import implementation
 
 from .measure import interleaved, print_table, ratio
 
@@ -110,10 +110,10 @@ def main() -> None:
         ),
         ("Powers by `rsqrt`", "Charges on a line", charges, _without_rule(aten.pow.Tensor_Scalar)),
         (
-            "Large products by oneDNN",
+            "Products with AVX-512",
             "A residual net",
             residual_net,
-            mock.patch.object(onednn, "_is_blas_slow", lambda: False),
+            mock.patch.multiple(implementation(), mm=torch.mm, addmm=torch.addmm),
         ),
         (
             "One scatter for a table's gradient",

@@ -105,10 +105,10 @@ def compiled_graphs(monkeypatch):
     """Lists the graphs meant for Inductor. They run unfused unless CHECKPOINTING_INDUCTOR=1."""
     noted, compile_graph = [], stepper.inductor_kernel
 
-    def note_graph(graph, options):
+    def note_graph(graph, *options):
         noted.append(graph)
         if os.environ.get("CHECKPOINTING_INDUCTOR"):
-            return compile_graph(graph, options)
+            return compile_graph(graph, *options)
         return graph.forward, as_one_launch(graph)
 
     monkeypatch.setattr(kernels, "_cache", collections.OrderedDict())

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from .._torch import onednn
 from .specs import aten
 
 _TINY = 1 << 14  # Below this many multiplications, a call into BLAS costs more than it saves.
@@ -94,15 +93,6 @@ def tanh(x: Tensor) -> Tensor:
     return torch.where(size < 0.5, x + x * series, torch.where(x < 0, -far, far))
 
 
-def _choose_product(node: Any) -> None:
-    *bias, left, right = (operand.meta["val"] for operand in node.args)
-    is_linear = not node.kwargs and all(row.shape == right.shape[1:] for row in bias)
-    if not bias and _is_tiny(left, right):
-        node.target = _tiny_product
-    elif onednn.is_faster(left, right) and is_linear:
-        node.target, node.args = onednn.product, (*node.args[-2:], *node.args[:-2])
-
-
 def refine(module: fx.GraphModule) -> fx.GraphModule:
     """Puts in our `tanh` and products. Earlier, they would mislead the cut into two halves."""
     module = fx.GraphModule(module, copy.deepcopy(module.graph))
@@ -110,7 +100,8 @@ def refine(module: fx.GraphModule) -> fx.GraphModule:
         value = node.meta.get("val")
         if node.target is aten.tanh.default and value.is_cpu and value.dtype == torch.float32:
             node.target = tanh
-        elif node.target in (aten.mm.default, aten.bmm.default, aten.addmm.default):
-            _choose_product(node)
+        elif node.target in (aten.mm.default, aten.bmm.default):
+            if _is_tiny(*(operand.meta["val"] for operand in node.args)):
+                node.target = _tiny_product
     module.recompile()
     return module

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from .._native import implementation
 from .._tensors import SMALL
 from .._torch.compiler import inductor_kernel
 from .checked import CheckedKernel, unfused
@@ -51,7 +52,7 @@ class Stepper:
         return max(1, sum(spec.nbytes + each for spec in self._outputs))
 
     def compile(self, cuda_graphs: bool) -> None:
-        kernel, launches = inductor_kernel(refine(self._graph), OPTIONS)
+        kernel, launches = inductor_kernel(refine(self._graph), OPTIONS, implementation())
         self._kernel = checked = CheckedKernel(kernel, self._graph)
         if cuda_graphs:
             self._captured = functools.cache(lambda *a: replayed(functools.partial(self._flat, *a)))

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from .._torch import onednn
+from .._native import implementation
+from .._torch.objects import is_batched
 from .graphs import extract, inputs_of, needed, outputs_of
 from .specs import TensorSpec, aten
 
@@ -62,7 +63,7 @@ class Totals:
             first, second = map(stack, _deferred_operands(node))
             if node.target is aten.mm.default:
                 left = first.mT.reshape(-1, first.shape[1]).T
-                totals[node] = onednn.multiply(left, second.reshape(-1, second.shape[2]))
+                totals[node] = _product(left, second.reshape(-1, second.shape[2]))
             else:
                 dim = len(node.args[1]) - 1
                 values = second.movedim(0, dim).reshape(
@@ -73,6 +74,13 @@ class Totals:
                     zeros, [None] * dim + [first.flatten()], values, True
                 )
         return [totals[node] for node in self._grads]
+
+
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    if is_batched(left) or is_batched(right):
+        return left @ right
+    implementation().mm(left, right, out=(out := left.new_empty(len(left), right.shape[1])))
+    return out
 
 
 def _is_linear(node: fx.Node) -> bool:

@@ -2,7 +2,7 @@
 
 For `rematerialize` that is observing, pack, unpack and replay. For the loops it is to observe which
 storages the steps read and write, to walk each step's graph, to sketch CPU tensors, and to launch
-the kernels of compiled steps.
+the kernels and the matrix products of compiled steps.
 
 `csrc/` does it in C++, and `twin/` does the same in Python, for a machine that cannot build that.
 `extension.pyi` declares what both provide. Neither decides anything: they call the `Policy` of

@@ -268,6 +268,14 @@ def repeat(
     other use. In each step its storage offset is `first + step % period * distance`.
     """
 
+def mm(left: Tensor, right: Tensor, /, *, out: Tensor) -> None:
+    """Like `torch.mm` without autograd, and faster on the processors where its BLAS is slow."""
+
+def addmm(
+    bias: Tensor, left: Tensor, right: Tensor, /, *, alpha: float = 1, beta: float = 1, out: Tensor
+) -> None:
+    """The same for `torch.addmm`."""
+
 def has_callbacks() -> bool:
     """Whether anything observes this thread's operators."""
 

@@ -11,7 +11,7 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-from .launches import Launches, launches_of
+from .launches import Launches, launches_of, with_products
 
 F = TypeVar("F", bound=Callable[..., Any])
 P = ParamSpec("P")
@@ -161,9 +161,12 @@ def _probe_vector_instructions() -> None:
 
 
 def inductor_kernel(
-    module: Any, options: dict[str, Any]
+    module: Any, options: dict[str, Any], products: Any
 ) -> tuple[Callable[..., Sequence[Tensor]], Launches | None]:
-    """Compiles a functional FX graph without attributes, for the layouts of its trace."""
+    """Compiles a functional FX graph without attributes, for the layouts of its trace.
+
+    The kernel calls the `mm` and `addmm` of `products`.
+    """
     import copy
 
     from torch._functorch import config as aot_config
@@ -204,8 +207,8 @@ def inductor_kernel(
     # AOTAutograd's own wrapper has nothing to do for a functional graph. It would run the first
     # call under a dispatch mode, in which operators such as `pinv` ignore their lazy conjugates.
     (boxed,) = compiled
-    launches = launches_of(getattr(boxed, "current_callable", None), inputs)
-    return lambda *tensors: boxed(list(tensors)), launches
+    boxed.current_callable = with_products(boxed.current_callable, products)
+    return lambda *tensors: boxed(list(tensors)), launches_of(boxed.current_callable, inputs)
 
 
 def only_inlined(function: F) -> F:

@@ -4,6 +4,7 @@ The wrapper is straight-line code. It runs here on views that have no data and n
 globals that hold only what is understood. Anything else in it therefore raises, and is not missed.
 """
 
+import copy
 import dataclasses
 import functools
 import types
@@ -46,6 +47,18 @@ def uninitialised(shape: Sequence[int], stride: Sequence[int], dtype: torch.dtyp
     return guards._empty_strided_cpu(tuple(shape), tuple(stride), dtype)
 
 
+def with_products(wrapper: Any, products: Any) -> Any:
+    """A copy of the wrapper that calls the `mm` and `addmm` of `products`."""
+    function = getattr(wrapper, "__func__", wrapper)
+    names = getattr(function, "__globals__", {})
+    if "extern_kernels" not in names or function.__closure__:
+        return wrapper
+    kernels = copy.copy(names["extern_kernels"])
+    kernels.mm, kernels.addmm = products.mm, products.addmm
+    own = types.FunctionType(function.__code__, {**names, "extern_kernels": kernels})
+    return own if function is wrapper else types.MethodType(own, wrapper.__self__)
+
+
 def launches_of(wrapper: Any, inputs: Sequence[Tensor]) -> Launches | None:
     """None unless the wrapper only allocates on the CPU, and calls fused kernels and BLAS."""
     found = Launches([], [], [])
@@ -63,7 +76,6 @@ def launches_of(wrapper: Any, inputs: Sequence[Tensor]) -> Launches | None:
     def multiply(function: Callable[..., Any], *args: Any, out: View, **kwargs: Any) -> None:
         found.calls.append(Launch(function, args, {**kwargs, "out": out}))
 
-    products = {name: functools.partial(multiply, getattr(torch, name)) for name in _PRODUCTS}
     names: dict[str, Any] = {
         "__builtins__": {},
         "torch": types.SimpleNamespace(
@@ -71,7 +83,6 @@ def launches_of(wrapper: Any, inputs: Sequence[Tensor]) -> Launches | None:
         ),
         "empty_strided_cpu": allocate,
         "reinterpret_tensor": reinterpret,
-        "extern_kernels": types.SimpleNamespace(**products),
     }
     try:
         function = getattr(wrapper, "__func__", wrapper)
@@ -80,6 +91,9 @@ def launches_of(wrapper: Any, inputs: Sequence[Tensor]) -> Launches | None:
                 names[name] = item
             elif name.startswith("cpp_fused"):
                 names[name] = functools.partial(launch, item)
+            elif name == "extern_kernels":
+                products = {n: functools.partial(multiply, getattr(item, n)) for n in _PRODUCTS}
+                names[name] = types.SimpleNamespace(**products)
         views = [View(index, tuple(t.shape), t.stride()) for index, t in enumerate(inputs)]
         owner = () if function is wrapper else (None,)
         found.outputs.extend(types.FunctionType(function.__code__, names)(*owner, views))

@@ -19,7 +19,7 @@ def checked(fn, kernel, *inputs):
 
 @pytest.mark.parametrize("faulty", range(2))
 def test_a_wrong_kernel_is_replaced(faulty, compiled_graphs, monkeypatch):
-    def compile_graph(graph, options):
+    def compile_graph(graph, *options):
         compiled_graphs.append(graph)
         scale = 1.001 if len(compiled_graphs) == faulty + 1 else 1
         wrong = lambda *inputs: [t * scale for t in graph.forward(*inputs)]

@@ -169,7 +169,7 @@ def test_captured_tensor_that_only_a_gradient_reaches(is_leaf):
 
 @pytest.mark.eager
 def test_failing_compiler(monkeypatch):
-    def fail(graph, options):
+    def fail(graph, *options):
         raise RuntimeError("No working C++ compiler found")
 
     monkeypatch.setattr(stepper, "inductor_kernel", fail)

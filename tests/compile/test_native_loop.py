@@ -158,4 +158,4 @@ def test_inductor_stores_masks(dtype):
     x = torch.randn(37, 83).to(dtype)
     inputs = x, (4 * x).long().flip(0), torch.rand(37, 83) > 0.5
     graph = functional_graph(masks, [TensorSpec.of(t) for t in inputs], {})
-    assert_same(list(stepper.inductor_kernel(graph, {})[0](*inputs)), masks(*inputs))
+    assert_same(list(stepper.inductor_kernel(graph, {}, torch)[0](*inputs)), masks(*inputs))

@@ -5,7 +5,6 @@ import torch
 
 from checkpointing._compile import rules
 from checkpointing._compile.specs import aten
-from checkpointing._torch import onednn
 from tests.oracle import scan_matches
 
 
@@ -32,9 +31,8 @@ def test_power_rule(exponent):
     torch.testing.assert_close(power, x**exponent, rtol=2e-15, atol=0, equal_nan=True)
 
 
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 @pytest.mark.parametrize("is_batched", [False, True])
-def test_products_by_onednn(is_batched, compiled_graphs, no_fallback, monkeypatch):
+def test_products_in_float32(is_batched, compiled_graphs, no_fallback):
     def scenario(scan):
         layer, mix = torch.nn.Linear(40, 50), (torch.randn(50, 80) / 7).requires_grad_()
         h, xs = torch.randn(32, 40, requires_grad=True), torch.randn(12, 32, 40)
@@ -45,7 +43,4 @@ def test_products_by_onednn(is_batched, compiled_graphs, no_fallback, monkeypatc
         return [grad / 100 + 1 for grad in found]
 
     torch.set_default_dtype(torch.float32)
-    monkeypatch.setattr(onednn, "_is_blas_slow", lambda: True)
-    monkeypatch.setattr(onednn, "_FEWEST_MULTIPLICATIONS", 1)
     scan_matches(scenario, 1e-5, compile=True)
-    assert all(onednn.product in [n.target for n in g.graph.nodes] for g in compiled_graphs)

@@ -150,6 +150,7 @@ def test_the_extension_under_address_sanitizer():
         "tests/tape",
         "tests/contract/test_rematerialize.py",
         "tests/restore/test_writes.py",
+        "tests/native/test_products.py",
         "-m",
         "not slow",
     ]

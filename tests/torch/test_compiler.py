@@ -103,4 +103,4 @@ def test_a_scatter_comes_before_its_readers():
 
     inputs = torch.randn(3, 4, 4), torch.randn(4), torch.tensor([1, 2, 0])
     graph = functional_graph(fn, [TensorSpec.of(t) for t in inputs], {})
-    assert_same(list(inductor_kernel(graph, {})[0](*inputs)), fn(*inputs))
+    assert_same(list(inductor_kernel(graph, {}, torch)[0](*inputs)), fn(*inputs))

@@ -1,9 +1,11 @@
 """Reading the calls that Inductor's Python wrapper makes."""
 
+import types
+
 import pytest
 import torch
 
-from checkpointing._torch.launches import Launch, View, launches_of
+from checkpointing._torch.launches import Launch, View, launches_of, with_products
 
 WRAPPER = """
 def call(args):
@@ -16,10 +18,25 @@ def call(args):
 """
 
 
-def read(line):
+def wrapper(line):
     names = {"cpp_fused_sin_0": print, "aten": torch.ops.aten, "torch": torch}
+    names["extern_kernels"] = types.SimpleNamespace(**vars(torch))
     exec(WRAPPER.format(line), names)
-    return launches_of(names["call"], [torch.empty(2, 3), torch.empty(4, 3)])
+    return names["call"]
+
+
+def launches(call):
+    return launches_of(call, [torch.empty(2, 3), torch.empty(4, 3)])
+
+
+def read(line):
+    return launches(wrapper(line))
+
+
+def test_only_a_copy_of_the_wrapper_calls_other_products():
+    call = wrapper("")
+    own = with_products(call, types.SimpleNamespace(mm=print, addmm=print))
+    assert [launches(each).calls[0].function for each in (own, call)] == [print, torch.mm]
 
 
 def test_kernels_and_products_are_listed():

@@ -6,6 +6,7 @@
 #include "accesses.h"
 #include "blanks.h"
 #include "observer.h"
+#include "products.h"
 #include "repeat.h"
 #include "sketch.h"
 #include "walk.h"
@@ -221,6 +222,10 @@ PYBIND11_MODULE(extension, module) {
   bind_loop_helpers(module);
   module.attr("NAME") = "native";
   module.def("repeat", &repeat);
+  const py::call_guard<py::gil_scoped_release> without_gil;
+  module.def("mm", &mm, py::arg(), py::arg(), py::arg("out"), without_gil);
+  module.def("addmm", &addmm, py::arg(), py::arg(), py::arg(), py::arg("alpha") = 1,
+             py::arg("beta") = 1, py::arg("out"), without_gil);
   module.def("has_callbacks", &has_callbacks);
   module.def("is_pool_installed", &is_pool_installed);
 }

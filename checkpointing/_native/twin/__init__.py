@@ -5,7 +5,7 @@ what it provides. It observes through a dispatch mode, so it sees each operator 
 no call is ever open while autograd saves a tensor.
 """
 
-from torch import Tensor
+from torch import Tensor, addmm, mm
 
 from ..._torch.modes import dispatch_modes
 from ..._verify.trace import StepWalker
@@ -21,9 +21,11 @@ __all__ = [
     "Counts",
     "Recorder",
     "StepWalker",
+    "addmm",
     "has_callbacks",
     "is_blank",
     "is_pool_installed",
+    "mm",
     "node_inside",
     "repeat",
     "sketch",
