@@ -10,6 +10,7 @@ from torch import Tensor, fx
 
 from .._errors import warn
 from .cuda_graphs import Kernel
+from .in_place import with_copies
 from .opaque import only_once
 from .specs import TensorSpec, conform
 
@@ -38,11 +39,12 @@ def _output_specs(graph: fx.GraphModule) -> list[TensorSpec]:
 class CheckedKernel:
     """Calls `kernel` if it agrees with `graph` at the first call, and otherwise calls `graph`.
 
-    The layouts must agree too, since one kernel's results go unchecked into the next.
+    The layouts must agree too, since one kernel's results go unchecked into the next. The first
+    call leaves alone the inputs that the kernel has `updated`.
     """
 
-    def __init__(self, kernel: Kernel, graph: fx.GraphModule) -> None:
-        self._kernel, self._graph = kernel, graph
+    def __init__(self, kernel: Kernel, graph: fx.GraphModule, updated: Sequence[int] = ()) -> None:
+        self._kernel, self._graph, self._updated = kernel, graph, updated
         self._chosen: Kernel | None = None
 
     def is_right(self, inputs: Callable[[], Sequence[Tensor]]) -> bool:
@@ -57,7 +59,7 @@ class CheckedKernel:
         with only_once() as rewind:
             expected = self._graph.forward(*inputs)
             rewind()
-            results = self._kernel(*inputs)
+            results = self._kernel(*with_copies(inputs, self._updated))
             specs = _output_specs(self._graph)
             if all(map(TensorSpec.describes, specs, results)) and self._agrees(
                 inputs, results, expected, rewind
@@ -102,8 +104,9 @@ def _largest(tensor: Tensor) -> float:
 
 
 def _distances(results: Sequence[Tensor], expected: Sequence[Tensor]) -> list[float]:
-    """The largest differences. Indices and masks are exempt, as a tie may go either way."""
-    return [_largest(a - b) if _rounds(b) else 0 for a, b in zip(results, expected)]
+    """The largest differences. Of indices and masks, it is the number of elements that differ."""
+    pairs = zip(results, expected)
+    return [_largest(a - b) if _rounds(b) else int((a != b).sum()) for a, b in pairs]
 
 
 def _perturb(tensor: Tensor, size: float, generator: torch.Generator) -> Tensor:

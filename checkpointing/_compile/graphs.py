@@ -27,14 +27,14 @@ def cotangents_of(program: Program) -> list[Input]:
     return [*(o.cotangent for o in outputs if o.cotangent is not None), *program.masks]
 
 
-def _execute(program: Program, *tensors: Tensor) -> list[Tensor]:
+def _execute(program: Program, copies: bool, *tensors: Tensor) -> list[Tensor]:
     """Runs the operators of an eager step and of its backward, on primals and then cotangents.
 
     Returns the next carried tensors, the ys, and the gradient of each primal that gets one.
     """
     primals, cotangents = primals_of(program), cotangents_of(program)
     env: dict[Any, Tensor] = {entry.ref: t for entry, t in zip(primals + cotangents, tensors)}
-    for entry in (*program.carried, *cotangents):
+    for entry in (*program.carried, *cotangents) if copies else ():
         env[entry.ref] = env[entry.ref].clone()  # The step may update it in place.
 
     def look_up(item: Any) -> Any:
@@ -59,8 +59,9 @@ def _execute(program: Program, *tensors: Tensor) -> list[Tensor]:
 
 
 def joint_graph(program: Program, *, as_eager: bool = False) -> fx.GraphModule:
+    """With `as_eager`, it may update the carried tensors and the cotangents in place."""
     specs = [entry.spec for entry in primals_of(program) + cotangents_of(program)]
-    step = functools.partial(_execute, program)
+    step = functools.partial(_execute, program, not as_eager)
     return operator_graph(step, specs, {}) if as_eager else functional_graph(step, specs, RULES)
 
 

@@ -81,7 +81,7 @@ class Backward:
         carried, width = len(totals.sums) + len(handed_on), len(inputs_of(totals.graph))
         self._xs = sum(first <= index < last for index in grads)
         self._kept = [*range(width + carried, width + carried + self._xs), *totals.operands]
-        self.stepper = Stepper(totals.graph, carried, shared, backwards=True)
+        self.stepper = Stepper(totals.graph, carried, shared, self._kept, backwards=True)
         # A pattern in which cotangents still spread through the state occurs once in a loop, so
         # it is not worth compiling.
         if grads and len(handed_on) <= len(self.carried):
@@ -117,7 +117,8 @@ class Kernels:
         carried = len(program.carried)
         first = len(primals_of(program)) + carried
         self.ys = list(range(first, first + len(program.ys)))  # These are places for `forward`.
-        self.forward = Stepper(self.halves.forward, carried, len(program.shared), backwards=False)
+        shared, kept = len(program.shared), self.ys + self.halves.saved
+        self.forward = Stepper(self.halves.forward, carried, shared, kept, backwards=False)
         self.forward.compile(cuda_graphs)
         self._backward: dict[tuple[Flags, Flags], Backward] = {}
         self._is_timed = False

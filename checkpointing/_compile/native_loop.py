@@ -30,10 +30,18 @@ class _Slots(NamedTuple):
 
 
 class NativeLoop:
-    """The launches of a kernel with those dense `outputs`, of which the first are `carried`."""
+    """The launches of a kernel with those dense `outputs`, of which the first are `carried`.
+
+    Those among them that are `updated` stay in the buffers of their inputs.
+    """
 
     def __init__(
-        self, launches: Launches, inputs: int, outputs: Sequence[TensorSpec], carried: int
+        self,
+        launches: Launches,
+        inputs: int,
+        carried: int,
+        outputs: Sequence[TensorSpec],
+        updated: Collection[int],
     ) -> None:
         self._calls, self._outputs, self._carried = list(launches.calls), outputs, carried
         self._scratch = dict(enumerate(launches.allocated, inputs))
@@ -41,7 +49,9 @@ class NativeLoop:
         for view, spec in zip(launches.outputs, outputs, strict=True):
             like = self._scratch.get(view.buffer)
             fills = like is not None and like.untyped_storage().nbytes() == spec.nbytes
-            if fills and (view.shape, view.stride, view.offset) == (spec.shape, spec.stride, 0):
+            if len(self._homes) in updated:
+                self._homes.append(view.buffer)
+            elif fills and (view.shape, view.stride, view.offset) == (spec.shape, spec.stride, 0):
                 del self._scratch[view.buffer]
                 self._homes.append(view.buffer)
             else:
@@ -78,10 +88,10 @@ class NativeLoop:
                 stacks[index], stacks[inputs + index] = read, written
                 slots[index], slots[home] = (_Slots.along(s, backwards) for s in (read, written))
                 first, last = (history[-1], history[0])[:: 1 if backwards else -1]
-            else:  # Two buffers take turns.
-                pair = _stack(spec, 2)
+            else:  # Two buffers take turns, unless the kernel writes where it reads.
+                pair = _stack(spec, 1 if home == index else 2)
                 slots[index], slots[home] = _Slots.along(pair, False), _Slots.along(pair, True)
-                first, last = pair[0], pair[count % 2]
+                first, last = pair[0], pair[count % len(pair)]
             first.copy_(carried[index])
             lasts.append(last)
         self._repeat(slots, count)

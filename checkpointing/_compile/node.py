@@ -1,5 +1,6 @@
 """Calls the kernels for a range of steps, as one autograd node."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -28,6 +29,7 @@ class KernelCalls(NamedTuple):
     kernels: Kernels
     sizes: list[int]
     binding: Binding
+    room: int  # This limits the bytes that backward keeps for the steps that it takes together.
 
     def forward(self, inputs: Sequence[Tensor], saved: list[Any] | None = None) -> list[Tensor]:
         """Returns the carried tensors and the ys.
@@ -63,7 +65,7 @@ class KernelCalls(NamedTuple):
         self, saved: list[Any], grads: Sequence[Any], wanted: Flags
     ) -> list[Tensor | None]:
         """The gradients of the `wanted` inputs. It takes each window out of `saved` as it goes."""
-        (kernels, sizes, binding), program = self, self.kernels.program
+        (kernels, sizes, binding, room), program = self, self.kernels.program
         batched = any(grad is not None and is_batched(grad) for grad in grads)
         if not batched:
             grads = [None if grad is None else resolved(grad.to_dense()) for grad in grads]
@@ -77,7 +79,8 @@ class KernelCalls(NamedTuple):
                 while size:
                     cotangents = (*carried, *grads[first:])
                     backward = kernels.backward(tuple(c is not None for c in cotangents), wanted)
-                    count = size if backward.repeats else 1
+                    most = max(1, room // max(1, backward.stepper.kept_bytes))
+                    count = math.ceil(size / math.ceil(size / most)) if backward.repeats else 1
                     steps = slice(stop - count, stop)
                     given = [conform(cotangents[i], spec) for i, spec in backward.carried]
                     xs = [column[size - count : size] for column in columns]

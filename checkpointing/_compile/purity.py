@@ -29,7 +29,7 @@ from .graph_break import GraphBreak, Remedy
 _HARMLESS_MODULES = frozenset(
     {"builtins", "math", "cmath", "itertools", "collections", "operator", "re", "sys", "torch"}
     | {"numpy", "_operator", "_functools", "_collections", "_abc", "_weakref", "_contextvars"}
-    | {"_warnings", "_thread", "_sre", "types", "tree", "optree"}
+    | {"_warnings", "_thread", "_sre", "_bisect", "_heapq", "types", "tree", "optree"}
 )
 _EFFECTS = frozenset({"print", "input", "open", "exec", "breakpoint"})
 _READS = frozenset({"tolist", "numpy", "_to_dlpack"})

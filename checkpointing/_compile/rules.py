@@ -97,11 +97,10 @@ def refine(module: fx.GraphModule) -> fx.GraphModule:
     """Puts in our `tanh` and products. Earlier, they would mislead the cut into two halves."""
     module = fx.GraphModule(module, copy.deepcopy(module.graph))
     for node in module.graph.nodes:
-        value = node.meta.get("val")
+        value, operands = node.meta.get("val"), (operand.meta["val"] for operand in node.args)
         if node.target is aten.tanh.default and value.is_cpu and value.dtype == torch.float32:
             node.target = tanh
-        elif node.target in (aten.mm.default, aten.bmm.default):
-            if _is_tiny(*(operand.meta["val"] for operand in node.args)):
-                node.target = _tiny_product
+        elif node.target in (aten.mm.default, aten.bmm.default) and _is_tiny(*operands):
+            node.target = _tiny_product
     module.recompile()
     return module

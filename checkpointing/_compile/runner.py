@@ -44,6 +44,7 @@ class Runner:
         cuda_graphs = settings.compile == "cuda-graphs" and is_on_cuda and not binding.opaques
         self._kernels = kernels_for(program, cuda_graphs)
         self._nbytes = self._kernels.forward.nbytes + sum(n.spec.nbytes for n in program.noise)
+        self._room = room
         self._window = max(1, min(room // self._nbytes, _CAPTURED_STEPS if cuda_graphs else room))
 
     def block_size(self, default: int) -> int:
@@ -64,7 +65,7 @@ class Runner:
         binding, tensors = self._binding, list(state.tensors)
         windows = -((start - stop) // self._window)
         sizes = [(stop - start + number) // windows for number in reversed(range(windows))]
-        calls = KernelCalls(self._kernels, sizes, binding)
+        calls = KernelCalls(self._kernels, sizes, binding, self._room)
         checks = checks and binding.passed is not None
         savers = [*default_generators(), *binding.generators] if checks else []
         generators = [(saver, saver.save()) for saver in savers]

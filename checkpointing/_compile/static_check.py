@@ -223,7 +223,8 @@ def _repeats(before: Nest, then: list[_Metadata], after: Nest, step: int) -> boo
         _require_separate_memory(after.tensors, before.tensors)
         return True
     spreading = [entry.fixed for entry in then] == [entry.fixed for entry in now] and now != then
-    if step >= (_MOST_WARM_UP if spreading else 2):
+    parting = len(one.places()) == len(other.places()) and len(then) < len(now)  # As from (h, h).
+    if step >= (_MOST_WARM_UP if spreading or parting else 2):
         raise GraphBreak(f"{change} from step to step", Remedy.PREALLOCATE)
     return False
 

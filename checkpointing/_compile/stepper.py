@@ -14,6 +14,7 @@ from .._torch.compiler import inductor_kernel
 from .checked import CheckedKernel, unfused
 from .cuda_graphs import Kernel, replayed
 from .graphs import batchable, extract, inputs_of, loop_invariant, needed, outputs_of
+from .in_place import compile_in_place, updated_inputs, with_copies
 from .native_loop import NativeLoop
 from .rules import OPTIONS, refine
 from .specs import TensorSpec, fitted
@@ -29,10 +30,13 @@ _TENSOR_BYTES = 450  # A tensor takes this much host memory beside its elements.
 class Stepper:
     """A graph that takes carried tensors, a step's own tensors, and then `shared` ones.
 
-    Its first `carried` outputs are the next step's first inputs. It runs unfused until `compile`.
+    Its first `carried` outputs are the next step's first inputs. `kept` are the places that `run`
+    may be asked for. It runs unfused until `compile`.
     """
 
-    def __init__(self, graph: fx.GraphModule, carried: int, shared: int, backwards: bool) -> None:
+    def __init__(
+        self, graph: fx.GraphModule, carried: int, shared: int, kept: Sequence[int], backwards: bool
+    ) -> None:
         self._carried, self._backwards = carried, backwards
         prologue, self._graph = _hoist(graph, shared)
         self._hoisted, self._width = len(outputs_of(prologue)), len(inputs_of(graph))
@@ -42,6 +46,10 @@ class Stepper:
             for nodes in (inputs_of, outputs_of)
         )
         self._own = len(self._inputs) - shared - self._hoisted  # The shared inputs begin here.
+        places = self._places(kept)
+        self._updated = updated_inputs(self._graph, carried, places)
+        outputs = enumerate(self._outputs, len(self._inputs))
+        self.kept_bytes = sum(spec.nbytes for place, spec in outputs if place in places)
         self._native: tuple[NativeLoop, CheckedKernel] | None = None
         self._captured: Callable[..., Kernel] | None = None
 
@@ -49,15 +57,21 @@ class Stepper:
     def nbytes(self) -> int:
         """The memory that the outputs of one step take."""
         each = 0 if self._native else _TENSOR_BYTES
-        return max(1, sum(spec.nbytes + each for spec in self._outputs))
+        new = [spec for index, spec in enumerate(self._outputs) if index not in self._updated]
+        return max(1, sum(spec.nbytes + each for spec in new))
 
     def compile(self, cuda_graphs: bool) -> None:
-        kernel, launches = inductor_kernel(refine(self._graph), OPTIONS, implementation())
-        self._kernel = checked = CheckedKernel(kernel, self._graph)
+        kernel, launches = compile_in_place(
+            lambda graph: inductor_kernel(graph, OPTIONS, implementation()),
+            refine(self._graph),
+            self._updated,
+        )
+        self._kernel = checked = CheckedKernel(kernel, self._graph, self._updated)
         if cuda_graphs:
             self._captured = functools.cache(lambda *a: replayed(functools.partial(self._flat, *a)))
         elif launches and all(spec.is_dense for spec in self._inputs[: self._own] + self._outputs):
-            native = NativeLoop(launches, len(self._inputs), self._outputs, self._carried)
+            sizes = len(self._inputs), self._carried
+            native = NativeLoop(launches, *sizes, self._outputs, self._updated)
             if native.nbytes <= _MOST_SCRATCH * self.nbytes + SMALL:
                 self._native = native, checked
 
@@ -75,7 +89,7 @@ class Stepper:
 
         Those are places among the graph's inputs followed by its outputs.
         """
-        places = tuple(place + self._hoisted * (place >= self._width) for place in kept)
+        places = self._places(kept)
         if self._captured and not batched:
             stacks = map(stacked, xs, self._inputs[len(carried) :])
             results = self._captured(len(carried), count, places)(*carried, *stacks, *shared)
@@ -90,6 +104,10 @@ class Stepper:
         kernel = batchable(self._graph) if batched else self._kernel
         return self._in_python(kernel, carried, xs, shared, count, places)
 
+    def _places(self, kept: Sequence[int]) -> tuple[int, ...]:
+        """The hoisted inputs come before the outputs."""
+        return tuple(place + self._hoisted * (place >= self._width) for place in kept)
+
     def _with_hoisted(self, shared: Sequence[Tensor]) -> list[Tensor]:
         hoisted = self._prologue(*shared) if self._hoisted else ()
         return [*shared, *map(fitted, hoisted, self._inputs[self._width :])]
@@ -103,7 +121,7 @@ class Stepper:
         count: int,
         kept: Sequence[int],
     ) -> Results:
-        given = dict(enumerate(xs, len(carried)))
+        carried, given = with_copies(carried, self._updated), dict(enumerate(xs, len(carried)))
         columns: dict[int, Any] = {place: [] for place in kept if place not in given}
         steps = list(zip(*xs)) if xs else [()] * count
         for own in reversed(steps) if self._backwards else steps:

@@ -1,5 +1,6 @@
 """Times a program's kernels against its eager operators, once, and warns if they are slower."""
 
+import functools
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -22,7 +23,7 @@ _AUTOGRAD_SECONDS = 5e-5  # The eager operators are timed without autograd, whic
 
 def warn_if_slower(calls: KernelCalls, inputs: Sequence[Tensor]) -> None:
     """Takes the first steps of those calls again, once a backward has been compiled for them."""
-    (kernels, sizes, binding), program = calls, calls.kernels.program
+    (kernels, sizes, binding, _), program = calls, calls.kernels.program
     if (pattern := kernels.take_untimed()) is None:
         return
     count, first = min(sizes[0], _MOST_STEPS), len(program.carried)
@@ -44,7 +45,8 @@ def warn_if_slower(calls: KernelCalls, inputs: Sequence[Tensor]) -> None:
         # The first round warms up. Other load on the machine can spoil one round, but hardly all.
         for number in range(_ROUNDS):
             fused = _seconds(compiled, inputs) / count
-            eager = _seconds(lambda: operators(*primals, *ones), inputs)
+            copies = [t.clone() for t in carried] + primals[first:] + [t.clone() for t in ones]
+            eager = _seconds(functools.partial(operators, *copies), inputs)
             if number and fused <= _MARGIN * eager + _AUTOGRAD_SECONDS:
                 return
     warn(

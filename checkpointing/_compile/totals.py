@@ -53,7 +53,10 @@ class Totals:
         stacks = dict(zip(self._stacked, operands))
 
         def stack(node: Any) -> Tensor:
-            return stacks[node] if node is _untransposed(node) else stack(node.args[0]).mT
+            found = stacks[_untransposed(node)]
+            while node not in stacks:
+                node, found = node.args[0], found.mT
+            return found
 
         for node in (term for term in self._terms if term not in totals):
             if node not in self._roots:

@@ -1,4 +1,4 @@
-"""Corrections to Inductor's CPU code, in force only while our own kernels compile."""
+"""Corrections to Inductor's code, in force only while our own kernels compile."""
 
 import contextlib
 import math
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch._inductor import config
+from torch._inductor import config, ir
 from torch._inductor.codegen.cpp import CppKernel, CppVecKernel, OuterLoopFusedKernel
 from torch._inductor.codegen.cpp_utils import cexpr_index
 from torch._inductor.dependencies import MemoryDep
@@ -15,11 +15,12 @@ from torch._inductor.utils import IndentedBuffer
 
 from .patching import Undo, replace
 
-REVISION = 5  # This is in the key of Inductor's cache. Raise it when a correction changes.
+REVISION = 6  # This is in the key of Inductor's cache. Raise it when a correction changes.
 _FEWEST_PER_FORK = 1 << 14
 
 _write_store: Any = CppVecKernel._get_store_line
 _write_loops: Any = CppKernel.codegen_loops_impl
+_reduce: Any = vars(ir.Reduction)["create"]
 
 
 @contextlib.contextmanager
@@ -27,6 +28,7 @@ def applied() -> Iterator[None]:
     with contextlib.closing(Undo()) as undo:
         replace(undo, CppKernel, "codegen_loops_impl", _write_loops, _check_indices_on_one_thread)
         replace(undo, CppVecKernel, "_get_store_line", _write_store, _store_masks_without_branches)
+        replace(undo, ir.Reduction, "create", _reduce, classmethod(_find_extremes_in_one_loop))
         for kind in (CppKernel, CppVecKernel):
             replace(undo, kind, "store", kind.store, _scattering_without_atomics(kind.store))
         if torch.__version__ < "2.14.1":
@@ -48,6 +50,19 @@ def _reshape_and_still_wait(node: Any, *args: Any, **kwargs: Any) -> None:
     node.set_read_writes(node.read_writes.rename(node.mutation_renames))
     for dep in waits:
         node.add_fake_dep(dep)
+
+
+def _find_extremes_in_one_loop(kind: Any, *args: Any, **kwargs: Any) -> Any:
+    """Inductor orders nested loops by their strides, and then numbers the elements in that order.
+
+    So `argmax` of a transposed tensor would be wrong, and so would the gradient of its pooling.
+    """
+    sizes, load = kwargs.get("reduction_ranges", ()), kwargs.get("inner_fn")
+    if kwargs.get("reduction_type") in ("argmax", "argmin") and len(sizes) > 1 and load:
+        kwargs["reduction_ranges"] = [math.prod(sizes)]
+        unflatten = ir.View.dynamic_reshape_indexer(sizes, kwargs["reduction_ranges"])
+        kwargs["inner_fn"] = lambda index, place: load(index, unflatten(place))
+    return _reduce.__func__(kind, *args, **kwargs)
 
 
 def _store_masks_without_branches(

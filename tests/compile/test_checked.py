@@ -69,6 +69,13 @@ def test_a_result_on_a_threshold_raises_no_alarm():
     assert kernel(x)[0].all()
 
 
+def test_a_wrong_index_is_found_and_a_tie_is_not():
+    x = torch.tensor([0.0, 5, 2, 5])
+    assert checked(lambda x: [x.argmax()], lambda x: [torch.tensor(3)], x)(x)[0] == 3
+    with pytest.warns(UserWarning, match="gave other results"):
+        assert checked(lambda x: [x.argmin()], lambda x: [torch.tensor(2)], x)(x)[0] == 0
+
+
 @pytest.mark.parametrize("values", [[], [torch.nan, torch.inf, -torch.inf, 1]], ids=str)
 def test_empty_and_infinite_results_raise_no_alarm(values):
     x = torch.tensor(values)

@@ -1,13 +1,15 @@
 """One step's kernel, run for many steps in the native loop and from Python."""
 
 import functools
+import gc
 
 import pytest
 import torch
 from torch import nn
 
 import checkpointing
-from checkpointing._compile import graphs, runner, stepper, timing
+from benchmarks.measure import tensor_peak_of
+from checkpointing._compile import graphs, kernels, runner, stepper, timing
 from checkpointing._compile.native_loop import NativeLoop
 from checkpointing._compile.specs import TensorSpec, aten
 from checkpointing._torch.compiler import functional_graph
@@ -126,6 +128,41 @@ def test_a_gradient_holds_no_more_memory_than_its_own(compiled_graphs):
         assert tensor.untyped_storage().nbytes() == tensor.nbytes
 
 
+@pytest.mark.host
+def test_no_window_waits_for_the_cycle_collector(compiled_graphs):
+    table, words = leaf(2000, 32), torch.randint(2000, (200, 16))
+
+    def step(h, x):
+        return (h := (h + table[x]).tanh()), nn.functional.cross_entropy(h @ table.T, x)
+
+    def run():
+        checkpointing.scan(step, leaf(16, 32), words, compile=True)[1].sum().backward()
+
+    run()
+    gc.disable()
+    try:
+        assert tensor_peak_of(run, "cpu") < 25  # The operands of all the windows take 50 MiB.
+    finally:
+        gc.enable()
+
+
+def test_backward_divides_a_window_whose_operands_are_large(compiled_graphs, monkeypatch):
+    def scenario(scan):
+        w, rows = leaf(100, 100), leaf(40, 1)
+        step = lambda h, x: (h + ((rows.detach() * h).sin() @ w).mean(0) / 99, x)
+        return grads(scan(step, leaf(100), torch.zeros(40))[0].square().sum(), w)
+
+    def noted(backward, cotangents, xs, shared, count, batched):
+        sizes.append(count * backward.stepper.kept_bytes)
+        return run(backward, cotangents, xs, shared, count, batched)
+
+    sizes, run = [], kernels.Backward.run
+    monkeypatch.setattr(kernels.Backward, "run", noted)
+    monkeypatch.setattr(runner, "_WINDOW_BYTES", 150_000)
+    scan_matches(scenario, compile=True, block_size=20)
+    assert 60_000 < max(sizes) <= 150_000
+
+
 @pytest.mark.parametrize("seconds", [0.016, 0.16])
 def test_slower_kernels_are_reported_once(seconds, compiled_graphs, monkeypatch, recwarn):
     def scenario(scan):
@@ -136,7 +173,7 @@ def test_slower_kernels_are_reported_once(seconds, compiled_graphs, monkeypatch,
 
     def timed(work, _):
         work()
-        return seconds if work.__name__ == "compiled" else 0.002
+        return 0.002 if isinstance(work, functools.partial) else seconds
 
     monkeypatch.setattr(runner, "warn_if_slower", timing.warn_if_slower)
     monkeypatch.setattr(timing, "_seconds", timed)
@@ -159,3 +196,14 @@ def test_inductor_stores_masks(dtype):
     inputs = x, (4 * x).long().flip(0), torch.rand(37, 83) > 0.5
     graph = functional_graph(masks, [TensorSpec.of(t) for t in inputs], {})
     assert_same(list(stepper.inductor_kernel(graph, {}, torch)[0](*inputs)), masks(*inputs))
+
+
+@pytest.mark.slow
+def test_inductor_numbers_the_elements_of_a_transposed_tensor_in_order():
+    def places(x):
+        pooled = nn.functional.max_pool2d(x.mT.sin(), 7, 3, return_indices=True)[1]
+        return [x.mT.abs().argmax(), x.permute(2, 0, 1).argmin(keepdim=True), pooled]
+
+    x = torch.randn(3, 20, 17)
+    graph = functional_graph(places, [TensorSpec.of(x)], {})
+    assert_same(list(stepper.inductor_kernel(graph, {}, torch)[0](x)), places(x))

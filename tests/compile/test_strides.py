@@ -104,3 +104,21 @@ def test_as_strided_on_the_bodys_own_tensor_compiles():
         return grads(scan(step, h, torch.zeros(14))[0].square().sum(), w, h)
 
     scan_matches(scenario, compile=True)
+
+
+def test_a_delay_line_that_starts_as_one_tensor_compiles():
+    def scenario(scan):
+        w, h = leaf(4), leaf(4)
+        step = lambda line, x: ((line[-1] + 0.1 * (line[0] * w + x).sin(), *line[:-1]), x)
+        return grads(sum(scan(step, (h,) * 5, torch.randn(30, 4))[0]).square().sum(), w, h)
+
+    scan_matches(scenario, compile=True)
+
+
+def test_an_einsum_of_many_operands_compiles():
+    def scenario(scan):
+        w, h = leaf(4, 4), leaf(3, 4)
+        step = lambda h, x: (h + torch.einsum("ab,bc,cd,ed,ef->af", h, w, w, x, x).sin() / 99, x)
+        return grads(scan(step, h, torch.randn(14, 3, 4))[0].square().sum(), w, h)
+
+    scan_matches(scenario, compile=True)
