@@ -26,6 +26,7 @@ from .._tensors import (
 from .._torch.functorch import layers
 from .._torch.modes import without_dispatch_modes, without_function_modes, without_modes
 from .._torch.objects import storage_address
+from .._torch.patches import dispatched_operators
 from .._torch.patching import Listener, listen, stop_listening
 from .._tree import tensors_in
 from .registry import Registry
@@ -115,6 +116,7 @@ class Writes(Saver):
             (patches.numpy_calls, self._give_pointer),
             (patches.pointer_calls, self._give_pointer),
             (patches.version_raises, self._raise_versions),
+            (dispatched_operators, self._before_access),
         ]
         if patches.inductor_calls.module in sys.modules:
             listeners.append((patches.inductor_calls, self._call_graph))

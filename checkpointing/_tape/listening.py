@@ -26,6 +26,7 @@ class Listening:
         self._active: list[Listener] = []
         self._pending: list[Listener] = [
             (foreign_patches.hook_allowance, allows_hooks),
+            (patches.dispatched_operators, allows_hooks),
             *self._writes.listeners(),
             *Kernels(recorder, usage).listeners(),
             *Releases(recorder, tape, usage).listeners(),

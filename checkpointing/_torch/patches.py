@@ -6,6 +6,7 @@ A patch is installed only while it is needed, and it passes other threads' calls
 import contextlib
 import functools
 import math
+import operator
 import re
 import warnings
 import weakref
@@ -15,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .patching import Patch, Undo, replace
+from .patching import Patch, Undo, override, replace
 
 # Dynamo guards on the keys of the global hooks, so a new key for each loop would recompile.
 OWN_HOOK_KEY = -1
@@ -81,6 +82,17 @@ def _watched_apply() -> tuple[type, str, Any, Any]:
 
 # A listener is given what makes the call of a custom Function, its class and its arguments.
 function_calls = Patch(lambda undo: replace(undo, *_watched_apply()))
+
+
+def _install_dispatching(undo: Undo) -> None:
+    """From torch 2.14, a `custom_op` skips the C++ dispatcher, and so the native observers."""
+    if hasattr(overload := torch._ops.OpOverload, "_enable_pyobj_dispatch"):
+        get = operator.attrgetter("_cpp_dispatch_handle")
+        override(undo, overload, "_op", property(get, lambda op, to: vars(op).update(_op=to)))
+
+
+# Its listeners are never called. They only keep it installed.
+dispatched_operators = Patch(_install_dispatching)
 
 
 def _install_argument_rewriting(undo: Undo) -> None:

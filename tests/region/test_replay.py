@@ -136,7 +136,7 @@ def test_a_custom_function_finds_all_that_it_has_kept():
     agrees(scenario)
     weight = nn.Parameter(torch.ones(4))
     weight.gain = 1.0
-    assert not hasattr(checkpoint(Keeping.apply)(leaf(4), weight).grad_fn, "slope")
+    assert not hasattr(checkpoint(lambda h: Keeping.apply(h, weight))(leaf(4)).grad_fn, "slope")
 
 
 @pytest.mark.host

@@ -28,7 +28,8 @@ def scaling_in_place(store):
         def backward(ctx, grad):
             return grad * ctx.factor, None, None
 
-    return Scale.apply
+    # From torch 2.14, a region does not see the calls of an `apply` that was looked up before it.
+    return Scale.apply if torch.__version__ < "2.14" else lambda *args: Scale.apply(*args)
 
 
 @stores
