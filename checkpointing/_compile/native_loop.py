@@ -1,6 +1,6 @@
 """Runs many steps of one CPU kernel in buffers that are allocated once, with no Python between."""
 
-import functools
+import dataclasses
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._native import implementation
 from .._torch.launches import Launch, Launches, View, uninitialised
-from .specs import TensorSpec, aten
+from .specs import TensorSpec
 
 _ALIGNMENT = 64  # BLAS may round differently at another alignment, and a replay must not.
 
@@ -23,7 +23,7 @@ class _Slots(NamedTuple):
 
     @classmethod
     def along(cls, stack: Tensor, backwards: bool) -> "_Slots":
-        first, distance, count = int(stack.storage_offset()), stack.stride(0), len(stack)
+        first, distance, count = int(stack.storage_offset()), stack.stride(0), stack.shape[0]
         if backwards:
             return cls(stack, first + (count - 1) * distance, -distance, count)
         return cls(stack, first, distance, count)
@@ -43,7 +43,7 @@ class NativeLoop:
         outputs: Sequence[TensorSpec],
         updated: Collection[int],
     ) -> None:
-        self._calls, self._outputs, self._carried = list(launches.calls), outputs, carried
+        calls, self._outputs, self._carried = list(launches.calls), outputs, carried
         self._scratch = dict(enumerate(launches.allocated, inputs))
         self._homes: list[int] = []  # This is the buffer of each output, which it fills alone.
         for view, spec in zip(launches.outputs, outputs, strict=True):
@@ -57,8 +57,23 @@ class NativeLoop:
             else:
                 self._homes.append(-1 - len(self._homes))
                 home = View(self._homes[-1], spec.shape, spec.stride)
-                self._calls.append(Launch(Tensor.copy_, (home, view), {}))
+                calls.append(Launch(Tensor.copy_, (home, view), {}))
         self.nbytes = sum(like.nbytes for like in self._scratch.values())
+        # Each run binds the calls again, so they refer to their arguments by places in one list.
+        self._arguments: list[Any] = []
+        places: dict[View, int] = {}
+
+        def place_of(item: Any) -> int:
+            end = len(self._arguments)
+            if (place := places.setdefault(item, end) if type(item) is View else end) == end:
+                self._arguments.append(item)
+            return place
+
+        self._calls = [
+            (function, list(map(place_of, args)), {key: place_of(v) for key, v in kwargs.items()})
+            for function, args, kwargs in calls
+        ]
+        self._views = [(place, dataclasses.astuple(view)) for view, place in places.items()]
 
     def run(
         self,
@@ -75,8 +90,7 @@ class NativeLoop:
         fixed = dict(enumerate(shared, inputs - len(shared)))
         for buffer, like in self._scratch.items():
             fixed[buffer] = uninitialised(like.shape, like.stride(), like.dtype)
-        slots = {buffer: _Slots.along(tensor[None], False) for buffer, tensor in fixed.items()}
-        slots.update({buffer: _Slots.along(stack, backwards) for buffer, stack in stacks.items()})
+        slots = {buffer: _Slots.along(stack, backwards) for buffer, stack in stacks.items()}
         for index, (home, spec) in enumerate(zip(self._homes, self._outputs)):
             if index >= self._carried:
                 stacks[inputs + index] = _stack(spec, count if inputs + index in kept else 1)
@@ -91,28 +105,24 @@ class NativeLoop:
             else:  # Two buffers take turns, unless the kernel writes where it reads.
                 pair = _stack(spec, 1 if home == index else 2)
                 slots[index], slots[home] = _Slots.along(pair, False), _Slots.along(pair, True)
-                first, last = pair[0], pair[count % len(pair)]
+                first, last = pair[0], pair[count % pair.shape[0]]
             first.copy_(carried[index])
             lasts.append(last)
-        self._repeat(slots, count)
+        self._repeat(fixed, slots, count)
         return [last.clone() for last in lasts], stacks
 
-    def _repeat(self, slots: dict[int, _Slots], count: int) -> None:
-        moves = []
-
-        @functools.cache
-        def made(view: View) -> Tensor:
-            base, first, distance, period = slots[view.buffer]
-            tensor = aten.as_strided.default(base, view.shape, view.stride, first + view.offset)
-            if period > 1:
-                moves.append((tensor, first + view.offset, distance, period))
-            return tensor
-
-        def bound(item: Any) -> Any:
-            return made(item) if type(item) is View else item
-
+    def _repeat(self, fixed: dict[int, Tensor], slots: dict[int, _Slots], count: int) -> None:
+        arguments, moves = list(self._arguments), []
+        for place, (buffer, shape, stride, offset) in self._views:
+            if (base := fixed.get(buffer)) is not None:
+                arguments[place] = base.as_strided(shape, stride, base.storage_offset() + offset)
+                continue
+            base, first, distance, period = slots[buffer]
+            arguments[place] = view = base.as_strided(shape, stride, first + offset)
+            moves.append((view, first + offset, distance, period))
+        get = arguments.__getitem__
         calls = [
-            (function, tuple(map(bound, args)), {key: bound(item) for key, item in kwargs.items()})
+            (function, tuple(map(get, args)), {key: get(place) for key, place in kwargs.items()})
             for function, args, kwargs in self._calls
         ]
         implementation().repeat(calls, moves, count)

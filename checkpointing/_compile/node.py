@@ -79,7 +79,7 @@ class KernelCalls(NamedTuple):
                 while size:
                     cotangents = (*carried, *grads[first:])
                     backward = kernels.backward(tuple(c is not None for c in cotangents), wanted)
-                    most = max(1, room // max(1, backward.stepper.kept_bytes))
+                    most = max(1, room // backward.stepper.kept_bytes)
                     count = math.ceil(size / math.ceil(size / most)) if backward.repeats else 1
                     steps = slice(stop - count, stop)
                     given = [conform(cotangents[i], spec) for i, spec in backward.carried]

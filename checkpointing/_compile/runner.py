@@ -20,7 +20,9 @@ from .program import Binding, Program
 from .specs import fitted
 from .timing import warn_if_slower
 
-_WINDOW_BYTES = 8 << 20  # This limits the activations of the steps that are set up together.
+# This limits what backward keeps for the steps that it sets up together. Forward gets twice that,
+# other than for noise, since its block would hold those activations anyway.
+_WINDOW_BYTES = 8 << 20
 _BLOCK_BYTES = 5 << 19  # By default a block grows until its activations take this much.
 _CAPTURED_STEPS = 8  # This limits the steps in one CUDA graph.
 
@@ -43,9 +45,10 @@ class Runner:
         # A CUDA graph would not repeat the Python of an opaque call.
         cuda_graphs = settings.compile == "cuda-graphs" and is_on_cuda and not binding.opaques
         self._kernels = kernels_for(program, cuda_graphs)
-        self._nbytes = self._kernels.forward.nbytes + sum(n.spec.nbytes for n in program.noise)
-        self._room = room
-        self._window = max(1, min(room // self._nbytes, _CAPTURED_STEPS if cuda_graphs else room))
+        forward, noise = self._kernels.forward, sum(entry.spec.nbytes for entry in program.noise)
+        self._nbytes = forward.nbytes + noise
+        self._room, most = room, _CAPTURED_STEPS if cuda_graphs else room
+        self._window = max(1, min(2 * room // (forward.kept_bytes + 2 * noise), most))
 
     def block_size(self, default: int) -> int:
         """Where steps are small, a block's bookkeeping costs more than its memory."""

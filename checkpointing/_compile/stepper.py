@@ -48,17 +48,24 @@ class Stepper:
         self._own = len(self._inputs) - shared - self._hoisted  # The shared inputs begin here.
         places = self._places(kept)
         self._updated = updated_inputs(self._graph, carried, places)
-        outputs = enumerate(self._outputs, len(self._inputs))
-        self.kept_bytes = sum(spec.nbytes for place, spec in outputs if place in places)
+        # A carried tensor that is kept as an input and as an output is stored once.
+        indices = {p if p < carried else p - len(self._inputs) for p in places}
+        self._kept = [spec for index, spec in enumerate(self._outputs) if index in indices]
         self._native: tuple[NativeLoop, CheckedKernel] | None = None
         self._captured: Callable[..., Kernel] | None = None
 
     @property
     def nbytes(self) -> int:
-        """The memory that the outputs of one step take."""
-        each = 0 if self._native else _TENSOR_BYTES
-        new = [spec for index, spec in enumerate(self._outputs) if index not in self._updated]
-        return max(1, sum(spec.nbytes + each for spec in new))
+        """The memory that the new outputs of one step take."""
+        return self._bytes([s for i, s in enumerate(self._outputs) if i not in self._updated])
+
+    @property
+    def kept_bytes(self) -> int:
+        """The most that one step adds to what `run` returns."""
+        return self._bytes(self._kept)
+
+    def _bytes(self, specs: Sequence[TensorSpec]) -> int:
+        return max(1, sum(spec.nbytes + (0 if self._native else _TENSOR_BYTES) for spec in specs))
 
     def compile(self, cuda_graphs: bool) -> None:
         kernel, launches = compile_in_place(

@@ -79,6 +79,6 @@ def _doubled_block(position: int) -> int:
 
 
 def default_block_size(length: int) -> int:
-    """About the square root, as a multiple of eight, since compiled steps run eight at a time."""
+    """About the square root, as a multiple of eight, which is what one CUDA graph captures."""
     root = math.isqrt(max(0, length - 1)) + 1
     return root if root < 16 else 8 * round(root / 8)

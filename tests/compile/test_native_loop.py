@@ -74,13 +74,16 @@ def test_inductors_kernels_run_in_the_native_loop(name, native_steps):
 
 
 @pytest.mark.slow
-def test_products_in_blas_run_in_the_native_loop(native_steps):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_large_products_run_in_the_native_loop(dtype, native_steps):
     def scenario(scan):
         cell, xs = nn.LSTMCell(40, 50), leaf(30, 9, 40)
         (h, _), ys = scan(lambda s, x: (s := cell(x, s), s[0].sum()), (leaf(9, 50),) * 2, xs)
-        return ys, grads(h.sum() + ys.square().sum(), xs, *cell.parameters())
+        found = ys, *grads(h.sum() + ys.square().sum(), xs, *cell.parameters())
+        return [2 + tensor / tensor.abs().max() for tensor in found]
 
-    scan_matches(scenario, compile=True, block_size=15)
+    torch.set_default_dtype(dtype)
+    scan_matches(scenario, 1e-5 if dtype == torch.float32 else 1e-9, compile=True, block_size=15)
     assert sum(native_steps) > 60
 
 
