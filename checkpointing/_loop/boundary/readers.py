@@ -15,6 +15,7 @@ from ..._torch.graph import Edge, Node, edge_of, node_number, search
 from ..._torch.patches import watching_every_gradient
 from ..gradients import NodeOutputs
 from ..segment import Lineage, Segment
+from .lineage import lineage_of
 
 _PARTIAL = (
     "a gradient is asked for with respect to a listed y or a tensor of a loop's final state, and "
@@ -45,6 +46,22 @@ def readers_of(segment: Segment, lineage: Lineage | None) -> Readers:
         met = {window.edge[:2], *(edge for node in nodes for edge in node.next_functions)}
         for edge in (met | handed_on) & edges.keys():
             readers.setdefault(edges[edge], (set(), set()))[1].add(window.leaf)
+    return readers
+
+
+def readers_after_static_steps(segment: Segment) -> Readers:
+    """The readers at the end of a loop whose later steps are like the last one of `segment`.
+
+    A tensor that has only been handed on here will by then be one that an earlier step computed.
+    Any other result may have read that.
+    """
+    tensors = segment.state.tensors
+    readers = readers_of(segment, lineage_of(tensors, segment.ownership))
+    entered = {edge[:2] for edge in segment.entries.values()}
+    leaves = {window.leaf for window in segment.y_windows}
+    for index, t in enumerate(tensors):
+        if t.requires_grad and (t.is_leaf or (t.grad_fn, t.output_nr) in entered):
+            readers[index] = set(range(len(tensors))) - {index}, leaves
     return readers
 
 

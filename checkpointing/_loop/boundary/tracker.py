@@ -24,7 +24,7 @@ from .hooks import Hook, HookCollector
 from .initial import InitialCarry, InitialReach
 from .lineage import lineage_of
 from .originals import Originals
-from .readers import Readers, readers_of, refuse_partial_gradients
+from .readers import Readers, readers_after_static_steps, readers_of, refuse_partial_gradients
 from .result_hooks import ResultHooks
 from .retained import Retained, with_a_node_of_its_own
 from .views import Tie, Views, tie
@@ -73,7 +73,8 @@ class Boundaries:
         self._hooks_before = hooks_so_far()
         # That of the initial state is not computed, as its graph may be long. See `InnerGradients`.
         self._lineage: Lineage | None = None
-        self._readers: Readers = {}  # Static steps have those of the last step that was inspected.
+        self._readers: Readers = {}
+        self._is_static = False
         if (items := loop.block.items) is not None:
             items.keep()
             self.captures.expect(items.tensors.values())
@@ -99,6 +100,8 @@ class Boundaries:
         tensors, self._crossing = segment.state.tensors, self._direct(segment)
         self.captures.after_steps(steps, [edge_of(tensors[index]) for index in self._crossing])
         self.hooks.after_steps(segment)
+        if self._loop.block.static and not self._is_static:  # No later step will be inspected.
+            self._is_static, self._readers = True, readers_after_static_steps(segment)
 
     def peek(self, segment: Segment) -> Crossing:
         """The state of an open segment that has no graph, to be stored."""
@@ -109,7 +112,7 @@ class Boundaries:
         tensors, direct = segment.state.tensors, self._crossing
         # Static steps take no gradient that the first steps did not take.
         self._lineage = None if self._loop.block.static else lineage_of(tensors, segment.ownership)
-        if not self._loop.block.static and self._may_be_the_last_inspected(segment):
+        if not self._is_static and self._loop.known_length in (None, segment.stop):
             self._readers = readers_of(segment, self._lineage)
         containers = self._containers_after(segment)
         self._views.exit(segment, direct)
@@ -176,13 +179,8 @@ class Boundaries:
         if hooks_so_far() != self._hooks_before:
             inner |= own
         results = {index: tensors[index] for index in indices}
-        deferring = () if self._has_kernels else own
+        deferring = () if self._compiled is not None and self._is_static else own
         return ResultHooks(node, results, inner, self._readers, self._last_hooks, deferring)
-
-    def _may_be_the_last_inspected(self, segment: Segment) -> bool:
-        loop = self._loop
-        may_turn_static = loop.settings.static or loop.settings.compile
-        return bool(may_turn_static) or loop.known_length in (None, segment.stop)
 
     def _direct(self, segment: Segment) -> list[int]:
         is_without_graph = not (segment.recorded or self._loop.block.needs_graph(segment.start))

@@ -282,3 +282,30 @@ def second_derivative_with_a_hook(loop, last):
 def test_a_hook_on_a_result_that_the_last_step_has_saved_is_refused_in_a_second_derivative():
     matches(lambda loop: second_derivative_with_a_hook(loop, torch.sin))
     refuses(lambda loop: second_derivative_with_a_hook(loop, torch.tanh), "only a part")
+
+
+@pytest.mark.parametrize("schedule", [{}, {"memory_budget": "1GB"}, {"checkpoints": 40}], ids=str)
+@pytest.mark.parametrize("way", ["static", "compile"])
+@pytest.mark.parametrize("place", [0, 1, 6])
+@pytest.mark.parametrize("through", ["y", "state"])
+def test_a_hook_on_a_result_of_static_steps(through, place, way, schedule, compiled_graphs):
+    """The state is a delay line, which is longer than the steps that are inspected."""
+
+    def scenario(scan):
+        w, line = leaf(4), tuple(leaf(4) for _ in range(7))
+
+        def step(line, x):
+            new = line[0] + 0.3 * (line[1] * w + x).sin()
+            return (new, *line[:-1]), new.square().sum()
+
+        line, ys = scan(step, line, torch.randn(20, 4))
+        line[place].register_hook(lambda grad: 3 * grad)
+        other = ys.sum() if through == "y" else line[0].sum()
+        return grads(line[place].square().sum() + other, w)
+
+    options = {way: True, **schedule}
+    if way == "compile" and (place or through == "y"):
+        with pytest.raises(checkpointing.CheckpointError, match="only a part"):
+            scan_matches(scenario, **options)
+    else:
+        scan_matches(scenario, **options)
