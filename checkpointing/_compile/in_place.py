@@ -1,4 +1,7 @@
-"""Lets a kernel write into a large carried buffer, as in `record[t] = h`, and not into a copy."""
+"""Lets a kernel write into a large carried buffer, and not into a copy of it.
+
+Such a buffer is a running sum, or a tensor of the state as in `record[t] = h`.
+"""
 
 from collections.abc import Callable, Collection, Sequence
 
@@ -14,7 +17,7 @@ Compiled = tuple[Kernel, Launches | None]
 
 
 def updated_inputs(graph: fx.GraphModule, carried: int, kept: Collection[int]) -> list[int]:
-    """The carried tensors that a step only scatters into and gathers from, and that are not kept.
+    """The carried tensors that are not kept, and are only added to, or scattered and gathered.
 
     No output can be a view of such a tensor, so none changes when a later step writes to it.
     """
@@ -22,6 +25,8 @@ def updated_inputs(graph: fx.GraphModule, carried: int, kept: Collection[int]) -
 
     def is_updated(index: int) -> bool:
         node, user = outputs[index], graph.graph.output_node()
+        if node.target is aten.add.Tensor and node.args[0] is inputs[index]:
+            return len(node.users) == len(inputs[index].users) == 1 and inputs[index] not in outputs
         while all(u is user or u.target is aten.index.Tensor for u in node.users):
             if node.target is not aten.index_put.default:
                 return node is inputs[index] and node not in outputs

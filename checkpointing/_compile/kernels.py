@@ -15,6 +15,7 @@ from .checked import warn_unfused
 from .graph_break import GraphBreak, Remedy, describe
 from .graphs import inputs_of, primals_of
 from .halves import Halves
+from .in_place import with_copies
 from .program import Program
 from .stepper import Column, Stepper, as_stack
 from .totals import Totals
@@ -77,7 +78,7 @@ class Backward:
             list(map(having.index, grads)),
         )
         shared = len(halves.saved_shared)
-        self._totals = totals = Totals(graph, sum(index >= last for index in grads), shared)
+        self._totals = totals = Totals(graph, [index for index in grads if index >= last], shared)
         carried, width = len(totals.sums) + len(handed_on), len(inputs_of(totals.graph))
         self._xs = sum(first <= index < last for index in grads)
         self._kept = [*range(width + carried, width + carried + self._xs), *totals.operands]
@@ -96,17 +97,22 @@ class Backward:
         xs: Sequence[Column],
         shared: Sequence[Tensor],
         count: int,
-        batched: bool,
+        totals: dict[int, Tensor],
+        like: Tensor | None,
     ) -> dict[int, Tensor]:
-        """The gradients over those steps, each under the index of its input."""
+        """The gradients of the carried tensors and the xs, each under the index of its input.
+
+        Those of the shared tensors are added to `totals`. `like` is a batched cotangent, if any.
+        """
         if not self._grads:
             return {}
-        sums = [spec.empty().zero_() for spec in self._totals.sums]
-        given = [*sums, *cotangents]
+        first, batched = len(self._totals.sums), like is not None
+        copies = with_copies(cotangents, [index - first for index in self.stepper.updated])
+        given = [*self._totals.start(totals, like), *copies]
         carried, columns = self.stepper.run(given, xs, shared, count, self._kept, batched=batched)
         stacks = list(map(as_stack, columns))
-        totals = self._totals.results(carried[: len(sums)], stacks[self._xs :])
-        return dict(zip(self._grads, (*carried[len(sums) :], *stacks[: self._xs], *totals)))
+        self._totals.finish(totals, carried[:first], stacks[self._xs :], like)
+        return dict(zip(self._grads, (*carried[first:], *stacks[: self._xs])))
 
 
 class Kernels:

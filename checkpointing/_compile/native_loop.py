@@ -96,20 +96,24 @@ class NativeLoop:
                 stacks[inputs + index] = _stack(spec, count if inputs + index in kept else 1)
                 slots[home] = _Slots.along(stacks[inputs + index], backwards)
                 continue
+            if home == index:
+                fixed[index] = carried[index]
+                lasts.append(carried[index])
+                continue
             if index in kept or inputs + index in kept:  # Each step reads where the last one wrote.
                 history = _stack(spec, count + 1)
                 read, written = (history[1:], history[:-1])[:: 1 if backwards else -1]
                 stacks[index], stacks[inputs + index] = read, written
                 slots[index], slots[home] = (_Slots.along(s, backwards) for s in (read, written))
                 first, last = (history[-1], history[0])[:: 1 if backwards else -1]
-            else:  # Two buffers take turns, unless the kernel writes where it reads.
-                pair = _stack(spec, 1 if home == index else 2)
+            else:  # Two buffers take turns.
+                pair = _stack(spec, 2)
                 slots[index], slots[home] = _Slots.along(pair, False), _Slots.along(pair, True)
-                first, last = pair[0], pair[count % pair.shape[0]]
+                first, last = pair[0], pair[count % 2]
             first.copy_(carried[index])
             lasts.append(last)
         self._repeat(fixed, slots, count)
-        return [last.clone() for last in lasts], stacks
+        return [last if i in fixed else last.clone() for i, last in enumerate(lasts)], stacks
 
     def _repeat(self, fixed: dict[int, Tensor], slots: dict[int, _Slots], count: int) -> None:
         arguments, moves = list(self._arguments), []

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from .._loop.gradients import Sum
 from .._tensors import resolved
 from .._torch.graph import is_wanted, take_saved
 from .._torch.objects import is_batched, without_autocast
 from .._tree import flatten
 from . import opaque
+from .in_place import with_copies
 from .kernels import Flags, Kernels
 from .program import Binding
 from .specs import conform
@@ -38,7 +38,8 @@ class KernelCalls(NamedTuple):
         """
         kernels, program, draws = self.kernels, self.kernels.program, self.binding.draws
         first, last = len(program.carried), len(program.carried) + len(program.xs)
-        carried, shared, kept, ys = inputs[:first], inputs[last:], kernels.ys, []
+        carried = with_copies(inputs[:first], kernels.forward.updated)
+        shared, kept, ys = inputs[last:], kernels.ys, []
         windows = [x.split_with_sizes(self.sizes) for x in inputs[first:last]]
         if saved is not None:
             saved.append([shared[index] for index in kernels.halves.saved_shared])
@@ -66,13 +67,12 @@ class KernelCalls(NamedTuple):
     ) -> list[Tensor | None]:
         """The gradients of the `wanted` inputs. It takes each window out of `saved` as it goes."""
         (kernels, sizes, binding, room), program = self, self.kernels.program
-        batched = any(grad is not None and is_batched(grad) for grad in grads)
-        if not batched:
+        like = next((grad for grad in grads if grad is not None and is_batched(grad)), None)
+        if like is None:
             grads = [None if grad is None else resolved(grad.to_dense()) for grad in grads]
-        first, last = len(program.carried), len(program.carried) + len(program.xs)
+        first = len(program.carried)
         carried, stop = list(grads[:first]), sum(sizes)
-        x_grads: dict[int, Tensor] = {}  # This is keyed by the index of the input.
-        sums = [Sum() for _ in wanted[last:]]
+        totals: dict[int, Tensor] = {}  # Of the xs and the shared tensors, by the input's index.
         with without_autocast(), opaque.calling(binding.opaques):
             for size in reversed(sizes):
                 columns = saved.pop()
@@ -85,19 +85,16 @@ class KernelCalls(NamedTuple):
                     given = [conform(cotangents[i], spec) for i, spec in backward.carried]
                     xs = [column[size - count : size] for column in columns]
                     xs += [conform(grads[i][steps], s.stacked(count)) for i, s in backward.ys]
-                    results = backward.run(given, xs, saved[0], count, batched)
-                    carried = list(map(results.get, range(first)))
+                    results = backward.run(given, xs, saved[0], count, totals, like)
+                    carried = [results.pop(index, None) for index in range(first)]
                     for index, grad in results.items():
-                        if index >= last:
-                            sums[index - last].add(grad)
-                        elif index >= first:
-                            if index not in x_grads:
-                                x_grads[index] = grad.new_zeros((sum(sizes), *grad.shape[1:]))
-                            x_grads[index][steps] = grad
+                        if index not in totals:
+                            totals[index] = grad.new_zeros((sum(sizes), *grad.shape[1:]))
+                        totals[index][steps] = grad
                     size, stop = size - count, stop - count
                     del xs, results
-        totals = [total.result() for total in sums]
-        return [*carried, *map(x_grads.get, range(first, last)), *totals]
+        # Autograd converts a total in single precision to its tensor's type.
+        return [*carried, *map(totals.get, range(first, len(wanted)))]
 
 
 class KernelNode(Function):

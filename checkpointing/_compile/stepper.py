@@ -47,7 +47,7 @@ class Stepper:
         )
         self._own = len(self._inputs) - shared - self._hoisted  # The shared inputs begin here.
         places = self._places(kept)
-        self._updated = updated_inputs(self._graph, carried, places)
+        self.updated = updated_inputs(self._graph, carried, places)
         # A carried tensor that is kept as an input and as an output is stored once.
         indices = {p if p < carried else p - len(self._inputs) for p in places}
         self._kept = [spec for index, spec in enumerate(self._outputs) if index in indices]
@@ -57,7 +57,7 @@ class Stepper:
     @property
     def nbytes(self) -> int:
         """The memory that the new outputs of one step take."""
-        return self._bytes([s for i, s in enumerate(self._outputs) if i not in self._updated])
+        return self._bytes([s for i, s in enumerate(self._outputs) if i not in self.updated])
 
     @property
     def kept_bytes(self) -> int:
@@ -71,14 +71,14 @@ class Stepper:
         kernel, launches = compile_in_place(
             lambda graph: inductor_kernel(graph, OPTIONS, implementation()),
             refine(self._graph),
-            self._updated,
+            self.updated,
         )
-        self._kernel = checked = CheckedKernel(kernel, self._graph, self._updated)
+        self._kernel = checked = CheckedKernel(kernel, self._graph, self.updated)
         if cuda_graphs:
             self._captured = functools.cache(lambda *a: replayed(functools.partial(self._flat, *a)))
         elif launches and all(spec.is_dense for spec in self._inputs[: self._own] + self._outputs):
             sizes = len(self._inputs), self._carried
-            native = NativeLoop(launches, *sizes, self._outputs, self._updated)
+            native = NativeLoop(launches, *sizes, self._outputs, self.updated)
             if native.nbytes <= _MOST_SCRATCH * self.nbytes + SMALL:
                 self._native = native, checked
 
@@ -94,7 +94,8 @@ class Stepper:
     ) -> Results:
         """Returns the last carried tensors, and a column for each of `kept`.
 
-        Those are places among the graph's inputs followed by its outputs.
+        Those are places among the graph's inputs followed by its outputs. The carried tensors at
+        the indices `updated` may be overwritten.
         """
         places = self._places(kept)
         if self._captured and not batched:
@@ -128,7 +129,7 @@ class Stepper:
         count: int,
         kept: Sequence[int],
     ) -> Results:
-        carried, given = with_copies(carried, self._updated), dict(enumerate(xs, len(carried)))
+        given = dict(enumerate(xs, len(carried)))
         columns: dict[int, Any] = {place: [] for place in kept if place not in given}
         steps = list(zip(*xs)) if xs else [()] * count
         for own in reversed(steps) if self._backwards else steps:
@@ -145,7 +146,8 @@ class Stepper:
     def _flat(self, carried: int, count: int, kept: Sequence[int], *inputs: Tensor) -> list[Tensor]:
         """Those steps as one kernel, which a CUDA graph can capture."""
         xs, shared = inputs[carried : self._own], self._with_hoisted(inputs[self._own :])
-        last, columns = self._in_python(self._kernel, inputs[:carried], xs, shared, count, kept)
+        first = with_copies(inputs[:carried], self.updated)
+        last, columns = self._in_python(self._kernel, first, xs, shared, count, kept)
         specs = self._inputs + self._outputs
         return [*last, *(stacked(column, specs[place]) for column, place in zip(columns, kept))]
 

@@ -155,9 +155,9 @@ def test_backward_divides_a_window_whose_operands_are_large(compiled_graphs, mon
         step = lambda h, x: (h + ((rows.detach() * h).sin() @ w).mean(0) / 99, x)
         return grads(scan(step, leaf(100), torch.zeros(40))[0].square().sum(), w)
 
-    def noted(backward, cotangents, xs, shared, count, batched):
+    def noted(backward, cotangents, xs, shared, count, *rest):
         sizes.append(count * backward.stepper.kept_bytes)
-        return run(backward, cotangents, xs, shared, count, batched)
+        return run(backward, cotangents, xs, shared, count, *rest)
 
     sizes, run = [], kernels.Backward.run
     monkeypatch.setattr(kernels.Backward, "run", noted)

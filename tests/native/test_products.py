@@ -46,6 +46,9 @@ def test_any_sizes_and_layouts_give_the_exact_product(count, threads):
         expected[1:-1, 1:-1] = alpha * expected[1:-1, 1:-1] + beta * bias
         implementation().addmm(bias, left, right, alpha=alpha, beta=beta, out=out)
         assert torch.equal(around, expected)
+        expected[1:-1, 1:-1] += left.double() @ right.double()
+        implementation().addmm(out, left, right, out=out)
+        assert torch.equal(around, expected)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.int64])
