@@ -60,7 +60,9 @@ def launch(
     if settings.block_size == 0:
         planner = None
     elif settings.memory_budget is not None:
-        planner = Budget(settings.memory_budget, loop.known_length)
+        # A compiled backward keeps the operands of a window, and may copy them for one product.
+        reserve = 2 * settings.window_bytes if settings.compile else 0
+        planner = Budget(settings.memory_budget, loop.known_length, reserve)
     elif (
         settings.compile and loop.known_length and not (settings.block_size or settings.checkpoints)
     ):

@@ -25,6 +25,7 @@ class Remedy(enum.Enum):
     CARRY = "Carry what changes in the state, or return it as a y of scan."
     OUTSIDE = "Move that out of the body."
     PREALLOCATE = "Give the state its final form before the loop, and write into it."
+    DETACH = "Do not return that leaf, and leave no tensor in an attribute."
     CLONE = "Use a clone of the tensor."
     OUT_OF_PLACE = "Compute a new tensor, and carry it in the state if a later step needs it."
     TENSOR = "Make that number a tensor."

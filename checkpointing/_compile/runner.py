@@ -20,9 +20,6 @@ from .program import Binding, Program
 from .specs import fitted
 from .timing import warn_if_slower
 
-# This limits what backward keeps for the steps that it sets up together. Forward gets twice that,
-# other than for noise, since its block would hold those activations anyway.
-_WINDOW_BYTES = 8 << 20
 _BLOCK_BYTES = 5 << 19  # By default a block grows until its activations take this much.
 _CAPTURED_STEPS = 8  # This limits the steps in one CUDA graph.
 
@@ -36,18 +33,15 @@ class Runner:
 
     def __init__(self, program: Program, binding: Binding, axis: Axis, settings: Settings) -> None:
         self._program, self._binding, self._axis = program, binding, axis
-        room = _WINDOW_BYTES
-        if settings.memory_budget is not None:
-            room = min(room, settings.memory_budget // 16)
-        elif settings.checkpoints is not None:  # That option promises about one step's activations.
-            room //= 32
+        self._room = room = settings.window_bytes
         is_on_cuda = any(entry.spec.device.type == "cuda" for entry in primals_of(program))
         # A CUDA graph would not repeat the Python of an opaque call.
         cuda_graphs = settings.compile == "cuda-graphs" and is_on_cuda and not binding.opaques
         self._kernels = kernels_for(program, cuda_graphs)
         forward, noise = self._kernels.forward, sum(entry.spec.nbytes for entry in program.noise)
         self._nbytes = forward.nbytes + noise
-        self._room, most = room, _CAPTURED_STEPS if cuda_graphs else room
+        most = _CAPTURED_STEPS if cuda_graphs else room
+        # Forward's activations get twice the room, since their block would hold them anyway.
         self._window = max(1, min(2 * room // (forward.kept_bytes + 2 * noise), most))
 
     def block_size(self, default: int) -> int:

@@ -20,6 +20,7 @@ from .._loop.block import Block, BlockResult
 from .._loop.boundary.containers import SharedContainers
 from .._loop.loop import Settings
 from .._tensors import is_plain, overlap, sharing_storage, storage_of, strides_of
+from .._torch.graph import Ownership, edges_of, is_leaf_node
 from .._tree import Nest, flatten, tensors_in
 from .contents import Held, changes
 from .counters import changed_numbers, check_items, with_numbers
@@ -148,11 +149,12 @@ class StaticCheck:
             self._breaks += map(purity.as_break, changed)
         metadata, real = _metadata(state), RealStep(block, state, xs, step)
         self.traced.add(step)
+        ownership = Ownership.from_now()
         if purity.has_excused_an_operator or self._has_counters:
             # A counter may send this step down a new branch, which the trace would run once more.
             known, before = purity.code_count, purity.snapshot()
             with purity.calls(OPAQUE_CALL):
-                after = flatten(real.run(run)[0])
+                carry, ys = real.run(run)
             if known == purity.code_count:
                 self._breaks += purity.compare(before)[0]
             self._breaks += purity.breaks
@@ -160,7 +162,8 @@ class StaticCheck:
                 self._phase = _Phase.WATCHING
                 return
         else:
-            after = flatten(real.run(run)[0])
+            carry, ys = real.run(run)
+        after = flatten(carry)
         self._breaks += real.breaks
         if not block.stacker.stacks:
             self._breaks.append(GraphBreak("has its ys returned as a list", Remedy.STACK_YS))
@@ -187,6 +190,12 @@ class StaticCheck:
         if (is_tied and self._length is None) or any(storage_of(t) in self._initial for t in new):
             raise GraphBreak("returns a new leaf, or a view of an outside tensor", Remedy.CLONE)
         is_last_eager = is_tied or bool(binding.left_results)
+        if is_last_eager and _reads_its_own_leaf(
+            ownership, [*new, *ys], [*state.tensors, *xs, *binding.captured]
+        ):
+            raise GraphBreak(
+                "computes a result from a leaf that it makes and may keep", Remedy.DETACH
+            )
         stop = sys.maxsize if self._length is None else self._length - is_last_eager
         self.runner = Runner(program, binding, block.axis, self._settings)
         self.compiled = range(step + 1, stop)
@@ -227,6 +236,13 @@ def _repeats(before: Nest, then: list[_Metadata], after: Nest, step: int) -> boo
     if step >= (_MOST_WARM_UP if spreading or parting else 2):
         raise GraphBreak(f"{change} from step to step", Remedy.PREALLOCATE)
     return False
+
+
+def _reads_its_own_leaf(step: Ownership, results: list[Tensor], given: list[Tensor]) -> bool:
+    """A replay makes such a leaf anew. Only an eager loop gives the first one that gradient."""
+    exits = step.walk(edges_of(tensor for tensor in results if not tensor.is_leaf))[1]
+    leaves = {id(node.variable) for node, _ in exits if is_leaf_node(node)}
+    return not leaves.issubset(map(id, given))
 
 
 def _require_separate_memory(results: list[Tensor], inputs: list[Tensor]) -> None:

@@ -11,6 +11,8 @@ from torch import Tensor
 from .axis import Axis
 from .block import Block
 
+_WINDOW_BYTES = 8 << 20
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -25,6 +27,14 @@ class Settings:
     static: bool = False
     compile: bool | str = False
     progress: bool = False
+
+    @property
+    def window_bytes(self) -> int:
+        """The most that a compiled backward keeps for the steps that it sets up together."""
+        if self.memory_budget is not None:
+            return min(_WINDOW_BYTES, self.memory_budget // 16)
+        # The option `checkpoints` promises about one step's activations.
+        return _WINDOW_BYTES if self.checkpoints is None else _WINDOW_BYTES // 32
 
 
 @dataclass(frozen=True)

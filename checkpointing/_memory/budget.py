@@ -26,14 +26,17 @@ def require_room(limit: int, costs: Costs, where: str = "") -> None:
 
 
 class Budget(Planner):
-    """Measures every step, and replaces `schedule` when one needs more than was planned for."""
+    """Measures every step, and replaces `schedule` when one needs more than was planned for.
+
+    The schedule leaves `reserve` bytes free, as far as the least schedule does.
+    """
 
     measures = True
 
-    def __init__(self, limit: int, length: int | None) -> None:
+    def __init__(self, limit: int, length: int | None, reserve: int) -> None:
         super().__init__(Uniform(1, 1, keep_last=True))  # Record one step, to measure it.
         self.meter = Meter()
-        self._limit, self._length = limit, length
+        self._limit, self._length, self._reserve = limit, length, reserve
         self._planned: Costs | None = None
         self._stored: dict[int, int] = {}  # The sizes of the states stored before costs last rose.
         self._recorded = 0  # The bytes that the open segment holds.
@@ -90,4 +93,5 @@ class Budget(Planner):
 
     def _adopt(self, costs: Costs) -> None:
         if costs != self._planned:
-            self._planned, self.schedule = costs, costs.schedule(self._limit, self._length)
+            room = max(costs.least, self._limit - self._reserve)
+            self._planned, self.schedule = costs, costs.schedule(room, self._length)

@@ -150,7 +150,8 @@ class Meter:
             forward.replay.state.save()  # Only a snapshot shows which buffers change.
         self._exempt_casts(nodes)
         new = self._ours(new)
-        if count == 1:
+        # One node of kernels gives all the gradients at once, and those are counted as the sums.
+        if count == 1 and not (forward.loop.settings.compile and self._static):
             self._flight = max(self._flight, gradients_in_flight(nodes, new))
         header = _TENSOR_BYTES if self._device == "cpu" else 0
         recorded = sum(storage.nbytes() + header for storage in new)

@@ -76,6 +76,8 @@ def gradients_in_flight(nodes: Sequence[Node], activations: Iterable[Storage]) -
                 alive += size
             elif computes or size != given:
                 passing += size  # It is added to the gradient that waits there, and then freed.
+            elif is_leaf_node(child):
+                passing += size  # Autograd does not add in place to a view, as of `weight.T`.
         peak = max(peak, alive + passing)
         alive -= sum(waiting.pop(node, {}).values()) + freed[node]
     return peak

@@ -8,7 +8,8 @@ import torch
 
 import checkpointing
 from benchmarks.measure import tensor_peak_of
-from checkpointing._compile import kernels, runner, stepper
+from checkpointing._compile import kernels, stepper
+from checkpointing._loop.loop import Settings
 from tests.oracle import grads, leaf, rotation, scan_matches
 
 pytestmark = [
@@ -102,7 +103,7 @@ def with_weights(name, is_batched, scan):
 
 
 def check_weights(name, is_batched, monkeypatch):
-    monkeypatch.setattr(runner, "_WINDOW_BYTES", 60_000)
+    monkeypatch.setattr(Settings, "window_bytes", 60_000)
     scenario = functools.partial(with_weights, name, is_batched)
     scan_matches(scenario, 1e-5 if "single" in name else 1e-9, compile=True, block_size=20)
 

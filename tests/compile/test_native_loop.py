@@ -12,6 +12,7 @@ from benchmarks.measure import tensor_peak_of
 from checkpointing._compile import graphs, kernels, runner, stepper, timing
 from checkpointing._compile.native_loop import NativeLoop
 from checkpointing._compile.specs import TensorSpec, aten
+from checkpointing._loop.loop import Settings
 from checkpointing._torch.compiler import functional_graph
 from tests.oracle import assert_same, grads, leaf, rotation, scan_matches
 
@@ -61,7 +62,7 @@ def native_steps(monkeypatch):
 @pytest.mark.parametrize("name", STEPS)
 @pytest.mark.parametrize("window_bytes", [1, 2000, 1 << 20])
 def test_any_window(name, window_bytes, compiled_graphs, native_steps, monkeypatch):
-    monkeypatch.setattr(runner, "_WINDOW_BYTES", window_bytes)
+    monkeypatch.setattr(Settings, "window_bytes", window_bytes)
     scan_matches(functools.partial(through, name), compile=True, block_size=17)
     assert bool(native_steps) == (window_bytes > 1)
 
@@ -161,7 +162,7 @@ def test_backward_divides_a_window_whose_operands_are_large(compiled_graphs, mon
 
     sizes, run = [], kernels.Backward.run
     monkeypatch.setattr(kernels.Backward, "run", noted)
-    monkeypatch.setattr(runner, "_WINDOW_BYTES", 150_000)
+    monkeypatch.setattr(Settings, "window_bytes", 150_000)
     scan_matches(scenario, compile=True, block_size=20)
     assert 60_000 < max(sizes) <= 150_000
 

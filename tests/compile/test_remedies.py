@@ -107,6 +107,10 @@ BROKEN_AND_MENDED = {
         mapping(lambda h, x: h + x.as_strided((4,), (1,))),
         mapping(lambda h, x: h + x.clone().as_strided((4,), (1,))),
     ),
+    Remedy.DETACH: (
+        over(lambda h, x: (h := (h + x).detach().requires_grad_(), h.sin())),
+        over(lambda h, x: ((h + x).detach(), (h + x).detach().requires_grad_().sin())),
+    ),
     Remedy.OUT_OF_PLACE: (mapping(updates_x), mapping(lambda h, x: h + x * 2)),
     Remedy.TENSOR: (with_rates(float), with_rates(torch.tensor)),
     Remedy.INLINE: (mapping(nested), mapping(lambda h, x: h.cos())),

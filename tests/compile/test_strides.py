@@ -122,3 +122,14 @@ def test_an_einsum_of_many_operands_compiles():
         return grads(scan(step, h, torch.randn(14, 3, 4))[0].square().sum(), w, h)
 
     scan_matches(scenario, compile=True)
+
+
+@pytest.mark.eager
+def test_a_returned_leaf_that_its_step_reads_gets_its_whole_gradient():
+    def scenario(scan):
+        step = lambda h, x: (h := (h + x).detach().requires_grad_(), h.sin())
+        h, ys = scan(step, leaf(4), torch.randn(14, 4))
+        return grads(h.square().sum() + ys.sum(), h)
+
+    with pytest.warns(UserWarning, match="a leaf that it makes"):
+        scan_matches(scenario, compile=True)

@@ -156,7 +156,6 @@ def _force(world, a, b, c):
 
 def _penalty(world, a, b, c):
     loss = lambda state: torch.sin(state + c).sum()
-    # A result that the last step returned itself would add a term that the plain loop loses.
     return checkpointing.surrogate_loss(loss, a * 1, weight=0.1) * 1
 
 

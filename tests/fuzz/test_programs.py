@@ -129,6 +129,9 @@ def check(program):
     """Returns how the case ended."""
     if "gave a different" in excuses(program):  # such refusals come from verification
         program = program._replace(options=program.options | {"verify": True})
+    if program.uses("penalty", "lazy penalty"):
+        # The loop adds the term of a state tensor that the loss ignores. The plain loop loses it.
+        program = program._replace(used=[True] * len(program.used))
 
     def check_alive(count):
         """Only a tail, or a result that the body leaves in an attribute, may keep a graph."""

@@ -105,7 +105,16 @@ class Hoard(torch.autograd.Function):
         return grad * ctx.hoard.pop().cos()
 
 
+def large_weight():
+    """The gradient of `table.T` is a view, to which autograd does not add in place."""
+    case = Case(lambda table, h: ((torch.sin((h @ table.T)[:, :WIDTH]),), None))
+    case.w = (torch.randn(4000, WIDTH, dtype=torch.float64) / WIDTH**0.5).requires_grad_()
+    case.state = (start(2),)
+    return case
+
+
 CASES = {
+    "large transposed weight": large_weight,
     "simple": lambda: Case(simple),
     "dropout": lambda: Case(lambda w, h: ((torch.sin(nn.functional.dropout(h, 0.1) @ w),), None)),
     "inner gradient": lambda: Case(inner_gradient),

@@ -17,7 +17,8 @@ namespace {
 
 // A tile of the result fills 24 of the 32 registers, and a panel of `right` fits in the L1 cache.
 constexpr int64_t kLanes = 16, kVectors = 4, kColumns = kLanes * kVectors, kRows = 6, kDepth = 128;
-constexpr int64_t kFewestRows = 8;        // Fewer rows do not pay for copying a panel.
+// Fewer rows do not pay for copying the panels, from the L2 cache or from further away.
+constexpr int64_t kFewestRows = 8, kFewestRowsUncached = 32, kCachedElements = 1 << 18;
 constexpr int64_t kMostRows = 240;        // This many rows of `left` stay in the L2 cache.
 constexpr int64_t kThreadWork = 1 << 17;  // Fewer multiplications do not pay for another thread.
 
@@ -174,7 +175,9 @@ bool multiply(const at::Tensor* bias, const at::Tensor& left, const at::Tensor& 
   const auto is_result = [&](const at::Tensor& tensor) {
     return tensor.sizes().equals({sizes.rows, sizes.columns}) && tensor.stride(1) == 1;
   };
-  if (sizes.rows < kFewestRows || right.size(0) != sizes.depth || !is_result(out) ||
+  const int64_t fewest = right.numel() <= kCachedElements ? kFewestRows : kFewestRowsUncached;
+  const bool is_thin = sizes.rows < fewest || sizes.depth == 1 || sizes.columns == 1;
+  if (is_thin || right.size(0) != sizes.depth || !is_result(out) ||
       (right.stride(0) != 1 && right.stride(1) != 1)) {
     return false;
   }
