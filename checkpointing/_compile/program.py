@@ -114,6 +114,7 @@ class RealStep:
         self._tracer = Tracer()
         self.breaks = self._tracer.breaks
         self._exits: set[Edge] = set()
+        self._staying: list[int] = []  # The state tensors that the step returns in their places.
 
     def run(self, step: Callable[[], tuple[Any, list[Tensor]]]) -> tuple[Any, list[Tensor]]:
         ownership, targets = Ownership.from_now(), set[int]()
@@ -128,7 +129,9 @@ class RealStep:
             if may_be_reached and (tensor_hooks(tensor) or tensor.retains_grad):
                 reason = "takes a gradient that may reach a hook on a captured tensor"
                 self.breaks.append(GraphBreak(reason))
-        self._exits = _exits([*flatten(carry).tensors, *ys], ownership)
+        results = flatten(carry).tensors
+        self._exits = _exits([*results, *ys], ownership)
+        self._staying = [i for i, (a, b) in enumerate(zip(self._state.tensors, results)) if a is b]
         return carry, ys
 
     def trace(self, purity: PurityCheck, counters: list[int]) -> tuple[Program, Binding]:
@@ -160,7 +163,7 @@ class RealStep:
             step = _ForkedStep(self._block, self._state, self._xs, counters, self._tracer, proxies)
             try:
                 with step.tracer.tracing(), _tracing_math(counters):
-                    exits, result = step.forward(self._step)
+                    exits, result = step.forward(self._step, self._staying)
                     with step.tracer.paused():
                         left = self._check_left_results(step, purity, before)
                     # An edge that both graphs have leads to a captured tensor that got no proxy.
@@ -224,7 +227,8 @@ class _ForkedStep:
         proxies: dict[int, Tensor],
     ) -> None:
         self._block, self._counters = block, counters
-        self._proxies = ProxyMode(proxies)
+        self._state, self._table = state.tensors, dict(proxies)
+        self._proxies = ProxyMode(self._table)
         self._count = len(state.tensors)
         given = [*state.tensors, *(block.axis.split(x)[0] for x in xs)]
         # These are aliases and not copies, because strides decide whether `reshape` makes a view
@@ -244,12 +248,18 @@ class _ForkedStep:
         ours = {*self._refs, *map(self.tracer.ref, made)}
         return {ref: tensor for ref, tensor in self.tracer.outside.items() if ref not in ours}
 
-    def forward(self, step: int) -> tuple[set[Edge], Structure]:
-        """Returns the edges that leave the step's graph, and the structure of the next state."""
+    def forward(self, step: int, staying: Sequence[int]) -> tuple[set[Edge], Structure]:
+        """Returns the edges that leave the step's graph, and the structure of the next state.
+
+        The body gets the `staying` state tensors themselves, since it may know them by identity.
+        """
+        given = self._inputs[: self._count]
+        for index in staying:
+            self._table[id(self._state[index])], given[index] = given[index], self._state[index]
         block, counters, ownership = self._block, self._counters, Ownership.from_now()
         gradients = TracedGradients(self._inputs[: self._count])
         with self._proxies.active(), watching_gradients(gradients.note):
-            carry = counters.structure.build(self._inputs[: self._count])
+            carry = counters.structure.build(given)
             x = block.x_structure.build(self._inputs[self._count :])
             carry, y = block.step_fn(carry, x if counters.item is None else counters.item)
             ys = block.stacker.leaves(y, step)

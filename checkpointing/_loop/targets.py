@@ -54,9 +54,12 @@ class Targets:
             total = self._sums.get(edge)
             # A gradient that the body takes would fire a hook again, even an unwanted tensor's.
             has_hooks = tensor_hooks(tensor) or tensor.retains_grad
-            if has_hooks or (
-                total and (_shares_its_node(edge) or (are_related and not tensor.is_leaf))
-            ):
+            # A result of an enclosing loop has since been given that loop's node.
+            has_moved = tensor.grad_fn is not None and tensor.grad_fn is not edge[0]
+            is_entangled = total and (
+                _shares_its_node(edge) or (are_related and not tensor.is_leaf)
+            )
+            if has_hooks or has_moved or is_entangled:
                 self.proxies[id(tensor)] = detached_proxy(tensor)
                 target = gradient_edge(self.proxies[id(tensor)])
             else:

@@ -133,3 +133,17 @@ def test_a_returned_leaf_that_its_step_reads_gets_its_whole_gradient():
 
     with pytest.warns(UserWarning, match="a leaf that it makes"):
         scan_matches(scenario, compile=True)
+
+
+def test_the_trace_knows_a_weight_in_the_state_by_its_identity():
+    def scenario(scan):
+        w, v = leaf(4), leaf(4)
+        rate = lambda weight: 0.1 if weight is w else 0.3
+
+        def step(state, x):
+            h, *weights = state
+            return (h + sum(rate(u) * (h * u + x * w).sin() for u in weights), *weights), h
+
+        return grads(scan(step, (leaf(4), w, v), torch.randn(14, 4))[1].square().sum(), w, v)
+
+    scan_matches(scenario, compile=True)

@@ -5,7 +5,7 @@ from one segment to the next.
 """
 
 import weakref
-from collections.abc import Collection, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -174,15 +174,22 @@ class InitialCarry:
     def unwritten(self) -> list[Tensor]:
         return [self.tensors[index] for index in self.handles if index not in self._rewritten]
 
-    def write_back(self, results: list[Tensor]) -> None:
-        """Gives each tensor that was updated in place the history of the values it now holds."""
+    def write_back(self, results: list[Tensor], inputs: Callable[[], list[Tensor]]) -> None:
+        """Gives each tensor that was updated in place the history of the values it now holds.
+
+        A lost history leads to the loop's `inputs`, so that a gradient of any of them meets it.
+        """
         places = {index: self._places.get(index) for index in sorted(self._rewritten)}
-        self._rewrite({i: None if p is None else results[p] for i, p in places.items()})
+        rewritten = self.rewritten()
+        sources = [t for t in inputs() if id(t) not in rewritten] if self.lost() else []
+        self._rewrite({i: None if p is None else results[p] for i, p in places.items()}, sources)
         for index, place in places.items():
             if place is not None:
                 results[place] = self.tensors[index]
 
-    def _rewrite(self, histories: Mapping[int, Tensor | None]) -> None:
+    def _rewrite(
+        self, histories: Mapping[int, Tensor | None], sources: Sequence[Tensor] = ()
+    ) -> None:
         """A history of None is lost, and a backward that needs it raises."""
         tensors = dict(enumerate(self.tensors)) | self._set_aside
         counts = [(tensors[index], version(tensors[index])) for index in histories]
@@ -190,9 +197,10 @@ class InitialCarry:
             # Autograd fails an assertion if it finds no earlier node for a retained gradient.
             if not (base := base_of(tensors[index])).retains_grad:
                 base.detach_()
-                _Rewrite.apply(base, self._histories.get(index), anchor(), False)
+                _Rewrite.apply(base, self._histories.get(index), False, anchor())
         for index, history in histories.items():
-            _Rewrite.apply(tensors[index], history, anchor(), history is None)
+            lost = history is None
+            _Rewrite.apply(tensors[index], history, lost, anchor(), *(sources if lost else ()))
         for tensor, count in counts:
             set_version(tensor, count)  # Its values have not changed.
 
@@ -208,7 +216,7 @@ class _Rewrite(Function):
     """Replaces the history of `tensor`. If its new history was `lost`, a backward raises."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, history: Tensor | None, _: Tensor, lost: bool) -> Tensor:
+    def forward(ctx: Any, tensor: Tensor, history: Tensor | None, lost: bool, *_: Tensor) -> Tensor:
         ctx.lost, ctx.is_view = lost, is_view(tensor)
         ctx.set_materialize_grads(False)
         ctx.mark_dirty(tensor)
@@ -220,7 +228,8 @@ class _Rewrite(Function):
             raise CheckpointError(_OVERWRITTEN)
         # Given None for a view, autograd would drop the gradient of the rest of its base too.
         old = torch.zeros_like(grads[0]) if ctx.is_view and grads[0] is not None else None
-        return old, grads[0] if ctx.needs_input_grad[1] else None, None, None
+        others = [None] * (len(ctx.needs_input_grad) - 2)
+        return old, grads[0] if ctx.needs_input_grad[1] else None, *others
 
 
 class InitialReach:

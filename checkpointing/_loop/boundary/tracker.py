@@ -160,7 +160,7 @@ class Boundaries:
         """The final state around `tensors`, in the caller's own objects where it still has them."""
         for index in self.retained.in_state.intersection(outputs.state):
             tensors[index] = with_a_node_of_its_own(tensors[index])
-        self.initial.write_back(tensors)
+        self.initial.write_back(tensors, lambda: self.node_inputs().tensors())
         tie(tensors, self._ties)
         become(tensors, self.objects)
         if node is not None:

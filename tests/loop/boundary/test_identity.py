@@ -294,3 +294,17 @@ def test_a_hook_that_the_first_step_puts_on_its_state_is_registered_once(schedul
         return grads(loop(start := x * 1, body, 7).sum() + start.sum(), w, x)
 
     matches(scenario, **schedule)
+
+
+@pytest.mark.parametrize("options", [{"checkpoints": 3}, {"memory_budget": "1GB"}], ids=str)
+def test_an_inner_loop_of_the_kept_steps_captures_the_final_state(options):
+    def scenario(loop):
+        w = leaf(4)
+
+        def body(state):
+            h = state[0] + 0.1 * (state[0] * w).sin()
+            return h, checkpointing.gradient_checkpointing(state[1], lambda c: c + (c * h).sin(), 3)
+
+        return grads(sum(loop((leaf(4), leaf(4)), body, 5)).square().sum(), w)
+
+    matches(scenario, **options)

@@ -115,3 +115,12 @@ def test_an_initial_view_that_the_body_updates_in_place(is_named, part, stays, s
         return grads(out.square().sum() + (base.sin().sum() if stays else 0), x, gain)
 
     matches(scenario, **schedule)
+
+
+def test_a_gradient_of_a_weight_meets_the_history_that_an_initial_tensor_has_lost():
+    def scenario(loop):
+        w, start = leaf(4), leaf(4) * 1
+        out = loop(start, lambda h: h.add_(w).sin(), 3)
+        return torch.autograd.grad(out.sum() + start.sum(), w)
+
+    refuses(scenario, "given to a loop as its state")
