@@ -289,6 +289,10 @@ class BackwardPass:
                 for edge, original in self._remade.take()
                 if original in self._remade_sums
             ]
+            if self._retained.is_needed and self._wanted.is_full:
+                # A tensor may retain its gradient on the way to a leaf that only its step knows.
+                others = [edge for edge in dict.fromkeys(exits) if not self._targets.knows([edge])]
+                captured += [(GradientEdge(*edge), Sum()) for edge in others]
         else:
             captured = self._targets.every()
         targets = [*entries.values(), *(w.edge for w in windows), *(t for t, _ in captured)]

@@ -60,8 +60,9 @@ class Wanted:
     """The inputs whose gradients the running backward needs. `flags` has one flag per input."""
 
     def __init__(self, inputs: NodeInputs, flags: Iterable[bool]) -> None:
-        self._inputs = inputs
+        self._inputs, flags = inputs, iter(flags)
         self.flags = list(itertools.islice(flags, len(inputs.tensors())))
+        self.is_full = next(flags, False)  # Only a backward to every leaf wants the node's anchor.
         rest = iter(self.flags)
         self.state = {index for index, flag in zip(inputs.handles, rest) if flag}
         self.xs = {index for index, flag in zip(inputs.xs, rest) if flag}

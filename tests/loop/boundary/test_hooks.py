@@ -309,3 +309,17 @@ def test_a_hook_on_a_result_of_static_steps(through, place, way, schedule, compi
             scan_matches(scenario, **options)
     else:
         scan_matches(scenario, **options)
+
+
+def test_retain_grad_on_the_way_to_a_leaf_that_the_step_has_made():
+    def scenario(loop):
+        def body(h):
+            (made := torch.ones(4).requires_grad_().sin()).retain_grad()
+            kept.extend([] if checkpointing.is_recomputing() else [made])
+            return h * made
+
+        kept = []
+        loop(leaf(4), body, 5).sum().backward()
+        return [tensor.grad for tensor in kept]
+
+    matches(scenario)
